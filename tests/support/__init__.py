@@ -1,0 +1,1 @@
+"""Inputs and oracles that the tests share."""

@@ -1,0 +1,129 @@
+"""Tiny random checkpoints, written by transformers, and the logits that transformers gets from them."""
+
+import copy
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+transformers.logging.disable_progress_bar()
+
+ABSENT = object()  # as a config override: leave the key out of config.json
+VOCAB = 300
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+EOS_ID = 2
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+# No width is a multiple of the 32-wide tile, and head_dim is not hidden_size / heads.
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": EOS_ID,
+}
+BY_TYPE = {
+    "llama": {},
+    "mistral": {"sliding_window": None},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "granitemoe": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "tie_word_embeddings": True,
+        "attention_multiplier": 0.17,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
+}
+
+
+def tiny_config(model_type="llama", **overrides):
+    """The contents of config.json. Overrides keep their spelling, so old and new forms can both be tested."""
+    config = {"model_type": model_type, **COMMON, **BY_TYPE[model_type], **overrides}
+    return {key: value for key, value in config.items() if value is not ABSENT}
+
+
+def write_tiny(
+    folder, model_type="llama", dtype="bfloat16", seed=0, *, sharded=False, expert_layout="original", **config_overrides
+):
+    """Writes a model and its tokenizer into `folder`, and returns that as a Path.
+
+    `sharded` writes several files and an index. `expert_layout` is "original" (Mixtral's experts.N.w1/w2/w3,
+    Granite's input_linear/output_linear) or "fused" (experts.gate_up_proj/down_proj). One seed gives the same
+    weights in every layout.
+    """
+    folder = Path(folder)
+    config = tiny_config(model_type, **config_overrides)
+    with torch.random.fork_rng():
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**copy.deepcopy(config))
+        )
+    _randomise(model, seed)
+    model.to(getattr(torch, dtype)).save_pretrained(
+        folder,
+        max_shard_size="60KB" if sharded else "50GB",
+        save_original_format={"original": True, "fused": False}[expert_layout],
+    )
+    (folder / "config.json").write_text(json.dumps({"architectures": [type(model).__name__], "dtype": dtype, **config}))
+    _write_tokenizer(folder)
+    return folder
+
+
+def reference_model(folder):
+    """The checkpoint as transformers loads it, widened to float32."""
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    ).eval()
+
+
+def reference_logits(folder, token_ids):
+    """float32 [len(token_ids), vocab]"""
+    with torch.no_grad():
+        ids = torch.tensor([[int(token) for token in token_ids]])
+        return reference_model(folder)(ids, use_cache=False).logits[0].numpy()
+
+
+@torch.no_grad()
+def _randomise(model, seed):
+    """Freshly initialised weights are so small that attention is uniform and a wrong rope or mask goes unseen."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if "norm" in name:
+            parameter.copy_(1 + 0.25 * noise)
+        elif name.endswith("bias"):
+            parameter.copy_(0.5 * noise)
+        else:
+            feeds_softmax = name.split(".")[-2] in ("q_proj", "k_proj", "gate", "router", "embed_tokens", "lm_head")
+            parameter.copy_((1.5 if feeds_softmax else 1.0) * noise / parameter.shape[-1] ** 0.5)
+
+
+def _write_tokenizer(folder):
+    tokens = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = [(first, second) for first in "Ġtehsa" for second in "aehinot"][: VOCAB - len(tokens)]  # Ġ is a space
+    tokens += [first + second for first, second in merges]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": SPECIAL_TOKENS[0],
+        "eos_token": SPECIAL_TOKENS[EOS_ID],
+        "chat_template": CHAT_TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
