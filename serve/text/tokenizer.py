@@ -1,0 +1,216 @@
+"""A model's tokenizer: text to ids through the tokenizers library, and ids to bytes through a table."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from ...device.errors import RingmillError
+from ...models.files import read_json
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# A byte-level vocabulary spells visible bytes as themselves, and the others, in order, from U+0100 up.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_INVISIBLE = sorted(set(range(256)) - set(_VISIBLE))
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(0x100 + i): byte for i, byte in enumerate(_INVISIBLE)}
+
+
+class Tokenizer:
+    """The tokenizer in a model folder. Nothing changes after loading, so threads can share one."""
+
+    def __init__(self, folder: Path) -> None:
+        # The library's workers would spin on the cores that the kernels use, and one text has no work to share.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        path = folder / "tokenizer.json"
+        self._backend = _load(path)
+        settings, legacy, config, generation = (
+            read_json(folder / name) if (folder / name).exists() else {}
+            for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
+        )
+        # special_tokens_map.json is the older file. It wins only in folders that predate added_tokens_decoder.
+        sources = (legacy, settings) if "added_tokens_decoder" in settings else (settings, legacy)
+        self.special_tokens: dict[str, str] = _named_tokens(sources[0]) | _named_tokens(sources[1])
+        _follow_llama_settings(self._backend, settings, config)
+        try:
+            _add_tokens(self._backend, settings, self.special_tokens)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise RingmillError(
+                f"{folder / 'tokenizer_config.json'} has a malformed added token ({error}); fix it or download it again"
+            ) from None
+
+        self.json: str = self._backend.to_str()
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+
+        # starts_with_space: encoding puts a space before a text, and decoding takes it off again.
+        spell, self.starts_with_space = _read_decoder(path, self._backend.decoder)
+        self._bytes = {id: spell(token, False) for token, id in self._backend.get_vocab(False).items()}
+        for id, token in added.items():
+            self._bytes.setdefault(id, spell(token.content, True))
+        self.size: int = max(self._bytes, default=-1) + 1
+
+        eos = self.token_id(self.special_tokens["eos_token"]) if "eos_token" in self.special_tokens else None
+        self.stop_ids: frozenset[int] = frozenset(
+            _eos_ids(folder / "generation_config.json", generation)
+            + _eos_ids(folder / "config.json", config)
+            + ([] if eos is None else [eos])
+        )
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """The ids of a text. With `special`, BOS and the like are added where the model expects them."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RingmillError(
+                f"text has a lone surrogate, U+{ord(text[error.start]):04X}, at character {error.start}; "
+                "send the whole character or remove it"
+            ) from None
+        # The batch call releases the GIL, so a long prompt does not stall other users' tokens.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        return ids
+
+    def decode(self, ids: Sequence[int], *, skip_special: bool = True) -> str:
+        """The text of some ids. It reads the same table as TextStream, so the two agree even on invalid UTF-8."""
+        data = b"".join(self.token_bytes(id) for id in ids if not (skip_special and id in self.special_ids))
+        return (data.removeprefix(b" ") if self.starts_with_space else data).decode(errors="replace")
+
+    def token_bytes(self, id: int) -> bytes:
+        """A token's own bytes, leading space included. Empty for the spare ids that pad a model's vocabulary."""
+        return self._bytes.get(id, b"")
+
+    def token_id(self, token: str) -> int | None:
+        """The id of a token as the vocabulary spells it, or None."""
+        try:
+            id: int | None = self._backend.token_to_id(token)
+        except UnicodeEncodeError:
+            return None
+        return id
+
+
+def _load(path: Path) -> tokenizers.Tokenizer:
+    if not path.exists():
+        raise RingmillError(
+            f"{path.parent} has no tokenizer.json; copy in the base model's, or write one with "
+            "transformers' AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+        )
+    try:
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # the library raises nothing narrower
+        read_json(path)  # has a better message for a cut-off file or a Git LFS pointer
+        raise RingmillError(
+            f"{path} is not a tokenizer that tokenizers {tokenizers.__version__} can read ({error}); "
+            "download it again, or upgrade tokenizers"
+        ) from None
+    # Left over from training, these would cut or pad prompts without a word.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _content(token: Any) -> Any:
+    """Config files give a token as its text, or as an object that holds the text."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    extra = settings.get("extra_special_tokens")
+    named = {name: value for name, value in settings.items() if name.endswith("_token")}
+    named |= extra if isinstance(extra, dict) else {}
+    return {name: _content(value) for name, value in named.items() if isinstance(_content(value), str)}
+
+
+def _add_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], named: dict[str, str]) -> None:
+    """Adds the tokens that tokenizer_config.json declares and tokenizer.json lacks, as in some fine-tunes."""
+    declared = settings.get("added_tokens_decoder") or {}
+    backend.add_tokens(
+        [
+            tokenizers.AddedToken(token["content"], **{flag: token[flag] for flag in _TOKEN_FLAGS if flag in token})
+            for token in (declared[id] for id in sorted(declared, key=int))
+        ]
+    )
+    listed = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    texts = [*named.values(), *(map(_content, listed) if isinstance(listed, list) else [])]
+    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+    # A name outside the vocabulary gets no new id: the model has no embedding for it.
+    backend.add_special_tokens([text for text in texts if text not in added and backend.token_to_id(text) is not None])
+
+
+def _follow_llama_settings(backend: tokenizers.Tokenizer, settings: dict[str, Any], config: dict[str, Any]) -> None:
+    """Llama 2's tokenizer.json puts a space after every special token; tokenizer_config.json says whether to.
+
+    transformers lets those settings overrule the file for Llama models, and reads Mixtral's file as it is.
+    """
+    if (
+        settings.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast")
+        or config.get("model_type", "llama") != "llama"
+        or not getattr(backend.model, "byte_fallback", False)
+    ):
+        return
+    space = settings.get("add_prefix_space") is not False
+    scheme = "never" if not space else "always" if settings.get("legacy") else "first"
+    backend.normalizer = None
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    decoders = tokenizers.decoders
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", int(space))]
+    backend.decoder = decoders.Sequence(steps)
+
+
+def _eos_ids(path: Path, config: dict[str, Any]) -> list[int]:
+    value = config.get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(id) is int for id in ids):
+        raise RingmillError(f"{path} has eos_token_id {value!r:.60}; make it a token id or a list of them")
+    return [id for id in ids if id >= 0]  # some converters write -1 for none
+
+
+def _read_decoder(path: Path, decoder: Any) -> tuple[Callable[[str, bool], bytes], bool]:
+    """A function from (token, is it an added one) to its bytes, and whether a text's first space is dropped.
+
+    A decoder in which a token's text depends on its neighbours has no such function, and is refused.
+    """
+    if decoder is None:  # the library then joins tokens with spaces
+        return lambda token, added: f" {token}".encode(), True
+
+    replacements: list[tuple[str, str]] = []
+    kinds: set[str] = set()
+    strip = False
+    for step in _steps(json.loads(decoder.__getstate__())):
+        match step:
+            case {"type": "ByteLevel" | "ByteFallback" | "Fuse"}:
+                pass
+            case {"type": "Replace", "pattern": {"String": old}, "content": new} if not kinds & {"ByteLevel", "Fuse"}:
+                replacements.append((old, new))
+            case {"type": "Metaspace", "replacement": old, "prepend_scheme": scheme}:
+                replacements.append((old, " "))
+                strip = scheme != "never"
+            case {"type": "Strip", "content": " ", "start": 0 | 1 as start, "stop": 0} if "Fuse" in kinds:
+                strip |= start == 1
+            case _:
+                raise RingmillError(
+                    f"{path} has the decoder {json.dumps(step):.120}, which cannot be streamed; "
+                    "use the model's byte-level or SentencePiece-style tokenizer.json"
+                )
+        kinds.add(step["type"])
+
+    def spell(token: str, added: bool) -> bytes:
+        for old, new in replacements:
+            token = token.replace(old, new)
+        if "ByteFallback" in kinds and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        if "ByteLevel" in kinds and not added and all(char in _BYTE_OF for char in token):
+            return bytes(map(_BYTE_OF.__getitem__, token))
+        return token.encode()
+
+    return spell, strip
+
+
+def _steps(decoder: dict[str, Any]) -> list[dict[str, Any]]:
+    if decoder["type"] != "Sequence":
+        return [decoder]
+    return [step for member in decoder["decoders"] for step in _steps(member)]
