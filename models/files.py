@@ -1,11 +1,16 @@
-"""Reads the JSON files of a model folder, with errors that name the file."""
+"""The files of a model folder: which hold the weights, and what the JSON ones say. Errors name the file."""
 
 import json
-from pathlib import Path
-from typing import Any
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, NoReturn
 
 from ..device.errors import RingmillError
 
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 LFS_POINTER = b"version https://git-lfs"  # how a file begins when its repository was cloned without Git LFS
 
 
@@ -29,3 +34,75 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise RingmillError(f"{path} holds {value!r:.40}, not a JSON object; fix it or download it again")
     return value
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Checked access to the keys of a JSON object. `where` begins every error message."""
+
+    values: dict[str, Any]
+    where: str
+
+    def given(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def refuse(self, key: str, way_out: str) -> NoReturn:
+        value = json.dumps(self.values[key]) if key in self.values else "missing"
+        raise RingmillError(f"{self.where}: {key} is {value if len(value) <= 80 else value[:77] + '...'}; {way_out}")
+
+    def count(self, key: str) -> int:
+        value = self.values.get(key)
+        if type(value) is not int or not 0 < value < 2**31:
+            self.refuse(key, f"it must be a whole number from 1 to {2**31 - 1}")
+        return value
+
+    def number(self, key: str, *, above: float = 0.0) -> float:
+        value = self.values.get(key)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not above < value <= sys.float_info.max:
+            self.refuse(key, f"it must be a finite number above {above:g}")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        value = self.values.get(key)
+        if not isinstance(value, bool):
+            self.refuse(key, "it must be true or false")
+        return value
+
+    def table(self, key: str) -> dict[str, Any]:
+        value = self.values.get(key)
+        if not isinstance(value, dict):
+            self.refuse(key, "it must be a JSON object")
+        return value
+
+
+def weights_entry(names: Collection[str], where: str) -> str:
+    """WEIGHTS or INDEX, given the file names in a folder or a hub repository. WEIGHTS wins, as in transformers."""
+    for entry in (WEIGHTS, INDEX):
+        if entry in names:
+            return entry
+    for pattern, problem in (
+        ("model-*.safetensors", f"has shards but no {INDEX}; download the model again"),
+        ("*.gguf", "is GGUF, which is not supported; use the model's safetensors release, with --weights q4 or q8"),
+        ("pytorch_model*.bin", "is a pickle, which is not supported; save it as safetensors with transformers"),
+        ("consolidated*", "is in its publisher's own layout, which is not supported; use the Hugging Face release"),
+        ("adapter_model.*", "is an adapter, not a whole model; merge it into its base model first"),
+    ):
+        for name in sorted(names):
+            if PurePosixPath(name).match(pattern):
+                raise RingmillError(f"{where} (with {name}) {problem}")
+    raise RingmillError(f"{where} has neither {WEIGHTS} nor {INDEX}; name a Hugging Face model in safetensors format")
+
+
+def weight_files(entry: Path) -> list[str]:
+    """The safetensors files that WEIGHTS or INDEX stands for, relative to its folder."""
+    if entry.name == WEIGHTS:
+        return [WEIGHTS]
+    names = Fields(read_json(entry), str(entry)).table("weight_map").values()
+    if not names:
+        raise RingmillError(f"{entry} has an empty weight_map; download the model again")
+    for name in names:
+        # Judged by spelling, not by where links lead: in the hub's cache every file is a link out of its folder.
+        path = PurePosixPath(str(name))
+        if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors" or not str(name).isprintable():
+            raise RingmillError(f"{entry} names {name!r}; it may name only .safetensors files inside its own folder")
+    return sorted(set(names))

@@ -1,0 +1,120 @@
+"""Rotary position embeddings: how fast each pair of a head's dimensions turns."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .files import Fields
+
+KINDS = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Every kind stretches the context in the same way: it slows some of the pairs by `factor`.
+
+    `linear` slows them all. `llama3` and `yarn` count a pair's turns over the context that the model was first
+    trained on: below `slow_turns` it is slowed, above `fast_turns` it is left alone, and in between it is blended.
+    """
+
+    head_dim: int
+    theta: float
+    kind: str = "default"
+    factor: float = 1.0
+    scale: float = 1.0  # multiplies cos and sin
+    trained_positions: int = 0
+    slow_turns: float = 0.0
+    fast_turns: float = 0.0
+    truncate: bool = True  # yarn's blend starts and ends on whole pairs
+
+    def frequencies(self) -> NDArray[np.float32]:
+        """Radians per position: [head_dim / 2]."""
+        # Rounded to float32 where training rounded, since an angle's error grows with the position. The power itself
+        # is taken in float64, so that it does not vary with the machine's float32 routine.
+        exponents = np.arange(0, self.head_dim, 2, dtype=np.float32) / np.float32(self.head_dim)
+        plain = np.reciprocal((self.theta ** exponents.astype(np.float64)).astype(np.float32)).astype(np.float64)
+        slowed = self._slowed(plain)
+        return (plain * (1 - slowed) + plain / self.factor * slowed).astype(np.float32)
+
+    def _slowed(self, plain: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Each pair's share of the slowing, from 0 to 1."""
+        if self.kind == "llama3":  # blends by number of turns
+            turns = plain * self.trained_positions / math.tau
+            return np.clip((self.fast_turns - turns) / (self.fast_turns - self.slow_turns), 0, 1)
+        if self.kind == "yarn":  # blends by pair index
+            first, last = self._pair_that_makes(self.fast_turns), self._pair_that_makes(self.slow_turns)
+            if self.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, self.head_dim - 1)
+            return np.clip((np.arange(len(plain), dtype=np.float64) - first) / (last - first or 0.001), 0, 1)
+        return np.ones_like(plain)
+
+    def _pair_that_makes(self, turns: float) -> float:
+        return self.head_dim / 2 * math.log(self.trained_positions / (math.tau * turns), self.theta)
+
+
+def parse_rope(config: Fields, head_dim: int) -> Rope:
+    """Reads `rope_theta` with `rope_scaling`, or transformers 5's `rope_parameters`."""
+    fields = _gather(config)
+    if fields.given("partial_rotary_factor") and fields.number("partial_rotary_factor") != 1:
+        fields.refuse("partial_rotary_factor", "only models that rotate the whole head are supported")
+    kind = fields.values["rope_type"]
+    if kind not in KINDS:
+        fields.refuse("rope_type", f"the supported kinds are {', '.join(KINDS)}")
+    rope = Rope(head_dim, fields.number("rope_theta", above=1), kind)
+    if kind == "default":
+        return rope
+    if kind == "linear":
+        return replace(rope, factor=fields.number("factor"))
+    rope = replace(rope, trained_positions=fields.count("original_max_position_embeddings"))
+    if kind == "yarn":
+        return _yarn(rope, fields, config.count("max_position_embeddings"))
+    slow = fields.number("low_freq_factor")
+    fast = fields.number("high_freq_factor", above=slow)
+    return replace(rope, factor=fields.number("factor"), slow_turns=slow, fast_turns=fast)
+
+
+def _gather(config: Fields) -> Fields:
+    """One table from either spelling. Where a key is in two places, the one that transformers reads wins."""
+    key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    table = config.table(key) if config.given(key) else {}
+    if any(isinstance(value, dict) for value in table.values()):
+        config.refuse(key, "only models with one rope for all layers are supported")
+    if "factor" in table and not table.keys() & {"rope_type", "type"}:
+        config.refuse(key, f"add its rope_type, one of {', '.join(KINDS)}")
+    values = {
+        "rope_type": table.get("type", "default"),
+        "rope_theta": config.values["rope_theta"],
+        "partial_rotary_factor": config.values.get("partial_rotary_factor"),
+        "original_max_position_embeddings": config.count("max_position_embeddings"),
+        **table,
+    }
+    if config.given("original_max_position_embeddings"):
+        values["original_max_position_embeddings"] = config.values["original_max_position_embeddings"]
+    return Fields(values, config.where)
+
+
+def _yarn(rope: Rope, fields: Fields, max_positions: int) -> Rope:
+    def optional(key: str, default: float) -> float:
+        return fields.number(key) if fields.values.get(key) else default  # null and 0 both mean unset
+
+    implied = "factor" in fields.values and not fields.given("factor")
+    factor = max_positions / rope.trained_positions if implied else fields.number("factor")
+    sharpening = 0.1 * math.log(max(factor, 1))
+    over, under = optional("mscale", 0), optional("mscale_all_dim", 0)
+    if fields.given("attention_factor"):
+        scale = fields.number("attention_factor")
+    elif over and under:
+        scale = (1 + over * sharpening) / (1 + under * sharpening)
+    else:
+        scale = 1 + sharpening
+    return replace(
+        rope,
+        factor=factor,
+        scale=scale,
+        slow_turns=optional("beta_slow", 1.0),
+        fast_turns=optional("beta_fast", 32.0),
+        truncate=fields.flag("truncate") if "truncate" in fields.values else True,
+    )

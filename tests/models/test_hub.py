@@ -1,0 +1,214 @@
+import hashlib
+import io
+import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from ringmill.device.errors import RingmillError
+from ringmill.models.hub import resolve
+
+REPO, COMMIT = "owner/model", "c0ffee" + "0" * 34
+INDEX, SHARDS = "model.safetensors.index.json", ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]
+NEEDED = {
+    "config.json": '{"model_type": "llama"}',
+    INDEX: json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}),
+    **{name: name for name in ["generation_config.json", "tokenizer.json", "chat_template.jinja", *SHARDS]},
+}
+UNNEEDED = {name: name for name in ["consolidated.safetensors", "pytorch_model.bin", "onnx/config.json", "README.md"]}
+
+
+class Handler(BaseHTTPRequestHandler):
+    """The two routes of the hub that a download needs: a listing, and a file."""
+
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append(self.path)
+        route = self.path.partition("?")[0]
+        if route.startswith("/api/"):
+            name = "listing"
+            body = json.dumps({"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": file} for file in hub.files]})
+        else:
+            name = route.split("/", 5)[-1]
+            body = hub.files.get(name, "")
+        status, code = hub.failures.get(name, (200, ""))
+        if REPO not in route:
+            status, code = 404, "RepoNotFound"
+        elif hub.token and name != "listing" and self.headers["Authorization"] != f"Bearer {hub.token}":
+            status, code = 401, "GatedRepo"
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha1(body.encode()).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+            if status == 200 and name in hub.files:
+                hub.sent.append(name)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files, server.failures, server.token = NEEDED | UNNEEDED, {}, None
+    server.requests, server.sent = [], []
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    url = f"http://127.0.0.1:{server.server_port}"
+    # The library read HF_ENDPOINT and the rest when it was imported.
+    monkeypatch.setattr(hf_api.api, "endpoint", url)
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("HF_TOKEN", "hf_stranger")
+    monkeypatch.chdir(tmp_path)
+    yield server
+    unplug(server)
+
+
+def unplug(server):
+    server.shutdown()
+    server.server_close()
+
+
+def refusal(model=REPO, **options):
+    with pytest.raises(RingmillError) as caught:
+        resolve(model, **options)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_downloads_only_what_is_needed(hub):
+    folder = resolve(REPO)
+    assert {path.name: path.read_text() for path in folder.iterdir()} == NEEDED
+    assert sorted(hub.sent) == sorted(NEEDED)
+
+
+def test_one_weights_file(hub):
+    hub.files = {name: text for name, text in hub.files.items() if name != INDEX} | {"model.safetensors": "weights"}
+    assert [path.name for path in resolve(REPO).glob("*.safetensors")] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("revision", [None, "v2", COMMIT])
+def test_a_cached_model_needs_no_network(hub, revision):
+    folder = resolve(REPO, revision=revision)
+    assert f"/{REPO}/resolve/{revision or 'main'}/config.json" in hub.requests
+    hub.requests.clear()
+    assert resolve(REPO, revision=revision) == folder
+    assert hub.requests == []
+
+
+def test_an_interrupted_download_is_finished(hub):
+    hub.failures[SHARDS[1]] = (403, "")
+    assert "answered 403" in refusal()
+    hub.failures.clear()
+    hub.sent.clear()
+    resolve(REPO)
+    assert hub.sent == [SHARDS[1]]
+
+
+def test_progress_shows_only_when_asked_for_and_downloading(monkeypatch, tmp_path):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    def shown(progress):
+        monkeypatch.setattr(sys, "stderr", Terminal())
+        resolve(REPO, progress=progress)
+        return sys.stderr.getvalue()
+
+    monkeypatch.setattr(sys.modules["huggingface_hub.utils.tqdm"], "are_progress_bars_disabled", lambda name: False)
+    assert shown(False) == ""
+    assert shown(True) == ""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty"))
+    assert SHARDS[0] in shown(True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"config.json": '{"model_type": "gpt2"}'}, "gpt2"),
+        ({"config.json": None}, "no config.json"),
+        ({"tokenizer.json": None}, "no tokenizer.json"),
+        ({SHARDS[1]: None}, f"lacks {SHARDS[1]}"),
+        ({INDEX: '{"weight_map": {"a": "../a.safetensors"}}'}, "inside its own folder"),
+        (dict.fromkeys([INDEX, *SHARDS]), "is a pickle"),
+        (dict.fromkeys(NEEDED | UNNEEDED) | {"model.gguf": "GGUF"}, "is GGUF"),
+    ],
+)
+def test_an_unusable_model_is_refused_before_its_weights_are_fetched(hub, changes, message):
+    hub.files = {name: text for name, text in (hub.files | changes).items() if text is not None}
+    assert message in refusal()
+    assert set(hub.sent) <= {"config.json", INDEX}
+
+
+def test_a_gated_model_needs_the_token(hub, monkeypatch):
+    hub.token = "hf_member"
+    assert "is gated" in refusal()
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    assert (resolve(REPO) / SHARDS[0]).exists()
+
+
+def test_a_misspelled_id():
+    assert "owner/modle is neither a folder nor a model on the hub" in refusal("owner/modle")
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"), [((404, "RevisionNotFound"), "no revision 'v9'"), ((503, ""), "503 for owner/model; try")]
+)
+def test_other_answers(hub, failure, message):
+    hub.failures["listing"] = failure
+    assert message in refusal(revision="v9")
+
+
+def test_no_network(hub):
+    unplug(hub)
+    assert "cannot be reached" in refusal()
+
+
+def test_offline_mode(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE is set" in refusal()
+    assert hub.requests == []
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "cache").write_text("a file in the way")
+    assert "HF_HOME" in refusal()
+
+
+def test_a_folder_wins_over_the_hub(hub):
+    Path(REPO).mkdir(parents=True)
+    assert resolve(REPO) == resolve(Path(REPO)) == Path(REPO)
+    assert "leave the revision out" in refusal(revision="v2")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("", "is empty"),
+        ("./absent", "does not exist"),
+        (Path(REPO), "does not exist"),
+        ("three/parts/deep", "neither an existing folder nor a hub id"),
+        ("two\nlines", "neither an existing folder nor a hub id"),
+        ("config.json", "is a file"),
+        ("model.gguf", "is a GGUF file"),
+    ],
+)
+def test_bad_paths_never_reach_the_hub(hub, model, message):
+    Path("config.json").touch()
+    Path("model.gguf").touch()
+    assert message in refusal(model)
+    assert hub.requests == []

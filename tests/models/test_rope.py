@@ -1,0 +1,77 @@
+import copy
+import json
+
+import numpy as np
+import pytest
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from ringmill.device.errors import RingmillError
+from ringmill.models.config import read_config
+
+LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+
+
+def rope_of(folder, keys):
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", **keys}))
+    return read_config(folder).rope
+
+
+@pytest.mark.parametrize("head_dim", [12, 128])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"rope_theta": 500000, "rope_scaling": None},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 1.5e6}},
+        {"rope_theta": 100.0, "rope_parameters": {"rope_theta": 1e5}},
+        {"rope_scaling": {"type": "linear", "factor": 3.0}},
+        {"rope_scaling": {"type": "dynamic", "rope_type": "linear", "factor": 2.0}},
+        {"rope_scaling": {"type": "linear", "factor": 3.0}, "rope_parameters": {"rope_theta": 1e5}},
+        {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8192}},
+        {"rope_parameters": LLAMA3 | {"rope_theta": 5e5, "original_max_position_embeddings": 64}},
+        {"rope_scaling": LLAMA3},
+        {"rope_scaling": YARN},
+        {"rope_scaling": YARN, "original_max_position_embeddings": 256},
+        {"rope_scaling": {"type": "yarn", "factor": 8.0}},
+        {"rope_scaling": YARN | {"factor": None}},
+        {"rope_scaling": YARN | {"truncate": False, "beta_fast": 16, "beta_slow": 2}},
+        {"rope_scaling": YARN | {"truncate": False, "beta_fast": 4, "beta_slow": 4}},
+        {"rope_scaling": YARN | {"original_max_position_embeddings": 32}},
+        {"rope_scaling": YARN | {"attention_factor": 0.8}},
+        {"rope_scaling": YARN | {"mscale": 1.5, "mscale_all_dim": 0.7}},
+        {"rope_scaling": YARN | {"mscale": 1.5, "mscale_all_dim": 0}},
+    ],
+    ids=json.dumps,
+)
+def test_matches_transformers(tmp_path, keys, head_dim):
+    keys = {"head_dim": head_dim, "max_position_embeddings": 32768, **keys}
+    rope = rope_of(tmp_path, keys)
+    expected = LlamaRotaryEmbedding(LlamaConfig(**copy.deepcopy(keys)))
+    assert rope.frequencies().dtype == np.float32
+    # transformers blends in float32, and a factor of up to 32 magnifies that rounding.
+    np.testing.assert_allclose(rope.frequencies(), expected.inv_freq.numpy(), rtol=32 * 2**-24)
+    assert rope.scale == pytest.approx(expected.attention_scaling, rel=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, '"dynamic"; the supported kinds are default, linear'),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": "linear"}, 'rope_scaling is "linear"'),
+        ({"rope_scaling": {"factor": 2.0}}, "add its rope_type"),
+        ({"rope_scaling": {"type": "linear"}}, "factor is missing"),
+        ({"rope_scaling": {"type": "yarn"}}, "factor is missing"),
+        ({"rope_scaling": YARN | {"factor": 0}}, "factor is 0"),
+        ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1.0}}, "high_freq_factor is 1.0"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "one rope for all layers"),
+        ({"rope_theta": 1}, "rope_theta is 1;"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.25}}, "partial_rotary_factor is 0.25"),
+    ],
+)
+def test_refusals_name_the_key(tmp_path, keys, message):
+    with pytest.raises(RingmillError, match=message):
+        rope_of(tmp_path, keys)
