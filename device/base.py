@@ -1,0 +1,197 @@
+"""The interface that every device stands behind."""
+
+from __future__ import annotations
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from .errors import RingmillError
+from .tensor import FLOAT32, FLOATS, INT32, Array, Shape, ShardSpec, Storage, Tensor
+from .workload import Op, Timeline, Trace, Workload
+
+ALIGNMENT = 64
+SLICE_BYTES = 16 << 20  # the most of a checkpoint that is in host memory at once
+
+
+class Matrix(Protocol):
+    """Weights as a checkpoint holds them, [experts, outputs, inputs]. `experts` is 0 where there is no such axis."""
+
+    @property
+    def experts(self) -> int: ...
+    @property
+    def outputs(self) -> int: ...
+    @property
+    def inputs(self) -> int: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def read(self, expert: int, start: int, stop: int) -> Array: ...
+
+
+class Device(ABC):
+    """Holds tensors and runs workloads on them. One thread uses a device at a time."""
+
+    name: str
+    threads: int
+
+    def __init__(self) -> None:
+        self._recording: Workload | None = None
+        self._closed = False
+
+    # What a back end supplies.
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """The bytes that can still be allocated."""
+
+    @abstractmethod
+    def weights(self, matrix: Matrix) -> Tensor:
+        """Load a matrix slice by slice, as [experts, inputs, outputs], in the layout that matmul reads fastest."""
+
+    @abstractmethod
+    def _allocate(self, nbytes: int, sparse: bool) -> Any:
+        """Zeroed memory that can be sliced by bytes."""
+
+    @abstractmethod
+    def _write(self, tensor: Tensor, array: Array) -> None: ...
+
+    @abstractmethod
+    def _read(self, tensor: Tensor) -> Array: ...
+
+    @abstractmethod
+    def _bind(self, ops: Sequence[Op]) -> Callable[[Array], None]:
+        """Resolve the ops' kernels and arguments. The result runs them, and fills in a [start, end] row for each."""
+
+    # Memory.
+
+    def empty(
+        self, shape: Shape, dtype: DTypeLike = FLOAT32, shards: int | None = None, sparse: bool = False
+    ) -> Tensor:
+        """Allocate a tensor. A `sparse` one takes up memory only where it has been written.
+
+        Shards lie side by side, so a sharded tensor is one whose rows are padded to all of its shards' width.
+        """
+        self._check_open()
+        dtype = np.dtype(dtype)
+        spec = None if shards is None else ShardSpec.of(shape, shards)
+        stored = (*shape[:-1], spec.padded_width) if spec else shape
+        strides = tuple(math.prod(stored[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+        storage = Storage(math.prod(stored) * dtype.itemsize)
+        if self._recording is None:
+            storage.memory = self._allocate(storage.nbytes, sparse)
+        return Tensor(self, storage, tuple(shape), dtype, strides, shard_spec=spec)
+
+    def tensor(self, values: ArrayLike, shards: int | None = None, pad: float = 0.0) -> Tensor:
+        """Copy an array to the device, optionally sharded on its last axis, with `pad` in the padding."""
+        array = _device_typed(np.asarray(values))
+        self._check_host_access("write")
+        tensor = self.empty(array.shape, array.dtype, shards)
+        if tensor.shard_spec and pad != 0:
+            if array.dtype == INT32 and not float(pad).is_integer():
+                raise RingmillError(f"an int32 tensor cannot be padded with {pad}")
+            shape = (*array.shape[:-1], tensor.shard_spec.padded_width)
+            self.write(
+                Tensor(self, tensor.storage, shape, array.dtype, tensor.strides), np.full(shape, pad, array.dtype)
+            )
+        self.write(tensor, array)
+        return tensor
+
+    def write(self, tensor: Tensor, array: Array) -> None:
+        self._check_host_access("write")
+        if tensor.packed or array.shape != tensor.shape:
+            raise RingmillError(f"an array of shape {array.shape} cannot be written to {tensor}")
+        self._write(tensor, array)
+
+    def read(self, tensor: Tensor) -> Array:
+        self._check_host_access("read")
+        if tensor.packed:
+            raise RingmillError(f"{tensor} is packed for matmul, and cannot be read back")
+        return self._read(tensor)
+
+    # Running.
+
+    def submit(self, op: Op) -> None:
+        """Record the op if a capture is open, and run it now otherwise."""
+        self._check_open()
+        for name, tensor in op.tensors.items():
+            if tensor.device is not self:
+                raise RingmillError(f"{op.code}: {name} is on another device; make all its tensors with the same one")
+        if self._recording is None:
+            self.run(Workload([op]))
+        else:
+            self._recording.ops.append(op)
+
+    def capture(self, function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Workload:
+        """Record the ops of `function(*inputs)` without running them. Only the tensors it returns outlive a run."""
+        if self._recording is not None:
+            raise RingmillError("a capture is already open on this device")
+        workload = self._recording = Workload(inputs=inputs)
+        try:
+            workload.outputs = function(*inputs)
+        finally:
+            self._recording = None
+        offsets, size = workload.plan_memory(ALIGNMENT)
+        arena = self._allocate(size, sparse=False)
+        for storage, offset in offsets.items():
+            storage.memory = arena[offset : offset + storage.nbytes]
+        return workload
+
+    def run(self, workload: Workload, *arrays: Array) -> Timeline:
+        """Launch the workload's kernels one by one."""
+        self._check_host_access("run")
+        workload.load(arrays)
+        timeline = Timeline(time.monotonic_ns(), np.empty((len(workload.ops), 2), np.int64))
+        for index, op in enumerate(workload.ops):
+            self._bind([op])(timeline.spans[index : index + 1])
+        return timeline
+
+    def compile(self, workload: Workload) -> Trace:
+        """Bind the workload's kernels once, so that they replay in one call."""
+        self._check_open()
+        bound, count = self._bind(workload.ops), len(workload.ops)
+
+        def launch() -> Timeline:
+            self._check_host_access("replay")
+            timeline = Timeline(time.monotonic_ns(), np.empty((count, 2), np.int64))
+            bound(timeline.spans)
+            return timeline
+
+        return Trace(workload, launch)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RingmillError(f"the {self.name} device is closed")
+
+    def _check_host_access(self, verb: str) -> None:
+        self._check_open()
+        if self._recording is not None:
+            raise RingmillError(f"a host {verb} during capture would be frozen into the trace; do it before or after")
+
+
+def _device_typed(array: Array) -> Array:
+    if array.ndim == 0:
+        raise RingmillError("a tensor needs at least one axis")
+    if array.dtype in FLOATS or array.dtype == INT32:
+        return array
+    if array.dtype.kind == "f":
+        return array.astype(FLOAT32)
+    if array.dtype.kind not in "iu":
+        raise RingmillError(f"a tensor cannot hold {array.dtype}; use float32, float16, bfloat16 or int32")
+    narrow = array.astype(INT32)
+    if (narrow != array).any():
+        raise RingmillError(f"{array[narrow != array][0]} does not fit in an int32 tensor")
+    return narrow

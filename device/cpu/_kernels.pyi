@@ -1,0 +1,13 @@
+from collections.abc import Sequence
+
+from ..tensor import Array
+from .lower import Call
+
+def kernel_sets() -> list[str]: ...
+
+class Program:
+    def __init__(self, kernel_set: str, calls: Sequence[Call], /) -> None: ...
+
+class Pool:
+    def __init__(self, workers: int, /) -> None: ...
+    def run(self, program: Program, spans: Array) -> None: ...

@@ -1,0 +1,48 @@
+"""Memory for the kernels: aligned, with room to read past the end, and on huge pages where that pays."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from ..base import ALIGNMENT
+from ..errors import RingmillError
+from ..tensor import Array, round_up
+
+HUGE_PAGE = 2 << 20
+SLACK = 128  # kernels read whole panels, also where a row ends inside one
+_SMALL = 64 << 10
+_HEAP_BYTES = 256 << 20
+
+
+def allocate(nbytes: int, huge: bool) -> Array:
+    """Zeroed bytes, which the system backs with memory as they are first written."""
+    huge = huge and nbytes >= HUGE_PAGE
+    alignment = HUGE_PAGE if huge else ALIGNMENT
+    size = nbytes + SLACK + alignment
+    block = np.zeros(size, np.uint8) if size < _SMALL else np.frombuffer(_map(size, huge), np.uint8)
+    start = -block.ctypes.data % alignment
+    return block[start : start + nbytes]
+
+
+def _map(size: int, huge: bool) -> mmap.mmap:
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise RingmillError(f"could not allocate {size / 2**30:.1f} GiB: {error}") from None
+    with contextlib.suppress(OSError):  # a kernel built without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    return pages
+
+
+class WeightHeap:
+    """Lays matrices end to end on huge pages. Decode streams them all, and would miss the TLB every 4 KiB otherwise."""
+
+    def __init__(self) -> None:
+        self._free: Array = np.empty(0, np.uint8)
+
+    def take(self, nbytes: int) -> Array:
+        if nbytes > len(self._free):
+            self._free = allocate(max(nbytes, _HEAP_BYTES), huge=True)
+        taken, self._free = self._free[:nbytes], self._free[round_up(nbytes, ALIGNMENT) :]
+        return taken

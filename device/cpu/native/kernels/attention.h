@@ -1,0 +1,184 @@
+// Causal grouped-query attention over the paged cache.
+//
+// keys are [pages, kv_heads, dim, kPage] and values [pages, kv_heads, kPage, dim], so both products are panels, and a
+// KV head is read once for all the queries of a tile: its group of heads, over neighbouring tokens of one user.
+//
+// The context is cut into spans at multiples of kSpan. Each span is summed from zero and the spans are merged in order,
+// whether one worker walks them all or each is an item of its own. Masked positions add exact zeros.
+class Attention final : public Kernel {
+ public:
+  explicit Attention(const Call& call)
+      : Kernel(call),
+        q_(call.tensor("q")),
+        keys_(call.tensor("keys")),
+        values_(call.tensor("values")),
+        positions_(call.tensor("positions")),
+        users_(call.tensor("users")),
+        page_table_(call.tensor("page_table")),
+        out_(call.tensor("out")),
+        scale_(call.real("scale")),
+        window_(call.whole("window")),
+        kv_heads_(keys_.shape[1]),
+        dim_(keys_.shape[2]),
+        group_(q_.shape[1] / (kv_heads_ * dim_)),
+        tile_tokens_(std::max<Index>(1, kTileQueries / group_)),
+        width_(round_up(dim_, kPanel)),
+        pitch_(width_ + 16) {
+    phases = 2;
+    shared_bytes = kSplitBytes;
+    own_bytes = tile_tokens_ * group_ * (3 * pitch_ + kScorePitch) * sizeof(float);
+    tiles_.reserve(q_.shape[0]);
+  }
+
+  Index plan(int phase, int workers) override {
+    if (phase == 1) return split_ > 1 ? tiles_.size() * kv_heads_ : 0;
+    tiles_.clear();
+    Index spans = 1;
+    most_queries_ = 0;
+    for (Index row = 0, rows = live_rows(q_.shape[0]); row < rows; ++row) {
+      const Index user = std::clamp<Index>(users_.integer(row), 0, page_table_.shape[0] - 1);
+      const Index position = std::clamp<Index>(positions_.integer(row), 0, page_table_.shape[1] * kPage - 1);
+      const Tile* open = tiles_.empty() ? nullptr : &tiles_.back();
+      if (!open || open->user != user || open->last() + 1 != position || open->tokens == tile_tokens_) {
+        tiles_.push_back({row, 0, user, position});
+      }
+      most_queries_ = std::max(most_queries_, ++tiles_.back().tokens * group_);
+      spans = std::max(spans, position / kSpan + 1);
+    }
+    // A few users have too few KV heads to keep every worker busy, so their spans become items.
+    const Index walks = tiles_.size() * kv_heads_;
+    const bool fits = walks * spans * most_queries_ * pitch_ * Index{sizeof(float)} <= kSplitBytes;
+    split_ = workers > 1 && walks < 8 * workers && fits ? spans : 1;
+    return walks * split_;
+  }
+
+  void run(int phase, Index item, Scratch scratch) const override {
+    const Index walk = phase == 0 ? item / split_ : item, head = walk / tiles_.size();
+    const Tile& tile = tiles_[walk % tiles_.size()];
+    const Index queries = tile.tokens * group_;
+    const Rows q{reinterpret_cast<float*>(scratch.own), pitch_}, part = q.from(queries), total = part.from(queries);
+    const Rows scores{total[queries], kScorePitch};
+    const Rows saved = Rows{reinterpret_cast<float*>(scratch.shared), pitch_}.from(walk * split_ * most_queries_);
+    const Index first_span = oldest(tile.position) / kSpan, last_span = tile.last() / kSpan;
+
+    if (phase == 0) load_queries(tile, head, q);
+    if (phase == 0 && split_ > 1) {
+      const Index span = item % split_;
+      if (span >= first_span && span <= last_span)
+        attend(tile, head, span, q, scores, saved.from(span * most_queries_));
+      return;
+    }
+    for (Index query = 0; query < queries; ++query) clear(total[query]);
+    for (Index span = first_span; span <= last_span; ++span) {
+      if (phase == 0) attend(tile, head, span, q, scores, part);
+      const Rows sums = phase == 0 ? part : saved.from(span * most_queries_);
+      for (Index query = 0; query < queries; ++query) merge(sums[query], total[query]);
+    }
+    for (Index query = 0; query < queries; ++query) {
+      float* out = locate(out_, tile, head, query);
+      for (Index d = 0; d < dim_; d += kLanes)
+        store_some(out + d, dim_ - d, load(total[query] + d) / mass(total[query]));
+    }
+  }
+
+ private:
+  static constexpr Index kPage = kPanel;
+  static constexpr Index kSpan = 8 * kPage;
+  static constexpr Index kScorePitch = kSpan + 16;
+  static constexpr Index kTileQueries = 48;
+  static constexpr Index kSplitBytes = 16 << 20;
+
+  struct Tile {
+    Index row, tokens, user, position;
+    Index last() const { return position + tokens - 1; }
+  };
+
+  // A partial result is width_ weighted values, then the highest score, then the sum of the weights.
+  float& peak(float* partial) const { return partial[width_]; }
+  float& mass(float* partial) const { return partial[width_ + 1]; }
+  void clear(float* partial) const {
+    std::fill_n(partial, pitch_, 0.0f);
+    peak(partial) = -kInfinity;
+  }
+
+  Index oldest(Index position) const { return window_ > 0 ? std::max<Index>(0, position - window_ + 1) : 0; }
+
+  float* locate(const View& heads, const Tile& tile, Index head, Index query) const {
+    return heads.row(tile.row + query / group_) + (head * group_ + query % group_) * dim_;
+  }
+
+  const char* page(const View& cache, const Tile& tile, Index head, Index position) const {
+    return cache.at(std::clamp<Index>(page_table_.integer(tile.user, position / kPage), 0, cache.shape[0] - 1), head);
+  }
+
+  void load_queries(const Tile& tile, Index head, Rows q) const {
+    for (Index query = 0; query < tile.tokens * group_; ++query) {
+      const float* from = locate(q_, tile, head, query);
+      for (Index d = 0; d < dim_; d += kLanes) store(q[query] + d, load_some(from + d, dim_ - d) * scale_);
+    }
+  }
+
+  void attend(const Tile& tile, Index head, Index span, Rows q, Rows scores, Rows out) const {
+    const Index queries = tile.tokens * group_;
+    const Index begin = std::max(span * kSpan, oldest(tile.position) / kPage * kPage);
+    const Index end = std::min((span + 1) * kSpan, tile.last() + 1);
+    for (Index at = begin; at < end; at += kPage) {
+      const char* next = at + kPage < end ? page(keys_, tile, head, at + kPage) : page(values_, tile, head, begin);
+      const Panel keys{page(keys_, tile, head, at), keys_.stride[2], dim_, next};
+      multiply_panel<F16>(queries, q, keys, scores.from(0, at - begin));
+    }
+    for (Index query = 0; query < queries; ++query) {
+      const Index position = tile.position + query / group_;
+      soften(scores[query], end - begin, oldest(position) - begin, position - begin, out[query]);
+    }
+    // Values past `end` are never read: a reused page may hold anything there, and zero times NaN is NaN.
+    for (Index at = begin; at < end; at += kPage) {
+      const char* values = page(values_, tile, head, at);
+      const char* next = page(at + kPage < end ? values_ : keys_, tile, head, std::min(at + kPage, tile.last()));
+      for (Index d = 0; d < dim_; d += kPanel) {
+        const Panel panel{values + d * F16::kBytes, values_.stride[2], std::min(kPage, end - at),
+                          next + d * kPage * F16::kBytes};
+        multiply_panel<F16>(queries, scores.from(0, at - begin), panel, out.from(0, d), at > begin);
+      }
+    }
+  }
+
+  // Replaces scores[first..last] by e^(score - peak), and the others by zero.
+  void soften(float* scores, Index count, Index first, Index last, float* partial) const {
+    Floats peaks = splat(-kInfinity), masses{};
+    for (Index i = 0; i < count; i += kLanes) {
+      if (i < first || i + kLanes > last + 1) {
+        const Ints at = lane_numbers() + static_cast<std::int32_t>(i);
+        const Ints seen = (at >= static_cast<std::int32_t>(first)) & (at <= static_cast<std::int32_t>(last));
+        store(scores + i, seen ? load(scores + i) : splat(-kInfinity));
+      }
+      peaks = larger(load(scores + i), peaks);
+    }
+    const float highest = std::max(max_lanes(peaks), std::numeric_limits<float>::lowest());
+    for (Index i = 0; i < count; i += kLanes) {
+      const Floats weights = exponential(load(scores + i) - highest);
+      store(scores + i, weights);
+      masses += weights;
+    }
+    peak(partial) = highest;
+    mass(partial) = sum_lanes(masses);
+  }
+
+  void merge(float* part, float* total) const {
+    if (mass(part) == 0) return;  // the span lies outside this query's window, or ahead of it
+    const float highest = std::max(peak(part), peak(total));
+    const Floats old_share = exponential(splat(peak(total) - highest));
+    const Floats new_share = exponential(splat(peak(part) - highest));
+    for (Index d = 0; d < dim_; d += kLanes) {
+      store(total + d, mul_add(load(part + d), new_share, load(total + d) * old_share));
+    }
+    mass(total) = mass(part) * new_share[0] + mass(total) * old_share[0];
+    peak(total) = highest;
+  }
+
+  const View q_, keys_, values_, positions_, users_, page_table_, out_;
+  const float scale_;
+  const Index window_, kv_heads_, dim_, group_, tile_tokens_, width_, pitch_;
+  std::vector<Tile> tiles_;
+  Index split_ = 1, most_queries_ = 0;
+};

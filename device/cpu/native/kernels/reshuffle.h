@@ -1,0 +1,83 @@
+// into[index[i]] = reduce(into[index[i]], scale[i] * source[i]), in order of i.
+//
+// `into` is any strided view [blocks, rows, groups, columns]: the first two axes number its rows and the last two its
+// columns. An item takes some columns through every i, so duplicates need no atomics and always meet in one order.
+class Reshuffle final : public Kernel {
+ public:
+  explicit Reshuffle(const Call& call)
+      : Kernel(call),
+        source_(call.tensor("source")),
+        index_(call.tensor("index")),
+        scale_(call.optional("scale")),
+        into_(call.tensor("into")),
+        reduce_(static_cast<Reduce>(call.whole("reduce"))),
+        chunks_per_group_(ceil_div(into_.shape[3], kChunk)) {}
+
+  Index plan(int, int) override {
+    rows_ = live_rows(source_.shape[0]);
+    const Index chunks = into_.shape[2] * chunks_per_group_;
+    chunks_per_item_ = rows_ * source_.shape[1] < kWorthSharing ? std::max<Index>(chunks, 1) : 1;
+    return chunks / chunks_per_item_;
+  }
+
+  void run(int, Index item, Scratch) const override {
+    for (Index chunk = item * chunks_per_item_; chunk < (item + 1) * chunks_per_item_; ++chunk) {
+      shuffle(chunk / chunks_per_group_, chunk % chunks_per_group_ * kChunk);
+    }
+  }
+
+ private:
+  enum class Reduce { kSum, kMax, kProd, kReplace };  // in the order of REDUCTIONS in workload.py
+  static constexpr Index kChunk = 128;
+  static constexpr Index kWorthSharing = 2048;
+
+  void shuffle(Index group, Index first) const {
+    const Index columns = std::min(kChunk, into_.shape[3] - first);
+    for (Index i = 0; i < rows_; ++i) {
+      const Index row = index_.integer(i);
+      if (row < 0 || row >= into_.shape[0] * into_.shape[1]) continue;
+      const char* from = source_.at(i, group * into_.shape[3] + first);
+      char* to = into_.at(row / into_.shape[1], row % into_.shape[1], group, first);
+      const float scale = scale_ ? *scale_.row(i) : 1.0f;
+      for (Index c = 0; c < columns; c += kLanes) {
+        const Index count = std::min<Index>(kLanes, columns - c);
+        char* target = to + c * into_.stride[3];
+        Floats value = read(source_.type, from + c * source_.stride[1], source_.stride[1], count) * scale;
+        if (reduce_ != Reduce::kReplace) value = combine(read(into_.type, target, into_.stride[3], count), value);
+        write(into_.type, target, into_.stride[3], count, value);
+      }
+    }
+  }
+
+  RINGMILL_INLINE Floats combine(Floats old, Floats value) const {
+    if (reduce_ == Reduce::kSum) return old + value;
+    if (reduce_ == Reduce::kProd) return old * value;
+    return old != old ? old : larger(old, value);
+  }
+
+  static RINGMILL_INLINE Floats read(Type type, const char* from, Index stride, Index count) {
+    if (type == Type::kF32 && stride == sizeof(float)) return load_some(reinterpret_cast<const float*>(from), count);
+    float values[kLanes] = {};
+    for (Index lane = 0; lane < count; ++lane) values[lane] = read_number(type, from + lane * stride);
+    return load(values);
+  }
+
+  static RINGMILL_INLINE void write(Type type, char* to, Index stride, Index count, Floats values) {
+    if (type == Type::kF16) {  // it saturates: one infinite key would turn the rest of a conversation into NaN
+      const Halves halves = to_halves(smaller(splat(kLargestHalf), larger(splat(-kLargestHalf), values)));
+      if (stride == 2 && count == kLanes) return store(to, halves);
+      for (Index lane = 0; lane < count; ++lane) store<std::uint16_t>(to + lane * stride, halves[lane]);
+    } else if (type == Type::kBf16) {
+      for (Index lane = 0; lane < count; ++lane) store(to + lane * stride, to_bf16(values[lane]));
+    } else if (stride == sizeof(float)) {
+      store_some(reinterpret_cast<float*>(to), count, values);
+    } else {
+      for (Index lane = 0; lane < count; ++lane) store<float>(to + lane * stride, values[lane]);
+    }
+  }
+
+  const View source_, index_, scale_, into_;
+  const Reduce reduce_;
+  const Index chunks_per_group_;
+  Index rows_ = 0, chunks_per_item_ = 1;
+};

@@ -1,0 +1,115 @@
+// Kernels that make each output row from one input row.
+class RowKernel : public Kernel {
+ public:
+  explicit RowKernel(const Call& call) : Kernel(call), out_(call.tensor("out")) {}
+
+  Index plan(int, int) final { return ceil_div(rows_ = live_rows(out_.shape[0]), kRowsPerItem); }
+
+  void run(int, Index item, Scratch) const final {
+    for (Index row = item * kRowsPerItem; row < std::min((item + 1) * kRowsPerItem, rows_); ++row) {
+      make_row(row, out_.row(row), out_.shape[1]);
+    }
+  }
+
+ private:
+  static constexpr Index kRowsPerItem = 4;
+  virtual void make_row(Index row, float* out, Index width) const = 0;
+
+  const View out_;
+  Index rows_ = 0;
+};
+
+// Reads a column of a matmul's weights, so that tied embeddings are stored once. An id outside them gives zeros.
+class Embedding final : public RowKernel {
+ public:
+  explicit Embedding(const Call& call)
+      : RowKernel(call),
+        ids_(call.tensor("ids")),
+        table_(call.tensor("w")),
+        vocab_(call.whole("vocab")),
+        scale_(call.real("scale")) {}
+
+ private:
+  void make_row(Index row, float* out, Index width) const override {
+    const Index id = ids_.integer(row);
+    if (id < 0 || id >= vocab_) return std::fill(out, out + width, 0.0f);
+    const bool paired = table_.type == Type::kBf16Pair;
+    for (Index k = 0; k < width; ++k) {
+      const char* word = table_.at(0, id / kPanel, paired ? k / 2 : k, id % kPanel);
+      out[k] = scale_ * (paired ? read_number(Type::kBf16, word + k % 2 * 2) : read_number(table_.type, word));
+    }
+  }
+
+  const View ids_, table_;
+  const Index vocab_;
+  const float scale_;
+};
+
+class RmsNorm final : public RowKernel {
+ public:
+  explicit RmsNorm(const Call& call)
+      : RowKernel(call), x_(call.tensor("x")), gain_(call.tensor("gain")), eps_(call.real("eps")) {}
+
+ private:
+  void make_row(Index row, float* out, Index width) const override {
+    const float* x = x_.row(row);
+    Floats squares{};
+    for (Index c = 0; c < width; c += kLanes) {
+      __builtin_prefetch(gain_.row(c));  // a whole model's weights have passed through the cache since its last use
+      const Floats values = load_some(x + c, width - c);
+      squares = mul_add(values, values, squares);
+    }
+    const float inverse = 1 / std::sqrt(sum_lanes(squares) / width + eps_);
+    for (Index c = 0; c < width; c += kLanes) {
+      store_some(out + c, width - c, load_some(x + c, width - c) * inverse * load_some(gain_.row(c), width - c));
+    }
+  }
+
+  const View x_, gain_;
+  const float eps_;
+};
+
+// A row is the cosines of its position's angles, then the sines.
+class RopeAngles final : public RowKernel {
+ public:
+  explicit RopeAngles(const Call& call)
+      : RowKernel(call),
+        positions_(call.tensor("positions")),
+        frequencies_(call.tensor("frequencies")),
+        scale_(call.real("scale")) {}
+
+ private:
+  void make_row(Index row, float* out, Index width) const override {
+    for (Index i = 0; i < width / 2; ++i) {
+      const float angle = static_cast<float>(positions_.integer(row)) * *frequencies_.row(i);
+      out[i] = std::cos(angle) * scale_;
+      out[width / 2 + i] = std::sin(angle) * scale_;
+    }
+  }
+
+  const View positions_, frequencies_;
+  const float scale_;
+};
+
+// Turns element i of each head's first half together with element i of its second half.
+class Rope final : public RowKernel {
+ public:
+  explicit Rope(const Call& call) : RowKernel(call), x_(call.tensor("x")), angles_(call.tensor("angles")) {}
+
+ private:
+  void make_row(Index row, float* out, Index width) const override {
+    const Index half = angles_.shape[1] / 2;
+    const float *x = x_.row(row), *angles = angles_.row(row);
+    for (Index head = 0; head < width; head += 2 * half) {
+      for (Index i = 0; i < half; i += kLanes) {
+        const Index left = half - i;
+        const Floats a = load_some(x + head + i, left), b = load_some(x + head + half + i, left);
+        const Floats cosine = load_some(angles + i, left), sine = load_some(angles + half + i, left);
+        store_some(out + head + i, left, a * cosine - b * sine);
+        store_some(out + head + half + i, left, b * cosine + a * sine);
+      }
+    }
+  }
+
+  const View x_, angles_;
+};

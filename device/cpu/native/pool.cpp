@@ -1,0 +1,176 @@
+#include "pool.h"
+
+namespace ringmill {
+namespace {
+
+// Waits inside a step are a few microseconds: spin. Waits between steps are a few hundred: offer the core to the HTTP
+// thread but stay awake, because waking from a sleep costs about as much. After that the server is idle.
+constexpr std::int64_t kSpinNs = 30'000;
+constexpr std::int64_t kYieldNs = 2'000'000;
+constexpr Index kPrefetchBytes = 8192;
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+bool claim(std::atomic<std::uint64_t>& unclaimed, Index& item) {
+  std::uint64_t range = unclaimed.load(std::memory_order_relaxed);
+  while (static_cast<std::uint32_t>(range) < range >> 32) {
+    if (unclaimed.compare_exchange_weak(range, range + 1, std::memory_order_acquire, std::memory_order_relaxed)) {
+      item = static_cast<std::uint32_t>(range);
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
+void Pool::Buffer::reserve(Index bytes) {
+  if (bytes <= bytes_) return;
+  char* grown = static_cast<char*>(std::aligned_alloc(kCacheLine, round_up(bytes, kCacheLine)));
+  if (!grown) throw std::bad_alloc();
+  data_.reset(grown);
+  bytes_ = bytes;
+}
+
+Pool::Pool(int workers) : count_(std::max(workers, 1)), workers_(count_) {
+  try {
+    for (int worker = 1; worker < count_; ++worker) threads_.emplace_back([this, worker] { serve(worker, closed_); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+void Pool::stop() {
+  closed_ = true;
+  announce();
+  for (auto& thread : threads_) thread.join();
+}
+
+void Pool::run(const Program& program, Span* spans) {
+  const std::lock_guard only(one_run_);
+  Index shared_bytes = 0, own_bytes = 0;
+  for (const auto& kernel : program) {
+    shared_bytes = std::max(shared_bytes, kernel->shared_bytes);
+    own_bytes = std::max(own_bytes, kernel->own_bytes);
+  }
+  shared_.reserve(shared_bytes);
+  for (Worker& worker : workers_) worker.scratch.reserve(own_bytes);
+  program_ = &program;
+  spans_ = spans;
+  kernel_ = phase_ = 0;
+  finished_ = false;
+  advance(0);
+  serve(0, finished_);
+}
+
+void Pool::serve(int worker, const std::atomic<bool>& until) {
+  for (;;) {
+    const std::uint32_t seen = news_;
+    if (until) return;
+    work(worker);
+    if (news_ != seen) continue;
+    prefetch_upcoming(worker);
+    wait_for_news(seen);
+  }
+}
+
+// Runs this worker's own items, then anyone else's. The phase cannot end before `done` is reported, so every item
+// claimed here belongs to the same one.
+void Pool::work(int worker) {
+  Index done = 0;
+  for (int i = 0; i < count_; ++i) {
+    for (Index item; claim(workers_[(worker + i) % count_].unclaimed, item); ++done) {
+      if (std::int64_t unset = 0; done == 0 && started_.load(std::memory_order_relaxed) == 0) {
+        started_.compare_exchange_strong(unset, now(), std::memory_order_relaxed);
+      }
+      (*program_)[kernel_]->run(phase_, item, {shared_.data(), workers_[worker].scratch.data()});
+    }
+  }
+  if (done > 0 && unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) {
+    finish_phase();
+    advance(worker);
+  }
+}
+
+void Pool::finish_phase() {
+  if (++phase_ < (*program_)[kernel_]->phases) return;
+  const std::int64_t end = now(), start = started_.load(std::memory_order_relaxed);
+  spans_[kernel_++] = {start ? start : end, end};
+  started_.store(0, std::memory_order_relaxed);
+  phase_ = 0;
+}
+
+// Opens the next phase that has work to share. A phase of one item runs right here, where its input is still in cache.
+void Pool::advance(int worker) {
+  const Program& program = *program_;
+  while (kernel_ < program.size()) {
+    Kernel& kernel = *program[kernel_];
+    const Index items = kernel.plan(phase_, count_);
+    if (items > 1) {
+      for (std::size_t next = kernel_ + 1; next < program.size(); ++next) {
+        if (program[next]->weights.empty()) continue;
+        upcoming_.store(program[next]->weights.data(), std::memory_order_relaxed);
+        upcoming_bytes_.store(program[next]->weights.size(), std::memory_order_relaxed);
+        break;
+      }
+      unfinished_.store(items, std::memory_order_relaxed);
+      for (int i = 0; i < count_; ++i) {
+        const std::uint64_t next = items * i / count_, end = items * (i + 1) / count_;
+        // The phase may be over once its last item is on offer, and an empty range stored then would erase a new one.
+        if (next < end) workers_[i].unclaimed.store(end << 32 | next, std::memory_order_release);
+      }
+      return announce();
+    }
+    if (items == 1) {
+      if (started_.load(std::memory_order_relaxed) == 0) started_.store(now(), std::memory_order_relaxed);
+      kernel.run(phase_, 0, {shared_.data(), workers_[worker].scratch.data()});
+    }
+    finish_phase();
+  }
+  finished_ = true;
+  announce();
+}
+
+// A prefetch never faults, so a stale address does no harm.
+void Pool::prefetch_upcoming(int worker) const {
+  const auto start = reinterpret_cast<std::uintptr_t>(upcoming_.load(std::memory_order_relaxed));
+  const Index share = upcoming_bytes_.load(std::memory_order_relaxed) / count_;
+  for (Index offset = 0; offset < std::min(share, kPrefetchBytes); offset += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const char*>(start + worker * share + offset), 0, 2);
+  }
+}
+
+void Pool::wait_for_news(std::uint32_t seen) {
+  const std::int64_t start = now();
+  for (std::int64_t waited = 0; waited < kYieldNs; waited = now() - start) {
+    for (int spin = 0; spin < 16; ++spin) {
+      if (news_ != seen) return;
+      relax();
+    }
+    if (waited > kSpinNs) std::this_thread::yield();
+  }
+  std::unique_lock lock(sleep_);
+  ++sleepers_;
+  wake_.wait(lock, [&] { return news_ != seen; });
+  --sleepers_;
+}
+
+void Pool::announce() {
+  ++news_;
+  if (sleepers_ == 0) return;
+  {
+    const std::lock_guard sleepers_are_waiting(sleep_);
+  }
+  wake_.notify_all();
+}
+
+}  // namespace ringmill

@@ -1,0 +1,81 @@
+// The worker pool and the replay loop.
+//
+// No thread is in charge. Whichever worker finishes the last item of a phase opens the next one, so a barrier waits
+// for unfinished work and never for a thread: a worker that has lost its core has its items taken by the others.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "kernel.h"
+
+namespace ringmill {
+
+// The first worker's start and the last worker's finish.
+struct Span {
+  std::int64_t start, end;
+};
+
+using Program = std::vector<std::unique_ptr<Kernel>>;
+
+class Pool {
+ public:
+  explicit Pool(int workers);
+  ~Pool();
+
+  // Runs the kernels in order and fills one span for each. The calling thread is worker 0.
+  void run(const Program& program, Span* spans);
+
+ private:
+  class Buffer {
+   public:
+    void reserve(Index bytes);
+    char* data() const { return data_.get(); }
+
+   private:
+    std::unique_ptr<char, decltype(&std::free)> data_{nullptr, std::free};
+    Index bytes_ = 0;
+  };
+
+  // Each worker starts on a run of neighbouring items, so that it reads weights as one stream.
+  struct alignas(2 * kCacheLine) Worker {
+    std::atomic<std::uint64_t> unclaimed{0};  // end << 32 | next
+    Buffer scratch;
+  };
+
+  void stop();
+  void serve(int worker, const std::atomic<bool>& until);
+  void work(int worker);
+  void advance(int worker);
+  void finish_phase();
+  void prefetch_upcoming(int worker) const;
+  void wait_for_news(std::uint32_t seen);
+  void announce();
+
+  const int count_;
+  std::vector<Worker> workers_;
+  std::vector<std::thread> threads_;
+  Buffer shared_;
+  std::mutex one_run_;
+
+  // Where the program stands. Written only between phases; a worker may read it while it holds an item.
+  alignas(2 * kCacheLine) const Program* program_ = nullptr;
+  Span* spans_ = nullptr;
+  std::size_t kernel_ = 0;
+  int phase_ = 0;
+
+  alignas(2 * kCacheLine) std::atomic<Index> unfinished_{0};
+  std::atomic<std::int64_t> started_{0};
+
+  alignas(2 * kCacheLine) std::atomic<std::uint32_t> news_{0};
+  std::atomic<bool> finished_{false}, closed_{false};
+  std::atomic<int> sleepers_{0};
+  std::atomic<const char*> upcoming_{nullptr};
+  std::atomic<Index> upcoming_bytes_{0};
+  std::mutex sleep_;
+  std::condition_variable wake_;
+};
+
+}  // namespace ringmill

@@ -1,0 +1,37 @@
+// Everything from outside that kernels use. It is included before a set switches its instructions on, so that library
+// code, which the linker shares between sets, is built for the baseline processor.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <thread>
+#include <type_traits>
+
+#include "kernel.h"
+#include "numbers.h"
+
+#define RINGMILL_PRAGMA(text) _Pragma(#text)
+#if defined(RINGMILL_EMULATE_X86)  // the tests' way to run the AVX-512 sets on a processor without AVX-512
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#include RINGMILL_EMULATE_X86
+#define RINGMILL_TARGET_BEGIN(features)
+#define RINGMILL_TARGET_END
+#elif defined(__x86_64__) && defined(__clang__)
+#include <immintrin.h>
+#define RINGMILL_TARGET_BEGIN(features) \
+  RINGMILL_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define RINGMILL_TARGET_END RINGMILL_PRAGMA(clang attribute pop)
+#elif defined(__x86_64__)
+#include <immintrin.h>
+#define RINGMILL_TARGET_BEGIN(features) RINGMILL_PRAGMA(GCC push_options) RINGMILL_PRAGMA(GCC target(features))
+#define RINGMILL_TARGET_END RINGMILL_PRAGMA(GCC pop_options)
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define RINGMILL_INLINE inline __attribute__((always_inline))
+#define RINGMILL_UNROLL RINGMILL_PRAGMA(GCC unroll 32)

@@ -1,0 +1,47 @@
+"""Runs the definitions in kernels.py."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..base import Matrix
+from ..errors import RingmillError
+from ..host import HostDevice, slices, view
+from ..tensor import Array, Tensor
+from ..workload import Op
+from .kernels import KERNELS
+
+
+class NumpyDevice(HostDevice):
+    name = "numpy"
+    threads = 1
+
+    def weights(self, matrix: Matrix) -> Tensor:
+        stored = self.empty((max(matrix.experts, 1), matrix.outputs, matrix.inputs), matrix.dtype)
+        for expert, start, stop in slices(matrix):
+            view(stored)[expert, start:stop] = matrix.read(expert, start, stop)
+        return replace(stored.permute(0, 2, 1), packed=True)
+
+    def _allocate(self, nbytes: int, sparse: bool) -> Array:
+        return np.zeros(nbytes, np.uint8)
+
+    def _bind(self, ops: Sequence[Op]) -> Callable[[Array], None]:
+        for op in ops:
+            if op.kind not in KERNELS:
+                raise RingmillError(f"the numpy device has no kernel for the op {op.kind}")
+
+        def launch(spans: Array) -> None:
+            for op, span in zip(ops, spans, strict=True):
+                arrays = {name: _live_rows(tensor) for name, tensor in op.tensors.items() if name != "live"}
+                span[0] = time.monotonic_ns()
+                with np.errstate(all="ignore"):
+                    KERNELS[op.kind](**arrays, **op.numbers)
+                span[1] = time.monotonic_ns()
+
+        return launch
+
+
+def _live_rows(tensor: Tensor) -> Array:
+    return view(tensor)[: view(tensor.live)[0]] if tensor.live else view(tensor)

@@ -1,0 +1,127 @@
+"""Tensors: typed, strided views of a device's memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import RingmillError
+
+if TYPE_CHECKING:
+    from .base import Device
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+TILE = 32
+FLOAT32, FLOAT16, BFLOAT16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+INT32 = np.dtype(np.int32)
+FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return ceil_div(a, b) * b
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """The last axis, cut into `shards` equal runs of whole tiles. The last ones may be partly or wholly padding."""
+
+    shards: int
+    shard_shape: tuple[int, int]
+
+    @classmethod
+    def of(cls, shape: Shape, shards: int) -> ShardSpec:
+        if not isinstance(shards, int | np.integer) or shards < 1:
+            raise RingmillError(f"shards is {shards!r}; it must be a whole number, at least 1")
+        return cls(int(shards), (math.prod(shape[:-1]), round_up(ceil_div(shape[-1], int(shards)), TILE)))
+
+    @property
+    def padded_width(self) -> int:
+        return self.shards * self.shard_shape[1]
+
+
+@dataclass(eq=False)
+class Storage:
+    """A block of device memory. One made during a capture has no `memory` until the capture ends."""
+
+    nbytes: int
+    memory: Any = None
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Tensor:
+    device: Device
+    storage: Storage
+    shape: Shape
+    dtype: np.dtype[Any]
+    strides: Shape  # in bytes
+    offset: int = 0
+    shard_spec: ShardSpec | None = None
+    live: Tensor | None = None  # int32 [1]: how many rows mean anything in this step; the rest only fill the bucket
+    packed: bool = False  # laid out for the device's matmul, which the strides do not describe
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numpy(self) -> Array:
+        """Copy to the host, without padding."""
+        return self.device.read(self)
+
+    def with_live(self, live: Tensor | None) -> Tensor:
+        return replace(self, live=live)
+
+    def __getitem__(self, key: slice | tuple[slice, ...]) -> Tensor:
+        cuts = key if isinstance(key, tuple) else (key,)
+        if len(cuts) > self.ndim or not all(isinstance(cut, slice) and cut.step in (None, 1) for cut in cuts):
+            raise RingmillError(f"a tensor takes one plain slice per axis, not {key!r}; index its .numpy() instead")
+        shape, offset = list(self.shape), self.offset
+        for axis, cut in enumerate(cuts):
+            start, stop, _ = cut.indices(shape[axis])
+            shape[axis] = max(stop - start, 0)
+            offset += start * self.strides[axis] if shape[axis] else 0
+        return self._view(tuple(shape), self.strides, offset)
+
+    def permute(self, *axes: int) -> Tensor:
+        return self._view(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
+
+    def unsqueeze(self, axis: int) -> Tensor:
+        shape, strides = self.shape, self.strides
+        return self._view((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]), self.offset)
+
+    def flatten(self, start: int, stop: int) -> Tensor:
+        """Merge the axes from `start` up to `stop` into one. Merging none inserts an axis of size 1."""
+        stride, size = self.dtype.itemsize, 1
+        for axis in reversed(range(start, stop)):
+            if size == 1:
+                stride = self.strides[axis]
+            elif self.shape[axis] > 1 and size and self.strides[axis] != stride * size:
+                raise RingmillError(
+                    f"{self} is a view whose axes {start} to {stop - 1} cannot be merged without a copy"
+                )
+            size *= self.shape[axis]
+        shape = (*self.shape[:start], size, *self.shape[stop:])
+        return self._view(shape, (*self.strides[:start], stride, *self.strides[stop:]), self.offset)
+
+    def rows(self) -> Tensor:
+        """[..., width] as [rows, width]."""
+        return self if self.ndim == 2 else self.flatten(0, self.ndim - 1)
+
+    def _view(self, shape: Shape, strides: Shape, offset: int) -> Tensor:
+        if self.packed:
+            raise RingmillError(f"{self} is packed for matmul, and has no views")
+        live = self.live if shape[0] == self.shape[0] else None
+        return Tensor(self.device, self.storage, shape, self.dtype, strides, offset, None, live)

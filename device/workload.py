@@ -1,0 +1,91 @@
+"""What a device is asked to run, and what it says about the time that took."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from .errors import RingmillError
+from .tensor import Array, Storage, Tensor, round_up
+
+REDUCTIONS = ("sum", "max", "prod", "replace")
+
+
+@dataclass(frozen=True)
+class Op:
+    kind: str  # which kernel
+    code: str  # what a profile calls it
+    tensors: dict[str, Tensor]
+    numbers: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Clock readings of one run, in nanoseconds of `time.monotonic_ns`."""
+
+    submitted: int
+    spans: Array  # int64 [kernels, 2]: the first worker's start and the last worker's finish
+
+    @property
+    def finished(self) -> int:
+        return int(self.spans[-1, 1])
+
+    @property
+    def device_ns(self) -> int:
+        return int((self.spans[:, 1] - self.spans[:, 0]).sum())
+
+    @property
+    def dispatch_ns(self) -> int:
+        return int(self.spans[0, 0] - self.submitted + (self.spans[1:, 0] - self.spans[:-1, 1]).sum())
+
+
+@dataclass
+class Workload:
+    """Ops in the order they run. `inputs` are written before each run, and `outputs` may be read after it."""
+
+    ops: list[Op] = field(default_factory=list)
+    inputs: Sequence[Tensor] = ()
+    outputs: Sequence[Tensor] = ()
+
+    def load(self, arrays: Sequence[Array]) -> None:
+        given = [(array.shape, array.dtype) for array in arrays]
+        recorded = [(tensor.shape, tensor.dtype) for tensor in self.inputs]
+        if given != recorded:
+            raise RingmillError(f"this workload was recorded with inputs {recorded}, not {given}; record another")
+        for tensor, array in zip(self.inputs, arrays, strict=True):
+            tensor.device.write(tensor, array)
+
+    def plan_memory(self, alignment: int) -> tuple[dict[Storage, int], int]:
+        """Give each temporary an offset in one arena, and return the arena's size.
+
+        A block is reused as soon as its last reader has run, so all layers share the same few buffers, warm in cache.
+        """
+        last_use = {t.storage: i for i, op in enumerate(self.ops) for t in op.tensors.values()}
+        last_use |= {tensor.storage: len(self.ops) for tensor in self.outputs}
+        offsets: dict[Storage, int] = {}
+        held: list[Storage] = []
+        for index, op in enumerate(self.ops):
+            held = [storage for storage in held if last_use[storage] >= index]
+            for storage in (tensor.storage for tensor in op.tensors.values()):
+                if storage.memory is not None or storage in offsets:
+                    continue
+                offset = 0
+                for other in sorted(held, key=offsets.__getitem__):
+                    if offset + storage.nbytes <= offsets[other]:
+                        break
+                    offset = round_up(offsets[other] + other.nbytes, alignment)
+                offsets[storage] = offset
+                held.append(storage)
+        return offsets, max((offset + storage.nbytes for storage, offset in offsets.items()), default=0)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A workload whose kernels and arguments are fixed, so that it runs in one call."""
+
+    workload: Workload
+    launch: Callable[[], Timeline]
+
+    def replay(self, *arrays: Array) -> Timeline:
+        self.workload.load(arrays)
+        return self.launch()
