@@ -1,0 +1,31 @@
+"""The ops that models are wired from. Each checks its arguments, allocates its result and submits one kernel."""
+
+from .attention import PAGE, Pages, attention, update_cache
+from .matmul import matmul, swiglu
+from .moe import Routes, expert_matmul, expert_swiglu, moe_combine, route
+from .reshuffle import pick_rows, reshuffle
+from .rows import embedding, rms_norm, rope, rope_angles
+from .sample import MAX_LOGPROBS, Rules, sample
+
+__all__ = [
+    "MAX_LOGPROBS",
+    "PAGE",
+    "Pages",
+    "Routes",
+    "Rules",
+    "attention",
+    "embedding",
+    "expert_matmul",
+    "expert_swiglu",
+    "matmul",
+    "moe_combine",
+    "pick_rows",
+    "reshuffle",
+    "rms_norm",
+    "rope",
+    "rope_angles",
+    "route",
+    "sample",
+    "swiglu",
+    "update_cache",
+]

@@ -1,0 +1,49 @@
+"""What every op does: check its tensors, then submit a kernel. Kernels rely on these checks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..device import RingmillError, Tensor
+from ..device.tensor import FLOAT32
+from ..device.workload import Op
+
+
+def expect(
+    what: str,
+    tensor: Tensor | None,
+    shape: Sequence[int | None] | None = None,
+    dtypes: Sequence[np.dtype[Any]] = (FLOAT32,),
+    *,
+    strided: bool = False,
+    packed: bool = False,
+) -> None:
+    """Check an argument, if it was given. None in `shape` is any size. `strided` and `packed` allow those layouts."""
+    if tensor is None:
+        return
+    if not isinstance(tensor, Tensor):
+        raise RingmillError(f"{what} is a {type(tensor).__name__}; put it on the device with device.tensor()")
+    if tensor.dtype not in dtypes:
+        raise RingmillError(f"{what} is {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    if shape is not None and (
+        len(shape) != tensor.ndim
+        or any(want not in (None, have) for want, have in zip(shape, tensor.shape, strict=True))
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise RingmillError(f"{what} has shape {tensor.shape}; it must be ({wanted})")
+    if tensor.packed and not packed:
+        raise RingmillError(f"{what} is packed, and can only be a matmul's weights")
+    if not (strided or tensor.packed or tensor.shape[-1] == 1 or tensor.strides[-1] == tensor.dtype.itemsize):
+        raise RingmillError(f"{what} is a view whose last axis is not contiguous")
+
+
+def like(x: Tensor) -> Tensor:
+    """A float32 result with x's shape, shards and live rows."""
+    return x.device.empty(x.shape, shards=x.shard_spec.shards if x.shard_spec else None).with_live(x.live)
+
+
+def launch(kind: str, code: str, rows: Tensor, tensors: dict[str, Tensor | None], **numbers: float) -> None:
+    """Submit a kernel that does work for each live row of `rows`."""
+    given = {name: tensor for name, tensor in (tensors | {"live": rows.live}).items() if tensor is not None}
+    rows.device.submit(Op(kind, code, given, numbers))

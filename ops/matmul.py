@@ -1,0 +1,88 @@
+"""The unpadded gather_in0 matmul.
+
+The activation is sharded by width and the weights by output column. Each weight shard gathers the whole activation and
+makes its own columns, so the result is sharded as the weights are. Padding never reaches a result.
+"""
+
+from ..device import RingmillError, Tensor
+from ..device.tensor import FLOATS
+from .launch import expect, launch
+
+
+def matmul(
+    x: Tensor, w: Tensor, *, bias: Tensor | None = None, residual: Tensor | None = None, scale: float = 1.0
+) -> Tensor:
+    """`residual + scale * (x @ w + bias)`, for float32 x [..., K] and w [K, N], or [1, ..., K, N]."""
+    return project("Matmul", x, w, bias=bias, residual=residual, scale=scale)
+
+
+def swiglu(
+    x: Tensor, gate: Tensor, up: Tensor, *, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
+) -> Tensor:
+    """`silu(x @ gate + gate_bias) * (x @ up + up_bias)`, as one kernel."""
+    return project("MatmulSwiGLU", x, up, bias=up_bias, gate=gate, gate_bias=gate_bias)
+
+
+def project(
+    code: str,
+    x: Tensor,
+    w: Tensor,
+    *,
+    bias: Tensor | None = None,
+    gate: Tensor | None = None,
+    gate_bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
+    gather: Tensor | None = None,
+    offsets: Tensor | None = None,
+) -> Tensor:
+    """Every form of the op. Rows `offsets[e]` to `offsets[e + 1]` of `x[gather]` meet expert e's weights."""
+    expect(f"{code}: x", x)
+    stacked = _stacked(code, w, experts=offsets.shape[0] - 1 if offsets else 1)
+    _, depth, width = stacked.shape
+    _check_depth(code, x, depth)
+    expect(f"{code}: gate", gate, w.shape, [w.dtype], packed=True)
+    if gate and gate.packed != w.packed:
+        raise RingmillError(f"{code}: gate and up must both be packed, or neither")
+    expect(f"{code}: bias", bias, [width])
+    expect(f"{code}: gate_bias", gate_bias, [width])
+    rows = gather or x
+    shape = (*(gather.shape if gather else x.shape[:-1]), width)
+    expect(f"{code}: residual", residual, shape)
+
+    spec = w.shard_spec or x.shard_spec
+    out = x.device.empty(shape, shards=spec.shards if spec else None).with_live(rows.live)
+    flat = out.rows()
+    flat.shard_spec = out.shard_spec
+    tensors = {
+        "x": x.rows(),
+        "w": stacked,
+        "out": flat,
+        "bias": bias,
+        "gate": gate and _stacked(code, gate, stacked.shape[0]),
+        "gate_bias": gate_bias,
+        "residual": residual and residual.rows(),
+        "gather": gather,
+        "offsets": offsets,
+    }
+    launch("matmul", code, rows, tensors, scale=scale)
+    return out
+
+
+def _stacked(code: str, w: Tensor, experts: int) -> Tensor:
+    """The weights as [experts, K, N]."""
+    expect(f"{code}: w", w, dtypes=FLOATS, packed=True)
+    if w.ndim < 2 or 0 in w.shape:
+        raise RingmillError(f"{code}: w has shape {w.shape}; it must be (K, N), neither of them 0")
+    stacked = w if w.ndim == 3 else w.flatten(0, w.ndim - 2)
+    if stacked.shape[0] != experts:
+        raise RingmillError(f"{code}: w has shape {w.shape}; the axes before (K, N) must hold {experts} matrices")
+    return stacked
+
+
+def _check_depth(code: str, x: Tensor, depth: int) -> None:
+    """Weights may come padded to the activation's padded width. Their extra rows are never read."""
+    padded = x.shard_spec.padded_width if x.shard_spec else x.shape[-1]
+    if depth not in (x.shape[-1], padded):
+        allowed = f"{x.shape[-1]}" if padded == x.shape[-1] else f"{x.shape[-1]}, or {padded} if padded like x"
+        raise RingmillError(f"{code}: w has {depth} rows; x {x.shape} needs {allowed}")

@@ -1,0 +1,50 @@
+"""Mixture of experts. Routes never leave the device, so one trace serves whichever experts a step picks."""
+
+from dataclasses import dataclass
+
+from ..device import RingmillError, Tensor
+from ..device.tensor import INT32
+from .launch import expect, launch
+from .matmul import project
+from .reshuffle import as_blocks, scatter
+
+
+@dataclass(frozen=True)
+class Routes:
+    """One row for each (token, chosen expert), grouped by expert, so that an expert's weights are read once."""
+
+    tokens: Tensor  # int32 [rows]
+    shares: Tensor  # [rows]: the router's weight
+    offsets: Tensor  # int32 [experts + 1]: where each expert's rows start
+
+
+def route(logits: Tensor, top: int) -> Routes:
+    """Choose each token's `top` experts from logits [tokens, experts]. Their shares are a softmax over the chosen."""
+    expect("route: logits", logits, [None, None])
+    (count, experts), device = logits.shape, logits.device
+    if not 1 <= top <= experts:
+        raise RingmillError(f"route: cannot choose {top} of {experts} experts")
+    tokens, shares = device.empty((count * top,), INT32), device.empty((count * top,))
+    offsets = device.empty((experts + 1,), INT32)
+    launch(
+        "route", "Route", logits, {"logits": logits, "tokens": tokens, "shares": shares, "offsets": offsets}, top=top
+    )
+    return Routes(tokens.with_live(offsets[experts:]), shares.with_live(offsets[experts:]), offsets)
+
+
+def expert_swiglu(x: Tensor, gate: Tensor, up: Tensor, routes: Routes) -> Tensor:
+    """From a row per token to a row per route. Weights are [experts, K, N]."""
+    return project("MatmulSwiGLU", x, up, gate=gate, gather=routes.tokens, offsets=routes.offsets)
+
+
+def expert_matmul(x: Tensor, w: Tensor, routes: Routes, scale: float = 1.0) -> Tensor:
+    """Each route's row of x times its expert's weights."""
+    expect("expert_matmul: x", x, [routes.tokens.shape[0], None])
+    return project("Matmul", x, w, scale=scale, offsets=routes.offsets)
+
+
+def moe_combine(rows: Tensor, routes: Routes, into: Tensor) -> Tensor:
+    """Add each route's row, times its share, to its token's row of `into`. A token's experts are added lowest first."""
+    expect("moe_combine: into", into, [None, None])
+    scatter("MoeCombine", rows, routes.tokens, as_blocks(into), "sum", routes.shares)
+    return into

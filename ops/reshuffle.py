@@ -1,0 +1,50 @@
+"""Row reshuffle: the one scatter behind the KV update and the MoE combine."""
+
+from ..device import RingmillError, Tensor
+from ..device.tensor import FLOATS, INT32
+from ..device.workload import REDUCTIONS
+from .launch import expect, launch
+
+
+def reshuffle(
+    source: Tensor, index: Tensor, into: Tensor, reduce: str = "sum", axis: int = 0, scale: Tensor | None = None
+) -> Tensor:
+    """`into[index[i]] = reduce(into[index[i]], scale[i] * source[i])`, in order of i, and return `into`.
+
+    An index outside `[0, len(into))` masks its row. `reduce` is sum, max, prod or replace. With `axis=1` the columns of
+    two matrices are shuffled instead. Arithmetic is float32, and a float16 `into` saturates instead of overflowing.
+    """
+    expect("reshuffle: source", source, dtypes=FLOATS, strided=True)
+    expect("reshuffle: into", into, dtypes=FLOATS, strided=True)
+    if axis not in (0, 1) or (axis == 1 and into.ndim != 2):
+        raise RingmillError(f"reshuffle: axis is {axis!r}; it must be 0, or 1 for a matrix")
+    wanted = [None if a == axis else size for a, size in enumerate(into.shape)]
+    expect("reshuffle: source", source, wanted, FLOATS, strided=True)
+    rows, target = (t.permute(1, 0) if axis else t.flatten(1, t.ndim) for t in (source, into))
+    scatter("Reshuffle", rows, index, as_blocks(target), reduce, scale)
+    return into
+
+
+def pick_rows(x: Tensor, index: Tensor, capacity: int, live: Tensor) -> Tensor:
+    """A new [capacity, width] tensor in which row i of x is row `index[i]`. Masked rows are dropped."""
+    out = x.device.empty((capacity, x.shape[1]))
+    scatter("PickRows", x, index, as_blocks(out), "replace")
+    return out.with_live(live)
+
+
+def scatter(code: str, source: Tensor, index: Tensor, into: Tensor, reduce: str, scale: Tensor | None = None) -> None:
+    """Reshuffle into a view [blocks, rows, groups, columns]: two axes number its rows, and two its columns."""
+    if reduce not in REDUCTIONS:
+        raise RingmillError(f"{code}: reduce is {reduce!r}; choose one of {', '.join(REDUCTIONS)}")
+    expect(f"{code}: into", into, [None] * 4, FLOATS, strided=True)
+    expect(f"{code}: source", source, [None, into.shape[2] * into.shape[3]], FLOATS, strided=True)
+    expect(f"{code}: index", index, source.shape[:1], [INT32])
+    expect(f"{code}: scale", scale, source.shape[:1])
+    if any(other and other.storage is into.storage for other in (source, scale)):
+        raise RingmillError(f"{code}: into shares its memory with another argument; give it a tensor of its own")
+    tensors = {"source": source, "index": index, "into": into, "scale": scale}
+    launch("reshuffle", code, source, tensors, reduce=REDUCTIONS.index(reduce))
+
+
+def as_blocks(matrix: Tensor) -> Tensor:
+    return matrix.with_live(None).unsqueeze(1).unsqueeze(0)

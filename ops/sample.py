@@ -1,0 +1,43 @@
+"""Sampling, the last op of a step. Its settings are device data, and only tokens and logprobs come back."""
+
+from dataclasses import dataclass
+
+from ..device import Device, Tensor
+from ..device.sampling import RULE
+from ..device.tensor import INT32, ceil_div
+from .launch import expect, launch
+
+MAX_LOGPROBS = 20
+_RULE_WORDS = RULE.itemsize // INT32.itemsize
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How to sample each row. All are int32; device/sampling.py says what the records hold."""
+
+    rules: Tensor  # [rows, a RULE]
+    history: Tensor  # [tokens]: what penalties count
+    biases: Tensor  # [biases, a BIAS]
+    masks: Tensor  # [masks, vocab / 32]: a bit for each token that is allowed
+
+    @classmethod
+    def allocate(cls, device: Device, rows: int, vocab: int, history: int, biases: int) -> "Rules":
+        shapes = (rows, _RULE_WORDS), (history,), (biases, 2), (rows, ceil_div(vocab, 32))
+        return cls(*(device.empty(shape, INT32, sparse=True) for shape in shapes))
+
+
+def sample(logits: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
+    """Return tokens and their logprobs, [rows, 1 + MAX_LOGPROBS]: the chosen token, then the likeliest if asked for."""
+    expect("sample: logits", logits, [None, None])
+    (rows, vocab), device = logits.shape, logits.device
+    records = rules.rules[:rows]
+    expect("sample: rules", records, [rows, _RULE_WORDS], [INT32])
+    expect("sample: history", rules.history, [None], [INT32])
+    expect("sample: biases", rules.biases, [None, 2], [INT32])
+    expect("sample: masks", rules.masks, [None, ceil_div(vocab, 32)], [INT32])
+    tokens, logprobs = device.empty((rows, 1 + MAX_LOGPROBS), INT32), device.empty((rows, 1 + MAX_LOGPROBS))
+    tensors: dict[str, Tensor | None] = {"logits": logits, "rules": records, "tokens": tokens, "logprobs": logprobs}
+    launch(
+        "sample", "Sample", logits, tensors | {"history": rules.history, "biases": rules.biases, "masks": rules.masks}
+    )
+    return tokens, logprobs
