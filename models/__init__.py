@@ -1,0 +1,1 @@
+"""Model configs, checkpoint reading, and the architectures as wiring of ops."""

@@ -26,7 +26,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 }
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")  # old files store these tables
-_UNQUANTISED = "use the unquantised model, with --weights q8 or q4"
+_UNQUANTISED = "use the unquantised model"
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,11 @@ class StoredMatrix:
         self.inputs = parts[0][0].shape[1]
         dtypes = {part.dtype for pieces in parts for part in pieces}
         self.dtype: np.dtype[Any] = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+
+    def as_float32(self) -> "StoredMatrix":
+        widened = StoredMatrix(self._parts, self.experts)
+        widened.dtype = np.dtype(np.float32)
+        return widened
 
     def read(self, expert: int, start: int, stop: int) -> NDArray[Any]:
         """Output rows `start` to `stop`: [stop - start, inputs]. A dense matrix is expert 0. Thread-safe."""

@@ -113,8 +113,7 @@ def _refuse_other_arithmetic(fields: Fields) -> None:
         if fields.values.get(key):
             method = fields.table(key).get("quant_method", "unnamed")
             raise RingmillError(
-                f"{fields.where}: {key} (method {method!r}) is not supported; "
-                "use the unquantised model, with --weights q8 or q4"
+                f"{fields.where}: {key} (method {method!r}) is not supported; use the unquantised model"
             )
     if architectures := fields.values.get("architectures"):
         names = architectures if isinstance(architectures, list) else [architectures]

@@ -82,7 +82,7 @@ def weights_entry(names: Collection[str], where: str) -> str:
             return entry
     for pattern, problem in (
         ("model-*.safetensors", f"has shards but no {INDEX}; download the model again"),
-        ("*.gguf", "is GGUF, which is not supported; use the model's safetensors release, with --weights q4 or q8"),
+        ("*.gguf", "is GGUF, which is not supported; use the model's safetensors release"),
         ("pytorch_model*.bin", "is a pickle, which is not supported; save it as safetensors with transformers"),
         ("consolidated*", "is in its publisher's own layout, which is not supported; use the Hugging Face release"),
         ("adapter_model.*", "is an adapter, not a whole model; merge it into its base model first"),

@@ -1,0 +1,44 @@
+"""Llama's two blocks. Each takes the residual stream, [rows, hidden], and returns it with its own part added."""
+
+from .. import ops
+from ..device import Tensor
+from .config import Config
+from .loader import Loader
+from .step import Step
+
+
+class Attention:
+    def __init__(self, config: Config, load: Loader, layer: int) -> None:
+        self.config = config
+        self.norm = load.vector("attention_norm", layer)
+        self.qkv, self.out = load.matrix("qkv", layer), load.matrix("out", layer)
+        self.qkv_bias, self.out_bias = (
+            load.vector(name, layer) if config.attention_bias else None for name in ("qkv_bias", "out_bias")
+        )
+
+    def __call__(self, x: Tensor, angles: Tensor, step: Step, cache: ops.Pages) -> Tensor:
+        config = self.config
+        keys_at, values_at = config.heads * config.head_dim, (config.heads + config.kv_heads) * config.head_dim
+        qkv = ops.matmul(ops.rms_norm(x, self.norm, config.norm_eps), self.qkv, bias=self.qkv_bias)
+        qk = ops.rope(qkv[:, :values_at], angles)
+        q, k, v = qk[:, :keys_at], qk[:, keys_at:], qkv[:, values_at:]
+        ops.update_cache(cache, k, v, step.slots)
+        mixed = ops.attention(
+            q, cache, step.positions, step.users, step.page_table, config.attention_scale, config.sliding_window
+        )
+        return ops.matmul(mixed, self.out, bias=self.out_bias, residual=x, scale=config.residual_scale)
+
+
+class Mlp:
+    def __init__(self, config: Config, load: Loader, layer: int) -> None:
+        self.config = config
+        self.norm = load.vector("mlp_norm", layer)
+        self.gate, self.up, self.down = (load.matrix(name, layer) for name in ("gate", "up", "down"))
+        self.gate_bias, self.up_bias, self.down_bias = (
+            load.vector(name, layer) if config.mlp_bias else None for name in ("gate_bias", "up_bias", "down_bias")
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        normed = ops.rms_norm(x, self.norm, self.config.norm_eps)
+        hidden = ops.swiglu(normed, self.gate, self.up, gate_bias=self.gate_bias, up_bias=self.up_bias)
+        return ops.matmul(hidden, self.down, bias=self.down_bias, residual=x, scale=self.config.residual_scale)
