@@ -1,0 +1,1 @@
+"""The ringmill and decode-bench commands: arguments in, tables out."""

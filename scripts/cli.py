@@ -1,0 +1,77 @@
+"""The ringmill command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ..ops import PAGE
+from ..serve import Engine
+from ..serve.core import Core
+from ..serve.loop import Loop
+from ..serve.settings import Settings, format_size
+from .command import loads_model, run
+from .tables import split_line
+
+app = typer.Typer(help="Serve Llama and Mixtral models, and see where each token's time goes.", add_completion=False)
+
+
+@app.command()
+@loads_model
+def serve(
+    settings: Settings,
+    host: Annotated[str, typer.Option(help="Address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    from ..serve.http.app import create_app  # the other commands do not wait for the web framework to load
+    from ..serve.http.server import bind, make_server, url_of
+
+    with bind(host, port) as listener:
+        loop = Loop(Core(settings, progress=True))
+        try:
+            server = make_server(create_app(loop))
+            _summarise(loop.core, url_of(listener))
+            server.run([listener])
+        finally:
+            loop.close()
+
+
+@app.command()
+@loads_model
+def generate(
+    settings: Settings,
+    prompt: Annotated[str, typer.Option(help="The text to continue.")],
+    max_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 1.0,
+    seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's chat message.")] = False,
+) -> None:
+    """Stream one answer to stdout, and its time split to stderr."""
+    with Engine(**vars(settings), progress=True) as engine:
+        given = engine.chat_prompt([{"role": "user", "content": prompt}]) if chat else prompt
+        for piece in engine.stream(given, max_tokens=max_tokens, temperature=temperature, seed=seed):
+            print(piece.text, end="\n" if piece.finish_reason else "", flush=True)
+            if piece.timings:
+                print(split_line(piece.timings), file=sys.stderr)
+
+
+def _summarise(core: Core, url: str) -> None:
+    capacity = core.capacity
+    limited = capacity.context < core.config.max_positions and core.settings.max_context is None
+    context = f"{capacity.context:,}" + (
+        f" of {core.config.max_positions:,}; raise --kv-memory for more" if limited else ""
+    )
+    lines = {
+        "model": core.name,
+        "device": f"{core.device.name}, {core.device.threads} threads",
+        "weights": f"{format_size(core.weight_bytes)}, {core.settings.weights}",
+        "KV cache": f"{capacity.pages * PAGE:,} tokens; context {context}",
+        "chat": core.template.problem,
+        "serving": url,
+    }
+    print("\n".join(f"{name:9}{value}" for name, value in lines.items() if value), file=sys.stderr, flush=True)
+
+
+def main() -> None:
+    run(app, "ringmill")

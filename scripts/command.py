@@ -1,0 +1,68 @@
+"""What the commands share: the flags that load a model, and one-line errors."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from ..device import RingmillError
+from ..serve.errors import EngineError
+from ..serve.settings import Settings
+
+_PANEL = "Model"
+
+
+def _flag(kind: Any, text: str, **options: Any) -> Any:
+    return Annotated[kind, typer.Option(help=text, rich_help_panel=_PANEL, **options)]
+
+
+_MODEL_FLAGS = {
+    "model": Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder of safetensors.")],
+    "device": _flag(str, "auto, cpu, cpu:avx512, cpu:avx2, cpu:neon, cpu:portable or numpy."),
+    "threads": _flag(int | None, "Worker threads.", show_default="physical cores"),
+    "weights": _flag(str, "exact: the checkpoint's own values."),
+    "max_users": _flag(int, "Answers in progress at once; more wait their turn."),
+    "max_context": _flag(int | None, "Tokens in a prompt and its answer.", show_default="the model's"),
+    "max_step_tokens": _flag(int, "Tokens in one step; longer prompts are fed in chunks."),
+    "kv_memory": _flag(str | None, "Size of the KV cache, as 512MiB.", show_default="half the memory left"),
+}
+
+
+def loads_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the model's flags. It receives them as its first argument, a Settings."""
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        command(Settings(**{name: arguments.pop(name) for name in _MODEL_FLAGS}), **arguments)
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    own = [parameter.replace(kind=keyword) for parameter in list(inspect.signature(command).parameters.values())[1:]]
+    shared = [
+        inspect.Parameter(name, keyword, default=getattr(Settings, name), annotation=annotation)
+        for name, annotation in _MODEL_FLAGS.items()
+    ]
+    with_flags.__dict__["__signature__"] = inspect.Signature([*own, *shared])
+    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
+    return with_flags
+
+
+def run(app: typer.Typer, name: str) -> None:
+    """Run a command. Whatever the user can put right is one line on stderr and a non-zero exit."""
+    try:
+        status = app(prog_name=name, standalone_mode=False)
+        sys.stdout.flush()
+    except (RingmillError, EngineError) as error:
+        sys.exit(f"{name}: {error}")
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(130)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except typer.TyperException as error:
+        print(f"{name}: {' '.join(error.format_message().split())} (see --help)", file=sys.stderr)
+        sys.exit(2)
+    sys.exit(status)

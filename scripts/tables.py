@@ -1,0 +1,36 @@
+"""The time split, for a terminal."""
+
+from rich import box
+from rich.table import Table
+
+from ..serve import Timings
+
+_PARTS = {
+    "device": "inside kernels",
+    "dispatch": "gaps between kernels",
+    "readback": "results to the host",
+    "host": "scheduling, inputs, text",
+    "other": "unaccounted for",
+}
+
+
+def split_table(timings: Timings, title: str) -> Table:
+    """From device t/s/u down to end-to-end t/s/u, one part at a time."""
+    table = Table("part", "what", title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=76)
+    for heading in ("ms/token", "share", "t/s/u left"):
+        table.add_column(heading, justify="right")
+    total, so_far = timings.e2e_ms or 0, 0.0
+    for part, meaning in _PARTS.items():
+        ms = getattr(timings, f"{part}_ms")
+        so_far += ms
+        table.add_row(part, meaning, f"{ms:.3f}", f"{ms / total:.1%}", f"{1000 / so_far:.2f}")
+    table.add_row("end to end", "", f"{total:.3f}", "100.0%", f"{timings.e2e_tsu:.2f}", style="bold")
+    return table
+
+
+def split_line(timings: Timings) -> str:
+    parts = [] if timings.ttft_ms is None else [f"first token {timings.ttft_ms:.0f} ms"]
+    if timings.e2e_ms is not None:
+        split = " + ".join(f"{part} {getattr(timings, f'{part}_ms'):.2f}" for part in _PARTS)
+        parts.append(f"{timings.e2e_tsu:.1f} t/s/u: {timings.e2e_ms:.2f} ms = {split}")
+    return "; ".join(parts)

@@ -1,0 +1,59 @@
+"""The measurement behind decode-bench. It drives the same step as the server, sampling and detokenising included."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from ..device import RingmillError
+from ..device.tensor import ceil_div
+from ..ops import PAGE
+from .core import Core, Stepped
+from .sampling import Sampling
+from .timing import Stopwatch, Timings
+
+
+def check_case(core: Core, users: int, prompt_tokens: int, new_tokens: int) -> None:
+    """All users must decode in every step, with none queued or preempted."""
+    capacity, length = core.capacity, prompt_tokens + new_tokens
+    if length > capacity.context:
+        raise RingmillError(f"a user needs {length} tokens; the context is {capacity.context} (--max-context)")
+    if users > min(capacity.users, capacity.step_tokens):
+        most = min(capacity.users, capacity.step_tokens)
+        raise RingmillError(f"{users} users do not fit in a step of {most} (--max-users, --max-step-tokens)")
+    if (needed := users * ceil_div(length, PAGE)) > capacity.pages:
+        raise RingmillError(
+            f"{users} users need {needed * PAGE} KV tokens; the pool has {capacity.pages * PAGE} (--kv-memory)"
+        )
+
+
+def measure(core: Core, users: int, prompt_tokens: int, new_tokens: int) -> Timings:
+    """Prefill a seeded random prompt for each user, then time steps in which all of them decode."""
+    check_case(core, users, prompt_tokens, new_tokens)
+    prompts = np.random.default_rng(0).integers(0, core.config.vocab, (users, prompt_tokens)).tolist()
+    sampling = Sampling(max_tokens=new_tokens, ignore_eos=True)
+    choices = [core.choices([prompt], replace(sampling, seed=user))[0] for user, prompt in enumerate(prompts)]
+    for choice in choices:
+        core.scheduler.add(choice)
+
+    watch = Stopwatch(time.monotonic_ns())
+    while not choices[-1].generated:
+        stepped = _step(core)
+        for choice, _ in stepped.outcomes:
+            choice.paused = True  # until the other prompts are in
+        done = choices[-1].generated > 0
+        watch.record(stepped.time, computed=users * prompt_tokens * done, tokens=done)
+    for choice in choices:
+        choice.paused = False
+    for _ in range(new_tokens - 1):
+        watch.record(_step(core).time, computed=users, tokens=1)
+    return watch.timings()
+
+
+def _step(core: Core) -> Stepped:
+    stepped = core.step()
+    assert stepped is not None, "check_case makes sure that every user can run"
+    for _, outcome in stepped.outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return stepped

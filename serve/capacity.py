@@ -1,0 +1,48 @@
+"""Sizes the KV pool and the context, and refuses what would not fit before anything is loaded."""
+
+from dataclasses import dataclass
+
+from ..device import RingmillError
+from ..device.tensor import FLOAT16, ceil_div
+from ..models.config import Config
+from ..ops import PAGE
+from .settings import Settings, format_size, parse_size
+
+_MOST_PAGES = (2**31 - 1) // PAGE  # a slot is an int32
+
+
+@dataclass(frozen=True)
+class Capacity:
+    pages: int
+    context: int  # never more than the pool holds, so a request that is accepted can always run
+    users: int
+    step_tokens: int
+    outputs: int  # rows of logits in one step
+
+
+def plan_capacity(settings: Settings, config: Config, weight_bytes: int, free: int) -> Capacity:
+    page_bytes = 2 * config.layers * config.kv_heads * config.head_dim * PAGE * FLOAT16.itemsize
+    left = free - weight_bytes
+    if left < 2 * page_bytes:
+        raise RingmillError(
+            f"weights take {format_size(weight_bytes)} and {format_size(free)} of memory is free; use a smaller model"
+        )
+    kv_bytes = left // 2 if settings.kv_memory is None else parse_size(settings.kv_memory)
+    if kv_bytes > left:
+        raise RingmillError(
+            f"weights and KV cache take {format_size(weight_bytes + kv_bytes)} and {format_size(free)} of memory is "
+            f"free; --kv-memory {left // 2 >> 10}KiB would fit"
+        )
+    pages = min(kv_bytes // page_bytes, _MOST_PAGES)
+    context = settings.max_context or min(config.max_positions, max(pages, 1) * PAGE)
+    if context > config.max_positions:
+        raise RingmillError(
+            f"max_context is {context}; this model has {config.max_positions} positions (--max-context)"
+        )
+    if context > pages * PAGE:
+        raise RingmillError(
+            f"a KV cache of {format_size(kv_bytes)} holds {pages * PAGE} tokens, less than a context of {context}; "
+            f"that takes --kv-memory {ceil_div(ceil_div(context, PAGE) * page_bytes, 2**20)}MiB"
+        )
+    outputs = min(max(settings.max_users, 64), settings.max_step_tokens)
+    return Capacity(pages, context, settings.max_users, settings.max_step_tokens, outputs)

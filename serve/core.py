@@ -1,0 +1,140 @@
+"""A loaded model and its step: schedule, run, hand out the tokens. No threads, no queues, no HTTP."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from numbers import Integral
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress
+
+from ..device import open_device
+from ..device.tensor import Array
+from ..models.checkpoint import Checkpoint
+from ..models.config import read_config
+from ..models.decoder import Decoder
+from ..models.hub import resolve
+from ..models.loader import Loader
+from .capacity import plan_capacity
+from .choice import Choice
+from .errors import RequestError
+from .results import Piece
+from .runner import Runner
+from .sampling import Sampling
+from .scheduler import Chunk, Scheduler
+from .settings import Settings
+from .text import ChatTemplate, Tokenizer
+from .timing import StepTime
+
+Outcome = Piece | Exception  # an exception ends its choice, and no other
+
+
+@dataclass(frozen=True)
+class Stepped:
+    time: StepTime
+    outcomes: list[tuple[Choice, Outcome]]
+
+
+class Core:
+    def __init__(self, settings: Settings, progress: bool = False) -> None:
+        self.settings, self.name = settings, os.fspath(settings.model)
+        with ExitStack() as on_failure:
+            self.device = on_failure.enter_context(open_device(settings.device, settings.threads))
+            folder = resolve(settings.model, progress=progress)
+            self.config = read_config(folder)
+            with Checkpoint(folder, self.config) as checkpoint, _progress_bar(progress) as bar:
+                self.capacity = plan_capacity(settings, self.config, checkpoint.nbytes, self.device.free_memory())
+                self.tokenizer = Tokenizer(folder)
+                self.template = ChatTemplate(folder, self.tokenizer)
+                task = bar.add_task("", total=checkpoint.nbytes)
+                loader = Loader(self.device, checkpoint, lambda nbytes: bar.advance(task, nbytes))
+                self.runner = Runner(self.device, Decoder(self.config, loader), self.capacity, settings.trace)
+            on_failure.pop_all()
+        self.weight_bytes = loader.weight_bytes
+        self.scheduler: Scheduler[Choice] = Scheduler(self.capacity, settings.prefix_cache)
+        self._unbilled = 0  # host time after the last step's tokens were made, which the next tokens wait for
+
+    def close(self) -> None:
+        self.device.close()
+        self.__dict__.pop("runner", None)  # frees the weights and the cache
+
+    def choices(self, prompts: Sequence[Sequence[int]], sampling: Sampling, param: str = "prompt") -> list[Choice]:
+        """Check a request, and make its `n` choices for each prompt. Any thread may call this."""
+        context = self.capacity.context
+        self.check_tokens("logit_bias", list(sampling.logit_bias))
+        self.check_tokens("stop_token_ids", sampling.stop_token_ids)
+        for prompt in prompts:
+            if len(prompt) == 0:
+                raise RequestError(f"{param} has no tokens; give it at least one", param)
+            wanted = max(sampling.min_tokens, 1) if sampling.max_tokens is None else sampling.max_tokens
+            if len(prompt) + wanted > context:
+                raise RequestError(
+                    f"{param} has {len(prompt)} tokens and needs {wanted} more for the answer; "
+                    f"the maximum context length is {context} tokens (--max-context)",
+                    param,
+                    "context_length_exceeded",
+                )
+            self.check_tokens(param, prompt)
+        each = [[int(token) for token in prompt] for prompt in prompts]
+        count = len(each) * sampling.n
+        return [Choice(index, each[index // sampling.n], sampling, self.tokenizer, context) for index in range(count)]
+
+    def check_tokens(self, param: str, tokens: Sequence[int]) -> None:
+        vocab = self.config.vocab
+        for token in tokens:
+            if not (isinstance(token, int | Integral) and 0 <= token < vocab):
+                raise RequestError(f"{param} holds {token!r:.40}; token ids run from 0 to {vocab - 1}", param)
+
+    def step(self, before_launch: Callable[[], None] = lambda: None) -> Stepped | None:
+        """Run one step, if there is work. Wake other threads in `before_launch`: the GIL is about to be free."""
+        began = time.monotonic_ns()
+        chunks = self.scheduler.schedule()
+        if not chunks:
+            return None
+        job = self.runner.prepare(chunks)
+        before_launch()
+        timeline = job.run()
+        tokens, logprobs = job.read()
+        logits = (
+            job.bucket.logits[: job.outputs].numpy() if any(c.sequence.logits is not None for c in chunks) else None
+        )
+        read = time.monotonic_ns()
+
+        outcomes, row = [], 0
+        for chunk in chunks:
+            rows = slice(row, row := row + chunk.stop - chunk.first_output)
+            outcomes.append(self._accept(chunk, tokens[rows], logprobs[rows], None if logits is None else logits[rows]))
+        ended = time.monotonic_ns()
+
+        host = self._unbilled + (timeline.submitted - began) + (ended - read)
+        spent = StepTime(began, ended, timeline.device_ns, timeline.dispatch_ns, read - timeline.finished, host)
+        for (choice, start, _, stop), outcome in zip(chunks, outcomes, strict=True):
+            choice.stopwatch.record(spent, stop - start, len(outcome.token_ids) if isinstance(outcome, Piece) else 0)
+            if isinstance(outcome, Piece) and outcome.finish_reason:
+                outcome.timings = choice.stopwatch.timings()
+        self._unbilled = time.monotonic_ns() - ended
+        return Stepped(spent, [(c.sequence, outcome) for c, outcome in zip(chunks, outcomes, strict=True) if outcome])
+
+    def _accept(
+        self, chunk: Chunk[Choice], tokens: list[list[int]], logprobs: list[list[float]], logits: Array | None
+    ) -> Outcome | None:
+        choice, piece = chunk.sequence, None
+        try:
+            if choice.logits is not None and logits is not None:
+                choice.logits.append(logits)
+            for row, position in enumerate(range(chunk.first_output, chunk.stop)):
+                piece = choice.accept(position, tokens[row], logprobs[row])
+        except Exception as error:
+            self.scheduler.remove(choice)
+            return error
+        if piece and piece.finish_reason:
+            self.scheduler.remove(choice)
+        return piece
+
+
+def _progress_bar(shown: bool) -> Progress:
+    console = Console(stderr=True)
+    columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True)
+    return Progress(*columns, console=console, transient=True, disable=not (shown and console.is_terminal))

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, as vLLM extends it."""

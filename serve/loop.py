@@ -1,0 +1,132 @@
+"""The engine thread. Commands reach it through a queue, and pieces leave it through each request's outbox."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+
+from .choice import Choice
+from .core import Core, Outcome
+from .errors import EngineError
+from .results import Piece
+
+log = logging.getLogger("ringmill")
+
+
+class Request:
+    """The reader's end of some choices. `notify` is called on the engine thread with news, and must not block."""
+
+    def __init__(self, choices: Sequence[Choice], notify: Callable[[], None], streamed: bool) -> None:
+        self.choices, self.notify, self.streamed = choices, notify, streamed
+        self.outbox: deque[Outcome] = deque()
+        self.unfinished = set(choices)  # the engine thread's
+        self._unread = len(choices)  # the reader's
+
+    @property
+    def finished(self) -> bool:
+        return self._unread == 0
+
+    def take(self) -> Piece | None:
+        """The next piece, if one is waiting. Raises EngineError where the request failed."""
+        if not self.outbox:
+            return None
+        outcome = self.outbox.popleft()
+        if isinstance(outcome, Exception):
+            self._unread = 0
+            raise outcome
+        self._unread -= outcome.finish_reason is not None
+        return outcome
+
+
+class Loop:
+    def __init__(self, core: Core) -> None:
+        self.core = core
+        self.stopped: str | None = None  # why the engine takes no more requests
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._gate = threading.Lock()  # no request slips into the queue after the thread's last look at it
+        self._requests: dict[Choice, Request] = {}
+        self._to_notify: set[Request] = set()
+        self._thread = threading.Thread(target=self._run, name="ringmill-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, choices: Sequence[Choice], notify: Callable[[], None], streamed: bool) -> Request:
+        """Start work. A request that is not `streamed` is only notified when it has ended."""
+        request = Request(choices, notify, streamed)
+        with self._gate:
+            if self.stopped:
+                raise EngineError(self.stopped)
+            self._commands.put(partial(self._add, request))
+        return request
+
+    def cancel(self, request: Request) -> None:
+        if not request.finished:
+            self._commands.put(partial(self._drop, request))
+
+    def close(self) -> None:
+        self._stop("the engine was closed")
+        self._commands.put(lambda: None)
+        if threading.current_thread() is self._thread:  # the garbage collector may close an engine from any thread
+            return
+        self._thread.join()
+        self.core.close()
+
+    def _stop(self, reason: str) -> None:
+        with self._gate:
+            self.stopped = self.stopped or reason
+
+    def _run(self) -> None:
+        try:
+            while not self.stopped:
+                self._obey()
+                stepped = self.core.step(self._notify)
+                if stepped is None:
+                    self._notify()
+                    self._commands.get()()
+                    continue
+                for choice, outcome in stepped.outcomes:
+                    self._deliver(choice, outcome)
+        except BaseException as error:
+            log.exception("the engine died")
+            self._stop(f"the engine died ({type(error).__name__}); see the server's log")
+        self._obey()
+        for request in set(self._requests.values()):
+            request.outbox.append(EngineError(self.stopped))
+            self._to_notify.add(request)
+        self._notify()
+
+    def _obey(self) -> None:
+        while not self._commands.empty():
+            self._commands.get()()
+
+    def _add(self, request: Request) -> None:
+        for choice in request.choices:
+            self._requests[choice] = request
+            self.core.scheduler.add(choice)
+
+    def _drop(self, request: Request) -> None:
+        while request.unfinished:
+            choice = request.unfinished.pop()
+            self.core.scheduler.remove(choice)
+            del self._requests[choice]
+
+    def _deliver(self, choice: Choice, outcome: Outcome) -> None:
+        request = self._requests.get(choice)
+        if request is None:  # another of its choices failed in this step
+            return
+        if isinstance(outcome, Exception):
+            log.error("a request failed", exc_info=outcome)
+            if not isinstance(outcome, EngineError):
+                outcome = EngineError(f"the request failed ({type(outcome).__name__}); see the server's log")
+            self._drop(request)
+        elif outcome.finish_reason:
+            request.unfinished.remove(choice)
+            del self._requests[choice]
+        request.outbox.append(outcome)
+        if request.streamed or not request.unfinished:
+            self._to_notify.add(request)
+
+    def _notify(self) -> None:
+        while self._to_notify:
+            self._to_notify.pop().notify()

@@ -1,0 +1,72 @@
+"""The pool of KV pages, which is also the prefix cache. Plain bookkeeping: it never touches a device."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a full page by every token up to its end. The hash is cryptographic: a collision would leak a prompt."""
+    return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class PagePool:
+    """A page is held by one or more sequences, or idle (free, but still findable by its key), or blank."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._blank: list[int] = []
+        self._touched = 0  # pages from here on have never been used, and take no memory yet
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return self.size - len(self._holders)
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The cached pages for as many leading keys as have one."""
+        found = []
+        for key in keys:
+            if key not in self._by_key:
+                break
+            found.append(self._by_key[key])
+        return found
+
+    def acquire(self, cached: Sequence[int], fresh: int) -> list[int] | None:
+        """Hold the cached pages and `fresh` more, or nothing if there are too few."""
+        if fresh + sum(page in self._idle for page in cached) > self.free:
+            return None
+        for page in cached:
+            self._idle.pop(page, None)
+        pages = [*cached, *(self._take() for _ in range(fresh))]
+        for page in pages:
+            self._holders[page] = self._holders.get(page, 0) + 1
+        return pages
+
+    def publish(self, page: int, key: bytes) -> None:
+        if key not in self._by_key:
+            self._by_key[key], self._keys[page] = page, key
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # a prefix outlives its continuations, which are useless without it
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._keys:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)
+
+    def _take(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        if self._touched < self.size:
+            self._touched += 1
+            return self._touched - 1
+        page, _ = self._idle.popitem(last=False)
+        del self._by_key[self._keys.pop(page)]
+        return page

@@ -1,0 +1,126 @@
+"""Decides which tokens run in the next step. Plain bookkeeping: it never touches a device.
+
+A sequence has known tokens and computed ones. Prefill, chunking, decode and recompute after preemption are all the same
+act: computing some of the difference.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from ..device.tensor import ceil_div
+from ..ops import PAGE
+from .capacity import Capacity
+from .pages import PagePool, page_key
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    next_output: int  # the first position whose logits are still wanted
+    computed: int = 0  # tokens whose keys and values are in `pages`
+    pages: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # of the full pages
+    cache_hits: int | None = None  # tokens found in the prefix cache when it was first admitted
+    paused: bool = False  # keeps its seat and its pages, but sits steps out
+
+    def key(self, page: int) -> bytes:
+        for new in range(len(self.keys), page + 1):
+            self.keys.append(page_key(self.keys[-1] if new else b"", self.tokens[new * PAGE : (new + 1) * PAGE]))
+        return self.keys[page]
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Chunk(NamedTuple, Generic[S]):
+    """Positions `start` to `stop` run, and those from `first_output` on get logits."""
+
+    sequence: S
+    start: int
+    first_output: int
+    stop: int
+
+
+class Scheduler(Generic[S]):
+    """First come, first served. The oldest sequence is never preempted and always fits, so none can starve."""
+
+    def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
+        self.pool = PagePool(capacity.pages)
+        self.waiting: deque[S] = deque()
+        self.running: list[S] = []  # oldest first; only the last can still be in its prefill
+        self.preemptions = 0
+        self._capacity, self._prefix_cache = capacity, prefix_cache
+
+    def add(self, sequence: S) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: S) -> None:
+        """Free a sequence's seat and pages. It can be added again, and goes on where it was."""
+        if sequence.pages:
+            self.running.remove(sequence)
+            self.pool.release(sequence.pages)
+            sequence.pages, sequence.computed = [], 0
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def schedule(self) -> list[Chunk[S]]:
+        """The next step. Its tokens count as computed from here on, so it must run before the next call."""
+        chunks = []
+        tokens, outputs = self._capacity.step_tokens, self._capacity.outputs
+        for sequence in self._ready():
+            start = sequence.computed
+            stop = min(len(sequence.tokens), start + tokens, sequence.next_output + outputs)
+            chunk = Chunk(sequence, start, min(sequence.next_output, stop), stop)
+            chunks.append(chunk)
+            sequence.computed, sequence.next_output = stop, max(sequence.next_output, stop)
+            self._publish(sequence, start)
+            tokens, outputs = tokens - (stop - start), outputs - (stop - chunk.first_output)
+            if tokens == 0 or outputs == 0:
+                break
+        return chunks
+
+    def _ready(self) -> Iterator[S]:
+        """Sequences that hold pages for all their tokens: the running ones, then new ones while there is room."""
+        preemptions, index = self.preemptions, 0
+        while index < len(self.running):
+            sequence, index = self.running[index], index + 1
+            if not sequence.paused and self._grow(sequence):
+                yield sequence
+        while self.waiting and len(self.running) < self._capacity.users and self.preemptions == preemptions:
+            if not self._admit(self.waiting[0]):
+                break
+            self.running.append(self.waiting.popleft())
+            yield self.running[-1]
+
+    def _grow(self, sequence: S) -> bool:
+        """Preempt the youngest sequences until this one has its pages, or is itself the youngest."""
+        while missing := ceil_div(len(sequence.tokens), PAGE) - len(sequence.pages):
+            if pages := self.pool.acquire((), missing):
+                sequence.pages += pages
+                break
+            youngest = self.running[-1]
+            self.remove(youngest)
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+            if youngest is sequence:
+                return False
+        return True
+
+    def _admit(self, sequence: S) -> bool:
+        reusable = sequence.next_output // PAGE if self._prefix_cache else 0  # logits are not cached
+        cached = self.pool.find(map(sequence.key, range(reusable)))
+        pages = self.pool.acquire(cached, ceil_div(len(sequence.tokens), PAGE) - len(cached))
+        if pages is None:
+            return False
+        sequence.pages, sequence.computed = pages, len(cached) * PAGE
+        if sequence.cache_hits is None:
+            sequence.cache_hits = sequence.computed
+        return True
+
+    def _publish(self, sequence: S, start: int) -> None:
+        """A page can be shared in the very step that fills it: each layer writes the cache before it attends."""
+        if self._prefix_cache:
+            for page in range(start // PAGE, sequence.computed // PAGE):
+                self.pool.publish(sequence.pages[page], sequence.key(page))

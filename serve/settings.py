@@ -1,0 +1,50 @@
+"""How a model is loaded and served. The flags and `Engine`'s keywords are these fields."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from ..device import RingmillError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+WEIGHTS = ("exact",)
+_RANGES = {"max_users": 4096, "max_context": 1 << 24, "max_step_tokens": 1 << 16}
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | os.PathLike[str] = DEFAULT_MODEL
+    device: str = "auto"
+    threads: int | None = None
+    weights: str = "exact"
+    max_users: int = 64
+    max_context: int | None = None  # by default the model's, or what the KV pool holds if that is less
+    max_step_tokens: int = 256
+    kv_memory: int | str | None = None  # by default half the memory left after the weights
+    trace: bool = True
+    prefix_cache: bool = True
+
+    def __post_init__(self) -> None:
+        if self.weights not in WEIGHTS:
+            raise RingmillError(f"weights is {self.weights!r}; choose {' or '.join(WEIGHTS)} (--weights)")
+        for name, most in _RANGES.items():
+            value = getattr(self, name)
+            if not (isinstance(value, int) and 1 <= value <= most) and (name, value) != ("max_context", None):
+                flag = name.replace("_", "-")
+                raise RingmillError(f"{name} is {value!r}; it must be a whole number from 1 to {most} (--{flag})")
+        if self.kv_memory is not None:
+            parse_size(self.kv_memory)
+
+
+def parse_size(size: int | str) -> int:
+    """Bytes, from a number or text such as 512MiB or 1.5GB. A bare letter, as in 2G, is a power of two."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?(?:([kmgt])(ib|i|b)?|b)?", str(size).strip().lower())
+    if not match:
+        raise RingmillError(f"kv_memory is {size!r}; write a size such as 512MiB or 2GB (--kv-memory)")
+    number, prefix, suffix = match.groups()
+    return int(float(number) * (1000 if suffix == "b" else 1024) ** (" kmgt".index(prefix or " ")))
+
+
+def format_size(nbytes: float) -> str:
+    unit, name = next((pair for pair in ((2**30, "GiB"), (2**20, "MiB")) if nbytes >= pair[0]), (2**10, "KiB"))
+    return f"{nbytes / unit:.1f} {name}"
