@@ -5,11 +5,14 @@ from typing import Annotated
 
 import typer
 
+from ..device import RingmillError
 from ..ops import PAGE
 from ..serve import Engine
 from ..serve.core import Core
 from ..serve.loop import Loop
 from ..serve.settings import Settings, format_size
+from ..serve.tools import FORMATS
+from .chat import converse
 from .command import loads_model, run
 from .tables import split_line
 
@@ -22,15 +25,29 @@ def serve(
     settings: Settings,
     host: Annotated[str, typer.Option(help="Address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(envvar="RINGMILL_API_KEY", help="Clients must send this key.")] = None,
+    cors_origin: Annotated[
+        list[str] | None, typer.Option(help="A site whose pages may call the API; repeatable.")
+    ] = None,
+    max_queue: Annotated[int, typer.Option(min=1, help="Answers that may wait; past that, requests get a 429.")] = 1024,
+    drain_seconds: Annotated[int, typer.Option(min=0, help="How long SIGTERM waits for open requests.")] = 120,
+    tool_format: Annotated[
+        str | None,
+        typer.Option(help=f"How the model calls tools: {', '.join(FORMATS)}.", show_default="the template's"),
+    ] = None,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    from ..serve.http.app import create_app  # the other commands do not wait for the web framework to load
-    from ..serve.http.server import bind, make_server, url_of
+    from ..serve.http.app import Options, create_app  # other commands do not wait for the web framework to load
+    from ..serve.http.server import Server, bind, url_of
 
+    if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip() != ""):
+        raise RingmillError("--api-key must be printable ASCII, not empty, with no space at either end")
+    if tool_format is not None and tool_format not in FORMATS:
+        raise RingmillError(f"--tool-format is {tool_format!r}; choose one of {', '.join(FORMATS)}")
     with bind(host, port) as listener:
-        loop = Loop(Core(settings, progress=True))
+        loop = Loop(Core(settings, progress=True), max_queue)
         try:
-            server = make_server(create_app(loop))
+            server = Server(create_app(loop, Options(api_key, cors_origin or (), tool_format)), loop, drain_seconds)
             _summarise(loop.core, url_of(listener))
             server.run([listener])
         finally:
@@ -54,6 +71,19 @@ def generate(
             print(piece.text, end="\n" if piece.finish_reason else "", flush=True)
             if piece.timings:
                 print(split_line(piece.timings), file=sys.stderr)
+
+
+@app.command()
+@loads_model
+def chat(
+    settings: Settings,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.7,
+) -> None:
+    """Chat in the terminal. Each answer is followed by its time split."""
+    with Engine(**vars(settings), progress=True) as engine:
+        converse(engine, system, max_tokens=max_tokens, temperature=temperature)
 
 
 def _summarise(core: Core, url: str) -> None:

@@ -3,10 +3,12 @@
 import hashlib
 import secrets
 import time
+from collections.abc import Collection
 
 from ..device.sampling import NO_TOKEN
 from ..device.tensor import Array
 from .errors import EngineError
+from .grammar import Guide
 from .results import Logprob, Piece
 from .sampling import Sampling
 from .scheduler import Sequence
@@ -15,12 +17,23 @@ from .timing import Stopwatch
 
 
 class Choice(Sequence):
-    def __init__(self, index: int, prompt: list[int], sampling: Sampling, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(
+        self,
+        index: int,
+        prompt: list[int],
+        sampling: Sampling,
+        tokenizer: Tokenizer,
+        context: int,
+        guide: Guide | None = None,
+        marks: Collection[int] = (),
+    ) -> None:
+        """`marks` are special tokens to keep in the text."""
         super().__init__(list(prompt), next_output=len(prompt) - 1 if sampling.prompt_logprobs is None else 0)
         self.index, self.sampling, self.prompt_length = index, sampling, len(prompt)
         self.stop_ids = frozenset(sampling.stop_token_ids) | (
             frozenset() if sampling.ignore_eos else tokenizer.stop_ids
         )
+        self.guide = guide
         self.stopwatch = Stopwatch(time.monotonic_ns())
         self.logits: list[Array] | None = None  # make it a list to collect the logits of every output row
         # The prompt's place in a batch is left out, so that it gets the same answers alone.
@@ -28,7 +41,9 @@ class Choice(Sequence):
         digest = hashlib.blake2b(f"{seed} {index % sampling.n}".encode(), digest_size=8).digest()
         self.random_key = int.from_bytes(digest, "little")
         self._end = context if sampling.max_tokens is None else len(prompt) + sampling.max_tokens
-        self._text = TextStream(tokenizer, prompt, sampling.stop_strings, skip_special=sampling.skip_special_tokens)
+        self._text = TextStream(
+            tokenizer, prompt, sampling.stop_strings, skip_special=sampling.skip_special_tokens, keep=marks
+        )
         self._prompt_logprobs: list[Logprob] = []
 
     @property
@@ -53,7 +68,7 @@ class Choice(Sequence):
                 piece.logprobs.append(_logprob(tokens, logprobs, sampling.logprobs))
             if token not in self.stop_ids:
                 piece.text = self._text.push(token, may_stop=self.generated >= sampling.min_tokens)
-            if token in self.stop_ids or self._text.stopped is not None:
+            if token in self.stop_ids or self._text.stopped is not None or (self.guide and self.guide.advance(token)):
                 piece.finish_reason = "stop"
         if len(self.tokens) == self._end:
             piece.finish_reason = piece.finish_reason or "length"

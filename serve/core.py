@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Integral
@@ -12,6 +12,7 @@ from rich.progress import BarColumn, DownloadColumn, Progress
 
 from ..device import open_device
 from ..device.tensor import Array
+from ..device.workload import Timeline, Workload
 from ..models.checkpoint import Checkpoint
 from ..models.config import read_config
 from ..models.decoder import Decoder
@@ -19,7 +20,8 @@ from ..models.hub import resolve
 from ..models.loader import Loader
 from .capacity import plan_capacity
 from .choice import Choice
-from .errors import RequestError
+from .errors import RequestError, blamed_on
+from .grammar import Grammar, Guides
 from .results import Piece
 from .runner import Runner
 from .sampling import Sampling
@@ -28,12 +30,17 @@ from .settings import Settings
 from .text import ChatTemplate, Tokenizer
 from .timing import StepTime
 
+_ALWAYS_TOKENISED = 1 << 18  # characters; up to here the error can give the count of tokens
+
 Outcome = Piece | Exception  # an exception ends its choice, and no other
 
 
 @dataclass(frozen=True)
 class Stepped:
     time: StepTime
+    rows: int
+    workload: Workload
+    timeline: Timeline
     outcomes: list[tuple[Choice, Outcome]]
 
 
@@ -53,6 +60,7 @@ class Core:
                 self.runner = Runner(self.device, Decoder(self.config, loader), self.capacity, settings.trace)
             on_failure.pop_all()
         self.weight_bytes = loader.weight_bytes
+        self._guides = Guides(self.tokenizer, self.config.vocab)
         self.scheduler: Scheduler[Choice] = Scheduler(self.capacity, settings.prefix_cache)
         self._unbilled = 0  # host time after the last step's tokens were made, which the next tokens wait for
 
@@ -60,7 +68,25 @@ class Core:
         self.device.close()
         self.__dict__.pop("runner", None)  # frees the weights and the cache
 
-    def choices(self, prompts: Sequence[Sequence[int]], sampling: Sampling, param: str = "prompt") -> list[Choice]:
+    def encode(self, text: str, param: str = "prompt", special: bool = True) -> list[int]:
+        """A prompt's tokens. One that cannot possibly fit is refused unread, since megabytes take seconds."""
+        context = self.capacity.context
+        if len(text) > max(context * self.tokenizer.longest_token, _ALWAYS_TOKENISED):
+            message = (
+                f"{param} has {len(text)} characters; the maximum context length is {context} tokens (--max-context)"
+            )
+            raise RequestError(message, param, "context_length_exceeded")
+        with blamed_on(param):
+            return self.tokenizer.encode(text, special=special)
+
+    def choices(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        param: str = "prompt",
+        grammar: Grammar | None = None,
+        marks: Collection[int] = (),
+    ) -> list[Choice]:
         """Check a request, and make its `n` choices for each prompt. Any thread may call this."""
         context = self.capacity.context
         self.check_tokens("logit_bias", list(sampling.logit_bias))
@@ -78,8 +104,15 @@ class Core:
                 )
             self.check_tokens(param, prompt)
         each = [[int(token) for token in prompt] for prompt in prompts]
-        count = len(each) * sampling.n
-        return [Choice(index, each[index // sampling.n], sampling, self.tokenizer, context) for index in range(count)]
+        if grammar and sampling.min_tokens:
+            raise RequestError(
+                f"min_tokens cannot be combined with {grammar.param}, which decides the end", "min_tokens"
+            )
+        guide = self._guides.compile(grammar) if grammar else None
+        return [
+            Choice(index, each[index // sampling.n], sampling, self.tokenizer, context, guide and guide.copy(), marks)
+            for index in range(len(each) * sampling.n)
+        ]
 
     def check_tokens(self, param: str, tokens: Sequence[int]) -> None:
         vocab = self.config.vocab
@@ -87,8 +120,13 @@ class Core:
             if not (isinstance(token, int | Integral) and 0 <= token < vocab):
                 raise RequestError(f"{param} holds {token!r:.40}; token ids run from 0 to {vocab - 1}", param)
 
-    def step(self, before_launch: Callable[[], None] = lambda: None) -> Stepped | None:
-        """Run one step, if there is work. Wake other threads in `before_launch`: the GIL is about to be free."""
+    def step(
+        self, before_launch: Callable[[], None] = lambda: None, after: Callable[[Stepped], None] = lambda _: None
+    ) -> Stepped | None:
+        """Run one step, if there is work. Both hooks count as host time.
+
+        `before_launch` is the moment to wake other threads: the GIL is about to be free.
+        """
         began = time.monotonic_ns()
         chunks = self.scheduler.schedule()
         if not chunks:
@@ -114,8 +152,11 @@ class Core:
             choice.stopwatch.record(spent, stop - start, len(outcome.token_ids) if isinstance(outcome, Piece) else 0)
             if isinstance(outcome, Piece) and outcome.finish_reason:
                 outcome.timings = choice.stopwatch.timings()
+        made = [(chunk.sequence, outcome) for chunk, outcome in zip(chunks, outcomes, strict=True) if outcome]
+        stepped = Stepped(spent, sum(c.stop - c.start for c in chunks), job.bucket.workload, timeline, made)
+        after(stepped)
         self._unbilled = time.monotonic_ns() - ended
-        return Stepped(spent, [(c.sequence, outcome) for c, outcome in zip(chunks, outcomes, strict=True) if outcome])
+        return stepped
 
     def _accept(
         self, chunk: Chunk[Choice], tokens: list[list[int]], logprobs: list[list[float]], logits: Array | None

@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from ..device.tensor import Array
 from .choice import Choice
 from .core import Core
 from .errors import RequestError
+from .grammar import Grammar, only_one
 from .loop import Loop
 from .results import Piece, Result, join
 from .sampling import Sampling
@@ -19,11 +20,18 @@ from .settings import DEFAULT_MODEL, Settings
 
 Prompt = str | Sequence[int]
 
+_GRAMMARS: dict[str, Callable[[Any, str], Grammar]] = {
+    "json_schema": Grammar.of_schema,
+    "regex": Grammar.of_regex,
+    "choice": Grammar.of_choices,
+}
+
 
 class Engine:
     """Serves one model to any number of threads. Keywords mirror the flags: `device`, `threads` and so on.
 
     A prompt is text or token ids. Sampling keywords are those of the HTTP API: `max_tokens`, `temperature`, `stop`...
+    `json_schema`, `regex` or `choice` holds the answer to that form.
     """
 
     def __init__(
@@ -37,15 +45,15 @@ class Engine:
         """Answer one prompt or a batch. There are `n` results for each prompt, in order."""
         single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int | np.integer))
         batch: Any = [prompts] if single else prompts
-        return join(self._pieces(self._choices(batch, Sampling(**sampling)), streamed=False))
+        return join(self._pieces(self._choices(batch, **sampling), streamed=False))
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Piece]:
         """Yield an answer as it is made. Leaving the loop cancels the request."""
-        return self._pieces(self._choices([prompt], Sampling(**sampling)), streamed=True)
+        return self._pieces(self._choices([prompt], **sampling), streamed=True)
 
     def logits(self, token_ids: Sequence[int]) -> Array:
         """The logits after each token, float32 [len(token_ids), vocab]."""
-        [choice] = self._choices([token_ids], Sampling(max_tokens=0, prompt_logprobs=0))
+        [choice] = self._choices([token_ids], max_tokens=0, prompt_logprobs=0)
         choice.logits = []
         join(self._pieces([choice], streamed=False))
         return np.concatenate(choice.logits)
@@ -63,12 +71,15 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _choices(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Choice]:
+    def _choices(self, prompts: Sequence[Prompt], **sampling: Any) -> list[Choice]:
+        grammars = [
+            make(value, name) for name, make in _GRAMMARS.items() if (value := sampling.pop(name, None)) is not None
+        ]
         for prompt in prompts:
             if not isinstance(prompt, Sequence | np.ndarray):
                 raise RequestError(f"a prompt is text or a list of token ids, not {prompt!r:.40}", "prompt")
-        encode = self._core.tokenizer.encode
-        return self._core.choices([encode(p) if isinstance(p, str) else p for p in prompts], sampling)
+        encoded = [self._core.encode(prompt) if isinstance(prompt, str) else prompt for prompt in prompts]
+        return self._core.choices(encoded, Sampling(**sampling), grammar=only_one(grammars))
 
     def _pieces(self, choices: Sequence[Choice], streamed: bool) -> Iterator[Piece]:
         news = threading.Event()

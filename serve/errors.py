@@ -18,6 +18,14 @@ class EngineError(RuntimeError):
     """A sound request could not be finished."""
 
 
+class Stopped(EngineError):
+    """The engine has died or been closed."""
+
+
+class Overloaded(EngineError):
+    """The queue is full. The same request may succeed later."""
+
+
 @contextmanager
 def blamed_on(param: str) -> Iterator[None]:
     """Name the request's field in errors from code that knows nothing of requests."""

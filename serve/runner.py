@@ -9,7 +9,7 @@ import numpy as np
 from .. import ops
 from ..device import Device, Tensor
 from ..device.tensor import INT32, Array
-from ..device.workload import Timeline
+from ..device.workload import Timeline, Workload
 from ..models.decoder import Decoder
 from ..models.step import Step
 from ..ops import PAGE
@@ -24,6 +24,7 @@ _ROW_FIELDS = 5  # tokens, positions, slots, users, outputs; the row count and t
 @dataclass(frozen=True)
 class Bucket:
     rows: int
+    workload: Workload
     run: Callable[[Array], Timeline]
     tokens: Tensor
     logprobs: Tensor
@@ -92,4 +93,4 @@ class Runner:
 
         workload = self._device.capture(forward, self._device.empty((_ROW_FIELDS * rows + 2,), INT32))
         run = self._device.compile(workload).replay if trace else partial(self._device.run, workload)
-        return Bucket(rows, run, *workload.outputs)
+        return Bucket(rows, workload, run, *workload.outputs)

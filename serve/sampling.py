@@ -15,7 +15,7 @@ MAX_STOP_LENGTH = 1000
 MAX_BIASES = 1024
 
 # name: (whole numbers only, least, most)
-_RANGES: dict[str, tuple[bool, float, float]] = {
+RANGES: dict[str, tuple[bool, float, float]] = {
     "n": (True, 1, MAX_CHOICES),
     "max_tokens": (True, 0, math.inf),
     "min_tokens": (True, 0, math.inf),
@@ -55,7 +55,7 @@ class Sampling:
     prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        for name, limits in _RANGES.items():
+        for name, limits in RANGES.items():
             if getattr(self, name) is not None or name not in _OPTIONAL:
                 _check_number(name, getattr(self, name), *limits)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

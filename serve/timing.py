@@ -43,6 +43,7 @@ class Stopwatch:
         self._scheduled: int | None = None
         self._prefilled = 0
         self._first: int | None = None
+        self.gap = 0  # before the latest token
         self._last = self._longest_gap = self._tokens = 0
         self._device = self._dispatch = self._readback = self._host = 0
 
@@ -55,7 +56,8 @@ class Stopwatch:
                 self._first = self._last = step.ended
         elif tokens:
             self._tokens += tokens
-            self._longest_gap, self._last = max(self._longest_gap, step.ended - self._last), step.ended
+            self.gap, self._last = step.ended - self._last, step.ended
+            self._longest_gap = max(self._longest_gap, self.gap)
             self._device += step.device
             self._dispatch += step.dispatch
             self._readback += step.readback

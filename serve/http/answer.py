@@ -22,6 +22,7 @@ from .replies import Usage
 from .requests import Generation, StreamOptions
 
 _EVENTS_PER_WRITE = 64
+STALL_SECONDS = 300  # a client that reads nothing for this long is taken to be gone
 
 
 class Format(ABC):
@@ -117,9 +118,12 @@ class Answer(Response):
             async for piece in self._pieces(request):
                 events += self._events(piece, request.finished)
                 if not request.outbox or len(events) >= _EVENTS_PER_WRITE:
-                    await send({"type": "http.response.body", "body": b"".join(events), "more_body": True})
+                    async with asyncio.timeout(STALL_SECONDS):
+                        await send({"type": "http.response.body", "body": b"".join(events), "more_body": True})
                     events.clear()
             events.append(b"data: [DONE]\n\n")
+        except TimeoutError:
+            return
         except EngineError as error:  # no [DONE], so that a cut stream never looks complete
             events.append(_event(error_body(500, str(error))))
         await send({"type": "http.response.body", "body": b"".join(events)})

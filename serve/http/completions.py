@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from ..choice import Choice
 from ..core import Core
-from ..errors import blamed_on
 from ..results import Logprob, Piece
 from ..text import Tokenizer
 from .answer import Format
@@ -19,12 +18,11 @@ _DEFAULT_MAX_TOKENS = 16
 def plan(core: Core, body: CompletionRequest) -> tuple[list[Choice], Format]:
     sampling = body.sampling(logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None)
     given, special = body.prompts(), body.add_special_tokens is not False
-    with blamed_on("prompt"):
-        prompts = [core.tokenizer.encode(p, special=special) if isinstance(p, str) else p for p in given]
+    prompts = [core.encode(p, special=special) if isinstance(p, str) else p for p in given]
     if sampling.max_tokens is None:
         room = max(core.capacity.context - max(map(len, prompts)), 1)
         sampling = replace(sampling, max_tokens=max(min(_DEFAULT_MAX_TOKENS, room), sampling.min_tokens))
-    choices = core.choices(prompts, sampling)
+    choices = core.choices(prompts, sampling, grammar=body.grammar())
     echoes = [p if isinstance(p, str) else core.tokenizer.decode(p, skip_special=False) for p in given if body.echo]
     return choices, CompletionFormat(core.tokenizer, choices, echoes)
 

@@ -1,6 +1,7 @@
 """Every failure in OpenAI's shape. Bad input is a 400 and never a 422 or a 5xx, which clients would retry."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ...device import RingmillError
-from ..errors import EngineError, RequestError
+from ..errors import EngineError, Overloaded, RequestError, Stopped
 from .replies import Error
 
+_FORM = re.compile(r"^(str|bool|[A-Z]\w+)$|\[")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
@@ -42,6 +44,10 @@ async def _handle(_: Request, error: Exception) -> Response:
         return error_response(404 if error.code == "model_not_found" else 400, str(error), error.param, error.code)
     if isinstance(error, RingmillError):
         return error_response(400, str(error))
+    if isinstance(error, Overloaded):
+        return error_response(429, str(error), code="queue_full", headers={"Retry-After": "1"})
+    if isinstance(error, Stopped):
+        return error_response(503, str(error))
     if isinstance(error, RequestValidationError):
         return error_response(400, *_explain(error.errors()))
     if isinstance(error, HTTPException):
@@ -66,4 +72,4 @@ def _explain(problems: Sequence[Any]) -> tuple[str, str | None]:
 
 def _path(location: Sequence[str | int]) -> list[str | int]:
     """Without "body", and without the names that pydantic gives to the forms of a union."""
-    return [part for part in location[1:] if isinstance(part, int) or not (part in ("str", "bool") or "[" in part)]
+    return [part for part in location[1:] if isinstance(part, int) or not _FORM.search(part)]

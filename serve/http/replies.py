@@ -46,9 +46,24 @@ class ChatLogprobs(TypedDict):
     content: list[ChatToken]
 
 
+class CalledFunction(TypedDict):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    """In a stream, only a call's first event has its id, type and name."""
+
+    index: NotRequired[int]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: CalledFunction
+
+
 class AssistantMessage(TypedDict, total=False):
     role: Literal["assistant"]
     content: str | None
+    tool_calls: list[ToolCall]
 
 
 class ChatChoice(TypedDict):
@@ -87,6 +102,27 @@ class ModelCard(TypedDict):
 class ModelList(TypedDict):
     object: Literal["list"]
     data: list[ModelCard]
+
+
+class Tokens(TypedDict):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+    token_strs: list[str] | None
+
+
+class Text(TypedDict):
+    prompt: str
+
+
+class TokenizerInfo(TypedDict):
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    chat_template: str | None
+    vocab_size: int
+    model_max_length: int
 
 
 class Health(TypedDict):

@@ -28,12 +28,14 @@ class ChatTemplate:
 
     def __init__(self, folder: Path, tokenizer: Tokenizer, override: Path | None = None) -> None:
         self.source: str | None = None
+        self.tool_source = ""  # the one that renders a conversation with tools
         self.problem: str | None = None
         self._special_tokens = tokenizer.special_tokens
         self._templates: dict[str, jinja2.Template] = {}
         try:
             sources = {"default": _read(override)} if override else _find_sources(folder)
             self.source = sources.get("default")
+            self.tool_source = sources.get("tool_use", self.source or "")
             if self.source is None:
                 others = f", only {sorted(sources)}" if sources else " (base models have none)"
                 self.problem = f"this model has no chat template to use by default{others}; {_WAY_OUT}"

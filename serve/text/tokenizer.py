@@ -54,6 +54,7 @@ class Tokenizer:
         for id, token in added.items():
             self._bytes.setdefault(id, spell(token.content, True))
         self.size: int = max(self._bytes, default=-1) + 1
+        self.longest_token: int = max(map(len, self._bytes.values()), default=1)  # in bytes
 
         eos = self.token_id(self.special_tokens["eos_token"]) if "eos_token" in self.special_tokens else None
         self.stop_ids: frozenset[int] = frozenset(
