@@ -36,8 +36,9 @@ class CpuDevice(HostDevice):
             if rows.shape != (stop - start, matrix.inputs):
                 raise RingmillError(f"rows {start} to {stop} of {shape} weights came with shape {rows.shape}")
             address = block.ctypes.data + expert * strides[0] + start // TILE * strides[1]
+            dense = (matrix.inputs * rows.itemsize, rows.itemsize)  # NumPy's stride for an axis of size 1 is arbitrary
             views = {
-                "source": plain_view(rows.ctypes.data, NATIVE_TYPES[matrix.dtype], rows.shape, rows.strides),
+                "source": plain_view(rows.ctypes.data, NATIVE_TYPES[matrix.dtype], rows.shape, dense),
                 "out": plain_view(address, kind, (ceil_div(len(rows), TILE), *packed_shape[2:]), strides[1:]),
             }
             self._program([("pack", views, {})])(np.empty((1, 2), np.int64))
