@@ -128,6 +128,7 @@ class Device(ABC):
 
     def capture(self, function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Workload:
         """Record the ops of `function(*inputs)` without running them. Only the tensors it returns outlive a run."""
+        self._check_open()
         if self._recording is not None:
             raise RingmillError("a capture is already open on this device")
         workload = self._recording = Workload(inputs=inputs)
