@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+
+from ringmill import ops
+from ringmill.device.tensor import BFLOAT16, FLOAT32, FLOATS
+from support.devices import ArrayMatrix, assert_same_bits, assert_within
+from support.oracle import ROUNDING, product, swiglu
+
+
+def expected_routes(logits, top):
+    """Experts, tokens and shares, a row for each choice, in order of expert and then token."""
+    rows = []
+    for token, scores in enumerate(logits.astype(float)):
+        chosen = sorted(range(len(scores)), key=lambda expert: -scores[expert])[:top]
+        weights = np.exp(scores[chosen] - scores.max())
+        rows += [(expert, token, share) for expert, share in zip(chosen, weights / weights.sum(), strict=True)]
+    return map(np.array, zip(*sorted(rows), strict=True))
+
+
+@pytest.mark.parametrize(("count", "experts", "top"), [(1, 1, 1), (1, 8, 2), (50, 8, 2), (9, 4, 4), (33, 40, 8)])
+@pytest.mark.parametrize("kind", ["distinct", "tied", "huge"])
+def test_route(device, normal, count, experts, top, kind):
+    logits = normal(count, experts)
+    logits = {"distinct": logits, "tied": logits.round(), "huge": logits + 1000}[kind]
+    routes = ops.route(device.tensor(logits, shards=2, pad=np.nan), top)
+    chosen, tokens, shares = expected_routes(logits, top)
+    assert routes.tokens.numpy().tolist() == tokens.tolist()
+    assert routes.offsets.numpy().tolist() == [(chosen < expert).sum() for expert in range(experts + 1)]
+    # The difference's rounding grows in the exponential; both come twice, then the sum's and the quotient's.
+    assert_within(routes.shares.numpy(), shares, (2 * (np.ptp(logits) + 4) + top) * ROUNDING * shares)
+
+
+def test_a_token_with_broken_logits_still_gets_its_routes(device):
+    routes = ops.route(device.tensor([[np.nan] * 3, [-np.inf] * 3, [0, 1, 1]]), 2)
+    tokens = routes.tokens.numpy()
+    assert sorted(tokens) == [0, 0, 1, 1, 2, 2]
+    assert routes.shares.numpy()[tokens == 2].tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("packed", [False, True], ids=["plain", "packed"])
+@pytest.mark.parametrize("count", [1, 7, 170])  # 170 gives each expert more than a block of rows
+def test_experts_multiply_their_own_rows_and_the_unchosen_are_never_read(device, normal, dtype, packed, count):
+    x, logits = normal(count, 21), normal(count, 6)
+    logits[:, [0, 3, 5]] -= 100
+    chosen, tokens, _ = expected_routes(logits, 2)
+    gate, up, down = matrices = [normal(6, *shape, dtype=dtype) for shape in [(21, 35), (21, 35), (35, 21)]]
+    for w in matrices:
+        w[np.setdiff1d(range(6), chosen)] = np.nan
+    loaded = [device.weights(ArrayMatrix(w)) if packed else device.tensor(w, 2, np.nan) for w in matrices]
+
+    routes = ops.route(device.tensor(logits), 2)
+    hidden = ops.expert_swiglu(device.tensor(x), *loaded[:2], routes)
+    answers = ops.expert_matmul(hidden, loaded[2], routes, scale=0.6).numpy()
+    for expert in set(chosen):
+        rows = chosen == expert
+        assert_within(hidden.numpy()[rows], *swiglu(device, x[tokens[rows]], gate[expert], up[expert], packed))
+        assert_within(answers[rows], *product(device, hidden.numpy()[rows], down[expert], packed, scale=0.6))
+
+
+@pytest.mark.parametrize(("count", "width"), [(1, 21), (40, 300)])
+def test_combine_adds_each_tokens_experts_lowest_first(device, normal, count, width):
+    routes = ops.route(device.tensor(normal(count, 8)), 3)
+    rows, total = normal(3 * count, width), normal(count, width)
+    result = ops.moe_combine(device.tensor(rows), routes, device.tensor(total))
+    for row, token, share in zip(rows, routes.tokens.numpy(), routes.shares.numpy(), strict=True):
+        total[token] += share * row
+    assert_same_bits(result.numpy(), total)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+def test_a_tokens_bits_depend_on_no_other_token_and_no_thread(one_and_three_threads, normal, dtype):
+    x, logits, matrices = normal(150, 40), normal(150, 4), normal(3, 4, 40, 40, dtype=dtype)
+
+    def run(device, tokens):
+        gate, up, down = (device.weights(ArrayMatrix(w)) for w in matrices)
+        stream, routes = device.tensor(x[tokens]), ops.route(device.tensor(logits[tokens]), 3)
+        answers = ops.expert_matmul(ops.expert_swiglu(stream, gate, up, routes), down, routes)
+        return ops.moe_combine(answers, routes, stream).numpy()
+
+    one, three = one_and_three_threads
+    whole = run(one, slice(None))
+    for tokens in (slice(None), slice(77, 78), slice(5, 18), slice(None, None, -7)):
+        assert_same_bits(run(three, tokens), whole[tokens])

@@ -1,0 +1,59 @@
+"""Every device that the tests can reach, by name, and what the suites that run on them share."""
+
+import platform
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from ringmill.device import open_device
+from ringmill.device.cpu import _kernels
+from ringmill.device.tensor import BFLOAT16
+
+from .emulator import MACHINES, EmulatedDevice
+
+NATIVE = [f"cpu:{name}" for name in _kernels.kernel_sets()]
+EMULATED = [pytest.param(f"emulated:{name}", marks=pytest.mark.full) for name in MACHINES]
+if platform.machine() != "x86_64":
+    EMULATED = []
+
+
+def open_named(name, threads=None):
+    """`open_device`, which also knows emulated:neon, emulated:avx512, emulated:avx512f and emulated:nehalem."""
+    if name.startswith("emulated:"):
+        return EmulatedDevice(name.removeprefix("emulated:"), threads or 2)
+    return open_device(name, threads)
+
+
+def rounds_activations(name, packed_dtype):
+    """Whether that device rounds activations to bfloat16 before they meet packed weights of that type."""
+    return name.endswith(":avx512") and packed_dtype == BFLOAT16
+
+
+@dataclass
+class ArrayMatrix:
+    """An array, [K, N] or [experts, K, N], in the form that `device.weights` loads."""
+
+    array: np.ndarray
+
+    def __post_init__(self):
+        self.experts = len(self.array) if self.array.ndim == 3 else 0
+        (self.inputs, self.outputs), self.dtype = self.array.shape[-2:], self.array.dtype
+
+    def read(self, expert, start, stop):
+        return (self.array[expert] if self.experts else self.array).T[start:stop]
+
+
+def assert_within(actual, expected, bound):
+    """Each element is within its own bound of the float64 result. NaN never is."""
+    assert actual.shape == expected.shape
+    error, bound = np.abs(actual.astype(np.float64) - expected), np.broadcast_to(bound, actual.shape)
+    if len(wrong := np.argwhere(~(error <= bound))):
+        at = tuple(wrong[0].tolist())
+        pytest.fail(f"{len(wrong)} of {error.size} differ; at {at}, {actual[at]} is not {expected[at]} ± {bound[at]}")
+
+
+def assert_same_bits(actual, expected):
+    word = f"u{expected.dtype.itemsize}"
+    assert actual.dtype == expected.dtype
+    np.testing.assert_array_equal(actual.view(word), expected.view(word), strict=True)

@@ -1,0 +1,17 @@
+cmake_minimum_required(VERSION 3.18)
+project(ringmill_runner LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CPU ${CMAKE_CURRENT_SOURCE_DIR}/../../../device/cpu)
+add_subdirectory(${CPU} cpu EXCLUDE_FROM_ALL)
+
+# The library that ships, for whichever processor the compiler targets. Static, so that qemu needs no system root.
+add_executable(runner runner.cpp)
+target_link_libraries(runner PRIVATE runtime -static)
+
+# The AVX-512 sets over SIMDe. It splits a vector into two AVX2 halves, so a multiply-add still rounds once.
+add_executable(simde_runner runner.cpp ${CPU}/native/pool.cpp ${CPU}/native/sets/avx512.cpp ${CPU}/native/sets/avx512f.cpp)
+target_include_directories(simde_runner PRIVATE . ${CPU}/native)
+target_compile_definitions(simde_runner PRIVATE RINGMILL_EMULATE_X86="intrinsics.h")
+target_compile_options(simde_runner PRIVATE $<TARGET_PROPERTY:runtime,INTERFACE_COMPILE_OPTIONS> -mavx2 -mfma -mf16c)
+target_link_libraries(simde_runner PRIVATE pthread)

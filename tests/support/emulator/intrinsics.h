@@ -1,0 +1,36 @@
+// AVX-512 intrinsics that the kernels use and Debian's SIMDe lacks. sets/prelude.h includes this after SIMDe.
+//
+// To add one, write it lane by lane from Intel's pseudocode, and give it its real name at the end of this file.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+
+namespace emulated {
+
+// A register as an array of its lanes. std::bit_cast turns one back.
+template <class Lane, class Register>
+auto lanes(Register value) {
+  return std::bit_cast<std::array<Lane, sizeof(Register) / sizeof(Lane)>>(value);
+}
+
+inline __m512 maskz_cvtph_ps(std::uint16_t mask, __m256i halves) {
+  const __m256 low = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 0));
+  const __m256 high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+  return _mm512_maskz_mov_ps(mask, std::bit_cast<__m512>(std::array{lanes<float>(low), lanes<float>(high)}));
+}
+
+template <int kRounding>
+__m256i maskz_cvtps_ph(std::uint16_t mask, __m512 values) {
+  const auto in = lanes<float>(_mm512_maskz_mov_ps(mask, values));
+  const __m256 low = _mm256_loadu_ps(&in[0]), high = _mm256_loadu_ps(&in[8]);
+  return _mm256_setr_m128i(_mm256_cvtps_ph(low, kRounding), _mm256_cvtps_ph(high, kRounding));
+}
+
+}  // namespace emulated
+
+#undef _mm512_maskz_cvtph_ps
+#define _mm512_maskz_cvtph_ps emulated::maskz_cvtph_ps
+#undef _mm512_maskz_cvtps_ph
+#define _mm512_maskz_cvtps_ph(mask, values, rounding) emulated::maskz_cvtps_ph<rounding>(mask, values)
