@@ -1,0 +1,90 @@
+"""Device names, the kernel sets behind them, and closed devices."""
+
+import platform
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ringmill import ops
+from ringmill.device import RingmillError, open_device
+from ringmill.device.cpu import _kernels
+from ringmill.device.workload import Op
+from support.devices import NATIVE, ArrayMatrix, open_named
+
+x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="about x86 processors")
+
+
+@pytest.mark.parametrize(
+    ("name", "opened"), [("auto", NATIVE[0]), ("cpu", NATIVE[0]), *((name, name) for name in ("numpy", *NATIVE))]
+)
+def test_a_name_opens_its_device(name, opened):
+    with open_device(name) as device:
+        assert device.name == opened
+
+
+@pytest.mark.parametrize("name", ["", "gpu", "CPU", "numpy:2", "cpu:", "cpu:sse"])
+def test_a_wrong_name_lists_the_choices(name):
+    with pytest.raises(RingmillError, match=r"(choose auto, cpu|cpu:portable).*\(--device\)"):
+        open_device(name)
+
+
+@pytest.mark.parametrize("threads", [0, -1, 1.5, "2", 10**6])
+def test_a_wrong_thread_count_names_the_flag(threads):
+    with pytest.raises(RingmillError, match=rf"threads is {threads!r}.*--threads"):
+        open_device("cpu", threads)
+
+
+def test_a_forced_set_never_falls_back_to_other_instructions(monkeypatch):
+    monkeypatch.setattr(_kernels, "kernel_sets", lambda: ["avx512f", "portable"])
+    with open_device("cpu:avx512") as device:
+        assert device.name == "cpu:avx512f"
+    monkeypatch.setattr(_kernels, "kernel_sets", lambda: ["avx2", "portable"])
+    with pytest.raises(RingmillError, match="cannot run cpu:avx512; it runs cpu:avx2, cpu:portable"):
+        open_device("cpu:avx512")
+
+
+@x86_only
+def test_the_kernel_sets_are_those_that_linux_reports_best_first():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    avx2 = {"avx2", "fma", "f16c"}
+    avx512f = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+    needs = {"avx512": avx512f | {"avx512_bf16"}, "avx512f": avx512f, "avx2": avx2, "portable": set()}
+    assert _kernels.kernel_sets() == [name for name, needed in needs.items() if needed <= flags]
+
+
+@x86_only
+@pytest.mark.full
+@pytest.mark.parametrize(("machine", "sets"), [("nehalem", ["portable"]), ("neon", ["neon", "portable"])])
+def test_another_processor_is_offered_only_what_it_runs(machine, sets):
+    with open_named(f"emulated:{machine}") as device:
+        assert device.kernel_sets == sets
+
+
+@pytest.mark.parametrize("name", ["numpy", "cpu"])
+def test_a_missing_kernel_raises(name):
+    with open_device(name) as device, pytest.raises(RingmillError, match=r"no kernel .*fourier"):
+        device.submit(Op("fourier", "Fourier", {}, {}))
+
+
+@pytest.mark.parametrize("name", ["numpy", "cpu"])
+def test_a_closed_device_refuses_everything_but_closing(name):
+    values = np.ones((2, 2), np.float32)
+    with open_device(name) as device:
+        x = device.tensor(values)
+        workload = device.capture(lambda: [ops.matmul(x, x)])
+        trace = device.compile(workload)
+    for use in (
+        x.numpy,
+        trace.replay,
+        lambda: device.empty((1,)),
+        lambda: device.write(x, values),
+        lambda: device.weights(ArrayMatrix(values)),
+        lambda: ops.matmul(x, x),
+        lambda: device.capture(tuple),
+        lambda: device.run(workload),
+        lambda: device.compile(workload),
+    ):
+        with pytest.raises(RingmillError, match="device is closed"):
+            use()
+    device.close()

@@ -1,0 +1,95 @@
+"""The cpu device's workers: they rest when idle, and do each item once however they are scheduled."""
+
+import os
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from ringmill import ops
+from ringmill.device import open_device
+from ringmill.device.workload import Op
+from support.devices import assert_same_bits
+from support.models import wait_until
+
+
+def thread_ids():
+    return set(os.listdir("/proc/self/task"))
+
+
+@contextmanager
+def with_workers(threads):
+    """A device, and the ids of the threads that it started."""
+    before = thread_ids()
+    with open_device("cpu", threads) as device:
+        yield device, thread_ids() - before
+
+
+def state_and_ticks(thread):
+    with open(f"/proc/self/task/{thread}/stat") as file:
+        fields = file.read().rpartition(")")[2].split()
+    return fields[0], int(fields[11]) + int(fields[12])
+
+
+def chain(device):
+    """A function that puts an array through many short kernels, each of which needs all of the one before."""
+    w = device.tensor(np.random.default_rng(0).standard_normal((256, 256)) / 16, shards=8)
+
+    def forward(x):
+        for _ in range(20):
+            x = ops.matmul(x, w)
+        return [x]
+
+    workload = device.capture(forward, device.empty((2, 256)))
+    trace = device.compile(workload)
+
+    def run(values):
+        trace.replay(values)
+        return workload.outputs[0].numpy()
+
+    return run
+
+
+INPUTS = np.random.default_rng(1).standard_normal((3, 2, 256), np.float32)
+
+
+def test_idle_workers_use_no_cpu_time():
+    with with_workers(3) as (device, workers):
+        chain(device)(INPUTS[0])
+        wait_until(lambda: all(state_and_ticks(worker)[0] == "S" for worker in workers))
+        resting = [state_and_ticks(worker) for worker in workers]
+        time.sleep(0.2)
+        assert [state_and_ticks(worker) for worker in workers] == resting
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_the_caller_is_one_worker_and_closing_ends_the_others(threads):
+    with with_workers(threads) as (_, workers):
+        assert len(workers) == threads - 1
+    wait_until(lambda: not workers & thread_ids())
+
+
+@pytest.mark.parametrize("threads", [2, 3, 4 * os.cpu_count() + 1], ids=["two", "three", "more than the cores"])
+def test_many_quick_runs_give_one_threads_bits(threads):
+    with open_device("cpu", 1) as alone, open_device("cpu", threads) as device:
+        expected, run = [*map(chain(alone), INPUTS)], chain(device)
+        for turn in range(600):  # the input changes, so that a skipped item cannot hide behind the last run's result
+            assert_same_bits(run(INPUTS[turn % 3]), expected[turn % 3])
+            if turn % 50 == 0:
+                time.sleep(0.005)  # the workers fall asleep, and the next run has to wake them
+
+
+def test_python_runs_during_a_replay():
+    pause = Op("pause", "Pause", {}, {"before_ns": 0, "inside_ns": 200e6})
+    with open_device("cpu", 1) as device:
+        trace = device.compile(device.capture(lambda: device.submit(pause) or []))
+        timelines, ticks = [], []
+        replay = threading.Thread(target=lambda: timelines.append(trace.replay()))
+        replay.start()
+        while replay.is_alive():
+            ticks.append(time.monotonic_ns())
+            replay.join(0.005)
+    [(start, end)] = timelines[0].spans
+    assert any(start < tick < end for tick in ticks)
