@@ -27,27 +27,38 @@ def check_case(core: Core, users: int, prompt_tokens: int, new_tokens: int) -> N
         )
 
 
-def measure(core: Core, users: int, prompt_tokens: int, new_tokens: int) -> Timings:
-    """Prefill a seeded random prompt for each user, then time steps in which all of them decode."""
-    check_case(core, users, prompt_tokens, new_tokens)
-    prompts = np.random.default_rng(0).integers(0, core.config.vocab, (users, prompt_tokens)).tolist()
-    sampling = Sampling(max_tokens=new_tokens, ignore_eos=True)
-    choices = [core.choices([prompt], replace(sampling, seed=user))[0] for user, prompt in enumerate(prompts)]
-    for choice in choices:
-        core.scheduler.add(choice)
+class Batch:
+    """Users with a seeded random prompt each. Making it prefills them, and from then on all decode in every step."""
 
-    watch = Stopwatch(time.monotonic_ns())
-    while not choices[-1].generated:
-        stepped = _step(core)
-        for choice, _ in stepped.outcomes:
-            choice.paused = True  # until the other prompts are in
-        done = choices[-1].generated > 0
-        watch.record(stepped.time, computed=users * prompt_tokens * done, tokens=done)
-    for choice in choices:
-        choice.paused = False
+    def __init__(self, core: Core, users: int, prompt_tokens: int, new_tokens: int) -> None:
+        check_case(core, users, prompt_tokens, new_tokens)
+        prompts = np.random.default_rng(0).integers(0, core.config.vocab, (users, prompt_tokens)).tolist()
+        sampling = Sampling(max_tokens=new_tokens, ignore_eos=True)
+        choices = [core.choices([prompt], replace(sampling, seed=user))[0] for user, prompt in enumerate(prompts)]
+        for choice in choices:
+            core.scheduler.add(choice)
+
+        self._core, self.watch = core, Stopwatch(time.monotonic_ns())
+        while not choices[-1].generated:
+            stepped = _step(core)
+            for choice, _ in stepped.outcomes:
+                choice.paused = True  # until the other prompts are in
+            done = choices[-1].generated > 0
+            self.watch.record(stepped.time, computed=users * prompt_tokens * done, tokens=done)
+        for choice in choices:
+            choice.paused = False
+
+    def step(self) -> Stepped:
+        stepped = _step(self._core)
+        self.watch.record(stepped.time, computed=stepped.rows, tokens=1)
+        return stepped
+
+
+def measure(core: Core, users: int, prompt_tokens: int, new_tokens: int) -> Timings:
+    batch = Batch(core, users, prompt_tokens, new_tokens)
     for _ in range(new_tokens - 1):
-        watch.record(_step(core).time, computed=users, tokens=1)
-    return watch.timings()
+        batch.step()
+    return batch.watch.timings()
 
 
 def _step(core: Core) -> Stepped:

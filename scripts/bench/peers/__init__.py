@@ -1,0 +1,52 @@
+"""Other engines, each driven in a process and a virtual environment of its own.
+
+A worker is `python FILE MODEL WEIGHTS THREADS`. It imports nothing from ringmill. It prints its weights' size, and then
+answers each line of stdin, a JSON list of a method's name and its arguments, with a line of JSON.
+"""
+
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from ....device import RingmillError
+
+FORMATS = {
+    "llamacpp": {"exact": "bf16", "q8": "q8_0", "q4": "q4_k_m"},
+    "ovgenai": {"exact": "bf16", "q8": "int8", "q4": "int4"},
+}
+
+
+class Peer:
+    def __init__(self, name: str, python: Path, model: str, weights: str, threads: int) -> None:
+        self._name = name
+        command = [python, "-P", Path(__file__).with_name(f"{name}.py"), model, FORMATS[name][weights], str(threads)]
+        try:
+            self._process = subprocess.Popen(
+                list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            )
+        except OSError as error:
+            raise RingmillError(f"cannot run {python} ({error.strerror})") from None
+        self.weight_bytes: int = self._answer()
+
+    def prefill(self, tokens: int) -> float:
+        return float(self.ask("prefill", tokens))
+
+    def start(self, users: int, tokens: int, steps: int) -> None:
+        self.ask("start", users, tokens, steps)
+
+    def decode(self, steps: int) -> float:
+        return float(self.ask("decode", steps))
+
+    def ask(self, *request: object) -> Any:
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def close(self) -> None:
+        self._process.communicate()
+
+    def _answer(self) -> Any:
+        assert self._process.stdout is not None
+        if not (line := self._process.stdout.readline()):
+            raise RingmillError(f"{self._name} ended with status {self._process.wait()}; its own message is above")
+        return json.loads(line)

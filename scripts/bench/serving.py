@@ -1,0 +1,105 @@
+"""What serving costs on top of the model: HTTP, sampling, and a prefill that the prefix cache could have saved."""
+
+import asyncio
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import httpx
+import numpy as np
+import typer
+
+from ...serve import Engine
+from ...serve.core import Core
+from ...serve.sampling import Sampling
+from ...serve.settings import DEFAULT_MODEL, Settings
+from ..command import run
+
+SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
+PROMPT_TOKENS, PREFIX_TOKENS = 32, 2000
+
+app = typer.Typer(add_completion=False)
+rng = np.random.default_rng(0)
+
+
+def prompts(count: int, length: int) -> list[list[int]]:
+    """New ones each time, so that none is in a prefix cache."""
+    return [row.tolist() for row in rng.integers(100, 30000, (count, length))]
+
+
+@app.command()
+def serving(
+    model: Annotated[str, typer.Argument()] = DEFAULT_MODEL,
+    weights: str = "exact",
+    users: int = 32,
+    new_tokens: int = 64,
+    rounds: int = 3,
+) -> None:
+    """Compare streamed HTTP with Engine.generate, and measure sampling's share and the prefix cache's gain."""
+    with Engine(model, weights=weights) as engine, served(model, weights) as url:
+        ratios = []
+        for _ in range(rounds):
+            batch, began = prompts(users, PROMPT_TOKENS), time.perf_counter()
+            engine.generate(batch, max_tokens=new_tokens, **SAMPLING)
+            between = time.perf_counter()
+            asyncio.run(stream_all(url, batch, new_tokens))
+            ratios.append((between - began) / (time.perf_counter() - between))
+        print(f"HTTP throughput / Engine.generate's: {spread(ratios)}")
+
+        gains = []
+        for prefix in prompts(rounds, PREFIX_TOKENS):
+            cold, cached = (asyncio.run(stream_all(url, [prefix + ending], 1)) for ending in prompts(2, 16))
+            gains.append(cold[0]["timings"]["ttft_ms"] / cached[0]["timings"]["ttft_ms"])
+        print(f"first token, cold / after a cached {PREFIX_TOKENS}-token prefix: {spread(gains)}")
+    print(f"sampling, percent of a step: {spread(sampling_shares(Settings(model, weights=weights), users))}")
+
+
+@contextmanager
+def served(model: str, weights: str) -> Iterator[str]:
+    command = [str(Path(sys.executable).with_name("ringmill")), "serve", model, "--weights", weights, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield next(found[0] for line in server.stderr or () if (found := re.search(r"http://\S+", line)))
+        finally:
+            server.terminate()
+
+
+async def stream_all(url: str, batch: list[list[int]], new_tokens: int) -> list[Any]:
+    """The last event of each stream."""
+
+    async def stream(client: httpx.AsyncClient, prompt: list[int]) -> Any:
+        body = {"prompt": prompt, "max_tokens": new_tokens, "stream": True} | SAMPLING
+        async with client.stream("POST", "/v1/completions", json=body) as response:
+            lines = response.raise_for_status().aiter_lines()
+            return [json.loads(line[6:]) async for line in lines if line.startswith("data: {")][-1]
+
+    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as client:
+        return await asyncio.gather(*(stream(client, prompt) for prompt in batch))
+
+
+def sampling_shares(settings: Settings, users: int) -> list[float]:
+    core, shares = Core(settings), []
+    for choice in core.choices(prompts(users, PROMPT_TOKENS), replace(Sampling(**SAMPLING), max_tokens=32)):
+        core.scheduler.add(choice)
+    while stepped := core.step():
+        if stepped.rows == len(stepped.outcomes) == users:
+            start, end = stepped.timeline.spans[-1]  # sampling is the last kernel
+            shares.append(100 * (end - start) / (stepped.time.ended - stepped.time.began))
+    core.close()
+    return shares
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+if __name__ == "__main__":
+    run(app, "serving")
