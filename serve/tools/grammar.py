@@ -6,10 +6,12 @@ from ..grammar import Grammar, json_rule, literal
 from ..text import Tokenizer
 from .formats import Tool, ToolFormat
 
+_LIST = '"[" call (", " call)* "]"'
+
 
 def forced_grammar(tools: Sequence[Tool], form: ToolFormat | None, parallel: bool) -> Grammar:
     """Calls and nothing else, as plain JSON, which any model can write."""
-    start = 'start: "[" call (", " call)* "]"' if parallel else "start: call"
+    start = f"start: {_LIST}" if parallel else "start: call"
     return Grammar("\n".join([start, *_call_rules(tools, form.arguments_key if form else "arguments")]), "tools")
 
 
@@ -22,22 +24,26 @@ def auto_grammar(
         token = tokenizer.token_id(text)
         return literal(text) if token is None else f"<[{token}]>"
 
-    opener, more = mark(form.opener), "*" if parallel else "{0,0}"
+    opener = mark(form.opener)
+    one = "SPACE? call" + (f" SPACE? {mark(form.closer)}" if form.closer else "")
     if form.listed:
-        calls = f'SPACE? "[" call (", " call){more} "]"'
+        calls = f"SPACE? {_LIST}" if parallel else 'SPACE? "[" call "]"'
     else:
-        one = "SPACE? call" + (f" SPACE? {mark(form.closer)}" if form.closer else "")
         again = f"SPACE? {opener}" if form.closer else '";"'
-        calls = f"{one} ({again} {one}){more}"
+        calls = f"{one} ({again} {one})*" if parallel else one
     rules = [f"calls: {calls}", r"SPACE: /[ \n]/", *_call_rules(tools, form.arguments_key)]
-    if answer:
-        rules += [f"start: answer | {opener} calls", answer.lark.replace("start:", "answer:", 1)]
-    elif form.bare:
-        rules += [f"start: PROSE | {opener}? calls", r"PROSE: /\s*[^\s{](?s:.*)/"]
-    elif tokenizer.token_id(form.opener) is None:  # a lazy rule ends at the first opener, where PROSE would run past it
-        rules += ["start: PROSE | lead calls", f"lead[lazy]: PROSE {opener}", "PROSE: /(?s:.*)/"]
+    if answer:  # a grammar of its own, so that its rules' names cannot clash with these
+        rules += [f"start: answer | {opener} calls", f"answer: %lark {{\n{answer.lark}\n}}"]
     else:
-        rules += [f"start: PROSE ({opener} calls)?", "PROSE: /(?s:.*)/"]
+        # The parser reads text, so an opener spelled in ordinary tokens opens a call too. A lazy rule ends there,
+        # where PROSE would run past it.
+        starts = ["PROSE?", "lead calls"]
+        if tokenizer.token_id(form.opener) is not None:
+            starts.append(f"PROSE? {opener} calls")
+        if form.bare:
+            starts.append("calls")
+        prose = r"/\s*[^\s{](?s:.*)/" if form.bare else "/(?s:.+)/"
+        rules += ["start: " + " | ".join(starts), f"lead[lazy]: PROSE? {literal(form.opener)}", f"PROSE: {prose}"]
     return Grammar("\n".join(rules), "tools")
 
 

@@ -54,7 +54,7 @@ class ToolParser:
         self._state: Callable[[], bool] = self._between if form is None else self._start if form.bare else self._text
         self._pending = ""
         self._marks = ""  # what was skipped in the belief that a call follows; content again if none does
-        self._after_call = self._wrapped = False
+        self._after_call = self._in_list = self._wrapped = False
         self._braces, self._scanned = _Braces(), 0
         self._content: list[str] = []
         self._deltas: list[CallDelta] = []
@@ -63,7 +63,7 @@ class ToolParser:
         self._pending += text
         while self._pending and self._state():
             pass
-        if last and not (self.calls and (self._marks + self._pending).isspace()):
+        if last and (not self.calls or (self._marks + self._pending).strip(_SEPARATORS)):
             self._content += self._marks, self._pending
         content, deltas = "".join(self._content), self._deltas
         self._content, self._deltas = [], []
@@ -86,21 +86,17 @@ class ToolParser:
         # Space before an opener is not content, so it waits too.
         self._content.append(self._take(len(pending[: at if at >= 0 else len(pending) - partial].rstrip())))
         if at >= 0:
-            self._state, self._after_call = self._between, False
+            self._state = self._between
         return at >= 0
 
     def _between(self) -> bool:
         form, pending = self._form, self._pending
         marks = [mark for mark in (form.opener, form.closer) if mark]
-        if mark := next((mark for mark in marks if pending.startswith(mark)), None):
-            self._after_call &= mark == form.closer
-            self._skip(len(mark))
-        elif (any(mark.startswith(pending) for mark in marks) and pending not in _SEPARATORS) or (
-            pending == "[" and form.opener.startswith("[")
-        ):
+        mark = next((mark for mark in marks if pending.startswith(mark)), "")
+        if not mark and any(mark.startswith(pending) for mark in marks):
             return False
-        elif pending[0] in _SEPARATORS:
-            self._skip(1)
+        if mark or pending[0] in _SEPARATORS:
+            self._skip(mark or pending[0])
         elif pending[0] == "{":
             self._state, self._braces, self._scanned = self._object, _Braces(), 0
         elif (head := _NAMED_HEAD.match(pending)) and head[1] in self._names:
@@ -111,9 +107,14 @@ class ToolParser:
             self._give_back(0)
         return True
 
-    def _skip(self, count: int) -> None:
-        skipped = self._take(count)
-        self._marks += "" if self._after_call else skipped
+    def _skip(self, mark: str) -> None:
+        self._marks += self._take(len(mark))
+        if mark == self._form.opener:
+            self._after_call = self._in_list = False
+        elif not self._after_call:
+            self._in_list |= mark == "["
+        elif mark == (self._form.closer or ("]" if self._in_list else "")):  # these calls are over
+            self._marks, self._state = "", self._text
 
     def _give_back(self, count: int) -> None:
         self._content += self._marks, self._take(count)
