@@ -41,7 +41,8 @@ def install(app: FastAPI) -> None:
 
 async def _handle(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestError):
-        return error_response(404 if error.code == "model_not_found" else 400, str(error), error.param, error.code)
+        message = str(error) if (error.param or "") in str(error) else f"{error.param}: {error}"
+        return error_response(404 if error.code == "model_not_found" else 400, message, error.param, error.code)
     if isinstance(error, RingmillError):
         return error_response(400, str(error))
     if isinstance(error, Overloaded):
