@@ -90,13 +90,13 @@ class Client:
 
     def metrics(self):
         """Values by name, without the prefix. A label other than the model's follows a slash."""
-        return {
-            "/".join(
-                [s.name.removeprefix("ringmill:"), *(v for k, v in s.labels.items() if k != "model_name")]
-            ): s.value
-            for family in text_string_to_metric_families(self.http.get("/metrics").text)
-            for s in family.samples
-        }
+
+        def key(sample):
+            labels = [value for label, value in sample.labels.items() if label != "model_name"]
+            return "/".join([sample.name.removeprefix("ringmill:"), *labels])
+
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {key(sample): sample.value for family in families for sample in family.samples}
 
     def load(self):
         metrics = self.metrics()

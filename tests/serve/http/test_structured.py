@@ -1,0 +1,125 @@
+import json
+import re
+from typing import Literal
+
+import jsonschema_rs
+import pydantic
+import pytest
+
+from ringmill.serve import Engine
+from ringmill.serve.errors import RequestError
+from support.server import HELLO, refusal
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "age": {"type": "integer", "minimum": 18, "maximum": 99},
+        "pets": {"type": "array", "items": {"$ref": "#/$defs/pet"}, "minItems": 1, "maxItems": 3},
+        "code": {"anyOf": [{"type": "null"}, {"type": "string", "pattern": "^[A-Z]{2}$"}]},
+    },
+    "required": ["name", "age", "pets"],
+    "additionalProperties": False,
+    "$defs": {"pet": {"enum": ["猫", "dog", 3]}},
+}
+REGEX = r'\d{3}/"[a-cé]+"\n(yes|no)'
+CHOICES = ["yes", "yes, 😀", 'a "/\\\n', "<|im_end|>"]
+CLOSERS = {str(3 + ord(char) - ord("!")): 5 for char in '"}]'}  # random weights would ramble to the token limit
+
+
+def fits_schema(text):
+    return jsonschema_rs.is_valid(SCHEMA, json.loads(text))
+
+
+def fits_regex(text):
+    return re.fullmatch(REGEX, text)
+
+
+FORMS = [
+    ({"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}}, fits_schema),
+    ({"response_format": {"type": "json_object"}}, lambda text: isinstance(json.loads(text), dict)),
+    ({"structured_outputs": {"json_object": True}}, lambda text: isinstance(json.loads(text), dict)),
+    ({"structured_outputs": {"json": json.dumps(SCHEMA)}}, fits_schema),
+    ({"structured_outputs": {"regex": REGEX}}, fits_regex),
+    ({"structured_outputs": {"choice": CHOICES}}, CHOICES.__contains__),
+    ({"structured_outputs": {"grammar": 'start: "(" start? ")"'}}, lambda t: t == "(" * (n := len(t) // 2) + ")" * n),
+    ({"guided_json": SCHEMA, "ignore_eos": True}, fits_schema),
+    ({"guided_regex": REGEX}, fits_regex),
+    ({"guided_choice": CHOICES, "ignore_eos": True}, CHOICES.__contains__),
+]
+
+
+@pytest.mark.parametrize(("fields", "fits"), FORMS)
+def test_every_answer_has_the_form(server, fields, fits):
+    fields = {"n": 12, "seed": 1, "max_tokens": 400, "logit_bias": CLOSERS, **fields}
+    streamed = [""] * 12
+    for chunk in server.complete(stream=True, **fields):
+        streamed[chunk.choices[0].index] += chunk.choices[0].text
+    choices = server.chat(**fields).choices
+    answers = streamed + [choice.message.content for choice in choices]
+    assert [answer for answer in answers if not fits(answer)] == [] and len(set(answers)) > 1
+    assert {choice.finish_reason for choice in choices} == {"stop"}
+
+
+def test_every_choice_can_be_chosen(server):
+    choices = [*CHOICES, ""]
+    response = server.complete(guided_choice=choices, n=128, seed=0, temperature=100, max_tokens=20)
+    assert {choice.text for choice in response.choices} == set(choices)
+
+
+def test_the_sdk_parses_into_a_pydantic_model(server):
+    class Verdict(pydantic.BaseModel):
+        guilty: bool
+        court: Literal["high", "low"]
+
+    response = server.sdk.chat.completions.parse(model=server.model, messages=HELLO, response_format=Verdict)
+    assert isinstance(response.choices[0].message.parsed, Verdict)
+
+
+def test_a_cut_answer_says_so(server):
+    assert server.complete(guided_json=SCHEMA, max_tokens=3).choices[0].finish_reason == "length"
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"not": {"type": "string"}}}}),
+        ("guided_json", {"type": "array", "uniqueItems": True}),
+        ("guided_json", {"type": "string", "format": "colour"}),
+        ("guided_json", {"type": "wombat"}),
+        ("guided_json", {"type": "integer", "minimum": 5, "maximum": 4}),
+        ("guided_json", {"$ref": "#/$defs/missing"}),
+        ("guided_json", {"$ref": "#"}),
+        ("guided_json", {"const": "\ud800"}),
+        ("guided_json", {"const": "a" * (1 << 20)}),
+        ("guided_json", nested(57)),
+        *[("guided_json", text) for text in ("{", "[]", "[" * 5000)],
+        *[("guided_regex", regex) for regex in ("(", r"(a)\1", "(?=a)", "\ud800", "(" * 5000 + ")" * 5000)],
+        *[("guided_choice", choices) for choices in ([], ["\ud800"])],
+        *[("structured_outputs", {"grammar": grammar}) for grammar in ("", "start: missing", "\ud800")],
+        ("structured_outputs", {"regex": "a", "choice": ["a"]}),
+        ("structured_outputs", {"whitespace_pattern": " "}),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_what_cannot_be_enforced_is_a_400(server, field, value):
+    assert refusal(server.post(prompt="Hello", **{field: value}))["param"] == field
+
+
+def test_a_schema_may_nest_up_to_the_limit(server):
+    assert server.complete(guided_json=nested(55)).choices[0].text.startswith("[")
+
+
+def test_engine_keywords(tiny):
+    forms = [("json_schema", SCHEMA, fits_schema), ("regex", REGEX, fits_regex), ("choice", CHOICES, CHOICES.count)]
+    with Engine(tiny(), threads=1, kv_memory="4MiB") as engine:
+        for name, value, fits in forms:
+            assert all(fits(result.text) for result in engine.generate("Hello", n=8, seed=2, **{name: value}))
+        with pytest.raises(RequestError, match="json_schema cannot be enforced"):
+            engine.generate("Hello", json_schema={"type": "wombat"})
+        with pytest.raises(RequestError, match="regex and choice"):
+            engine.generate("Hello", regex="a", choice=["a"])
