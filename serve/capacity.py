@@ -31,7 +31,7 @@ def plan_capacity(settings: Settings, config: Config, weight_bytes: int, free: i
     if kv_bytes > left:
         raise RingmillError(
             f"weights and KV cache take {format_size(weight_bytes + kv_bytes)} and {format_size(free)} of memory is "
-            f"free; --kv-memory {left // 2 >> 10}KiB would fit"
+            f"free; {_way_out(settings.max_context, page_bytes, left)}"
         )
     pages = min(kv_bytes // page_bytes, _MOST_PAGES)
     context = settings.max_context or min(config.max_positions, max(pages, 1) * PAGE)
@@ -42,7 +42,17 @@ def plan_capacity(settings: Settings, config: Config, weight_bytes: int, free: i
     if context > pages * PAGE:
         raise RingmillError(
             f"a KV cache of {format_size(kv_bytes)} holds {pages * PAGE} tokens, less than a context of {context}; "
-            f"that takes --kv-memory {ceil_div(ceil_div(context, PAGE) * page_bytes, 2**20)}MiB"
+            f"{_way_out(context, page_bytes, left)}"
         )
     outputs = min(max(settings.max_users, 64), settings.max_step_tokens)
     return Capacity(pages, context, settings.max_users, settings.max_step_tokens, outputs)
+
+
+def _way_out(context: int | None, page_bytes: int, left: int) -> str:
+    """Flags that would be accepted: the cache must hold the context, and fit in the memory that is left."""
+    spare = left // 2 // page_bytes
+    needed = ceil_div(context, PAGE) if context else spare
+    pages = needed if needed * page_bytes <= left else spare
+    kib = ceil_div(pages * page_bytes, 1024)
+    memory = f"--kv-memory {kib}KiB" if kib % 1024 else f"--kv-memory {kib // 1024}MiB"
+    return f"{memory} would fit" if pages == needed else f"{memory} --max-context {pages * PAGE} would fit"
