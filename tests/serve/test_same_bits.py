@@ -1,0 +1,112 @@
+"""A request's numbers do not depend on what else runs, or on how the work is split."""
+
+import numpy as np
+import pytest
+
+from ringmill.device.host import view
+from ringmill.ops import PAGE
+from ringmill.serve import Engine
+from support.models import SMOL_135M, TINY_PAGE_BYTES, random_tokens, scheduler_of, watch_steps
+
+MODELS = ["llama", "mixtral", "granitemoe"]
+PROMPT = random_tokens(9 * PAGE - 4)  # crosses attention's first span of 256, and its answer needs a tenth page
+GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 5}
+SEEDED = GREEDY | {"temperature": 0.9, "top_p": 0.95, "top_k": 50, "frequency_penalty": 0.3, "seed": 7}
+SPLITS = [
+    {"threads": 2},
+    {"threads": 3},
+    {"trace": False},
+    {"max_step_tokens": 256},
+    {"max_step_tokens": 37, "threads": 2},
+    {"max_step_tokens": 5, "threads": 3, "trace": False},
+    {"max_step_tokens": 1},
+    {"max_step_tokens": 1, "threads": 2},
+]
+
+
+def logit_bits(model, **split):
+    # A step has logits for as many rows as there may be users, so it takes both limits to feed a prompt whole.
+    with Engine(model, **{"device": "cpu", "threads": 1, "max_step_tokens": 512, "max_users": 512} | split) as engine:
+        logits = engine.logits(PROMPT)
+    assert np.isfinite(logits).all()
+    return logits.view(np.uint32)
+
+
+def answer(result):
+    return result.token_ids, result.logprobs, result.text
+
+
+def check_company_and_history(model, page_bytes, sampling, monkeypatch):
+    with Engine(model, device="cpu") as engine:
+        [alone], [cached] = engine.generate(PROMPT, **sampling), engine.generate(PROMPT, **sampling)
+    assert len(alone.logprobs) == sampling["max_tokens"]
+    assert (alone.cached_tokens, cached.cached_tokens) == (0, 8 * PAGE)
+    assert answer(cached) == answer(alone)
+
+    with Engine(model, device="cpu") as engine:
+        steps, others = watch_steps(engine, monkeypatch), [random_tokens(1 + i % 7, seed=i + 1) for i in range(31)]
+        among = engine.generate([*others[:20], PROMPT, *others[20:]], **sampling)[20]
+    assert max(map(len, steps)) == 32
+    assert answer(among) == answer(alone)
+
+    for prefix_cache in (False, True):  # with it, some of the preempted pages are found again
+        with Engine(model, device="cpu", kv_memory=10 * page_bytes, prefix_cache=prefix_cache) as engine:
+            _, younger = engine.generate([random_tokens(PAGE - 2, seed=1), PROMPT], **sampling)
+            assert scheduler_of(engine).preemptions > 0
+        assert answer(younger) == answer(alone)
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_logits_however_the_work_is_split(tiny, model_type):
+    whole = logit_bits(tiny(model_type))
+    for split in SPLITS:
+        assert np.array_equal(logit_bits(tiny(model_type), **split), whole), split
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "seeded"])
+@pytest.mark.parametrize("model_type", MODELS)
+def test_alone_cached_among_others_and_preempted(tiny, model_type, sampling, monkeypatch):
+    check_company_and_history(tiny(model_type), TINY_PAGE_BYTES, sampling, monkeypatch)
+
+
+def test_logits_of_a_trained_model():
+    whole = logit_bits(SMOL_135M)
+    for split in ({"max_step_tokens": 37, "threads": 3, "trace": False}, {"max_step_tokens": 1, "threads": 2}):
+        assert np.array_equal(logit_bits(SMOL_135M, **split), whole), split
+
+
+def test_answers_of_a_trained_model(monkeypatch):
+    check_company_and_history(SMOL_135M, 2 * 30 * 3 * 64 * PAGE * 2, SEEDED, monkeypatch)
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_prompt_logprobs_when_cached_shared_or_preempted(tiny, model_type):
+    sampling = SEEDED | {"prompt_logprobs": 2}
+    with Engine(tiny(model_type), device="cpu") as engine:
+        [first], [again] = engine.generate(PROMPT, **sampling), engine.generate(PROMPT, **sampling)
+        twins = engine.generate([PROMPT, PROMPT], **SEEDED)
+    with Engine(tiny(model_type), device="cpu", kv_memory=10 * TINY_PAGE_BYTES, max_step_tokens=40) as engine:
+        _, preempted = engine.generate([random_tokens(PAGE - 2, seed=1), PROMPT], **sampling)
+        assert scheduler_of(engine).preemptions > 0
+    assert len(first.prompt_logprobs) == len(PROMPT) - 1
+    assert again.prompt_logprobs == preempted.prompt_logprobs == first.prompt_logprobs
+    assert all(answer(result) == answer(first) for result in (again, preempted, *twins))
+
+
+def test_a_prefix_shared_in_the_step_that_computes_it(tiny, monkeypatch):
+    with Engine(tiny(), device="cpu", max_step_tokens=512) as engine:
+        steps = watch_steps(engine, monkeypatch)
+        first, second = engine.generate([PROMPT, PROMPT], **SEEDED)
+    assert [chunk.start for chunk in steps[0]] == [0, 8 * PAGE]
+    assert answer(second) == answer(first)
+
+
+@pytest.mark.parametrize("step_tokens", [1, 256])
+@pytest.mark.parametrize("device", ["cpu", "cpu:portable", "numpy"])
+def test_stale_nan_in_a_reused_page(tiny, device, step_tokens):
+    settings = {"kv_memory": 10 * TINY_PAGE_BYTES, "prefix_cache": False, "max_step_tokens": step_tokens}
+    with Engine(tiny(), device=device, **settings) as engine:
+        clean = engine.logits(PROMPT)
+        for pages in engine._core.runner.cache:
+            view(pages.keys)[...] = view(pages.values)[...] = np.nan
+        assert np.array_equal(engine.logits(PROMPT), clean)
