@@ -1,0 +1,71 @@
+"""Trained models: accuracy against transformers in fp32, and what loading one costs."""
+
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from ringmill.models.hub import resolve
+from ringmill.scripts.accuracy import sample_text
+from ringmill.serve import Engine
+from support.models import GRANITE, SMOL_1_7B, SMOL_135M, SMOL_360M, log_softmax
+from support.tiny import reference_logits
+
+
+def in_a_fresh_process(program, *arguments):
+    done = subprocess.run([sys.executable, "-c", program, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "most_kl", "least_top1"),
+    [
+        (SMOL_135M, 0.0003, 0.98),
+        pytest.param(SMOL_360M, 0.0003, 0.98, marks=pytest.mark.full),
+        pytest.param(SMOL_1_7B, 0.0003, 0.98, marks=pytest.mark.full),
+        pytest.param(GRANITE, 0.001, 0.97, marks=pytest.mark.full),  # routes near a tie may flip
+    ],
+)
+def test_teacher_forced_on_real_text(model, most_kl, least_top1):
+    folder = resolve(model)
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(sample_text()).ids
+    with Engine(model, device="cpu") as engine:
+        ours = log_softmax(engine.logits(tokens))
+    theirs = log_softmax(reference_logits(folder, tokens))
+    kl = (np.exp(theirs) * (theirs - ours)).sum(axis=1).mean()
+    top1 = (theirs.argmax(axis=1) == ours.argmax(axis=1)).mean()
+    print(f"{model}: {len(tokens)} tokens, mean KL {kl:.2e}, top-1 {top1:.2%}")
+    assert kl < most_kl
+    assert top1 >= least_top1
+
+
+@pytest.mark.full
+def test_loading_takes_little_more_memory_than_the_weights():
+    weights = sum(file.stat().st_size for file in resolve(SMOL_1_7B).glob("model*.safetensors"))
+    program = """
+import sys
+from ringmill.serve import Engine
+with Engine(sys.argv[1], device="cpu"):
+    print(open("/proc/self/status").read())
+"""
+    peak = 1024 * int(re.search(r"VmHWM:\s+(\d+) kB", in_a_fresh_process(program, SMOL_1_7B))[1])
+    print(f"peak {peak / 1e6:.0f} MB, weights {weights / 1e6:.0f} MB")
+    assert peak < weights + 500e6
+
+
+def test_the_cpu_path_imports_neither_torch_nor_transformers(tiny):
+    program = """
+import sys
+import ringmill.scripts.cli, ringmill.scripts.decode_bench, ringmill.serve.http.app, ringmill.serve.http.server
+from ringmill.serve import Engine
+with Engine(sys.argv[1], device="cpu") as engine:
+    engine.generate(engine.chat_prompt([{"role": "user", "content": "Hello"}]), max_tokens=4, regex="[a-z]+")
+print(*sys.modules)
+"""
+    modules = set(in_a_fresh_process(program, tiny("mixtral")).split())
+    assert "ringmill.device.cpu" in modules
+    assert not modules & {"torch", "transformers"}
