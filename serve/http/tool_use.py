@@ -44,7 +44,7 @@ class ToolUse:
 
     def marks(self, tokenizer: Tokenizer) -> list[int]:
         """Special tokens that the parser has to see."""
-        marks = (self._form.opener, self._form.closer) if self._form else ()
+        marks = self._form.marks if self._form else []
         return [token for token in map(tokenizer.token_id, marks) if token is not None]
 
     def parser(self) -> ToolParser:

@@ -19,6 +19,15 @@ class ToolFormat:
     arguments_key: str = "arguments"
     listed: bool = True  # several calls share one opener, as a JSON list
     bare: bool = False  # an answer that begins with a call may leave the opener out
+    other_opener: str = ""  # what a model may write instead of the one that its template names
+
+    @property
+    def openers(self) -> list[str]:
+        return [opener for opener in (self.opener, self.other_opener) if opener]
+
+    @property
+    def marks(self) -> list[str]:
+        return [*self.openers, self.closer] if self.closer else self.openers
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         objects = [{"name": name, self.arguments_key: arguments} for name, arguments in calls]
@@ -28,7 +37,7 @@ class ToolFormat:
 
 FORMATS = {
     "mistral": ToolFormat("[TOOL_CALLS]"),
-    "granite": ToolFormat("<|tool_call|>"),
+    "granite": ToolFormat("<|tool_call|>", other_opener="<tool_call>"),  # Granite 3.1 writes the second
     "hermes": ToolFormat("<tool_call>", "</tool_call>", listed=False),
     "llama3": ToolFormat("<|python_tag|>", arguments_key="parameters", listed=False, bare=True),
 }

@@ -1,6 +1,6 @@
 """Grammars whose tool calls always name a real tool and fit its schema."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ..grammar import Grammar, json_rule, literal
 from ..text import Tokenizer
@@ -24,7 +24,7 @@ def auto_grammar(
         token = tokenizer.token_id(text)
         return literal(text) if token is None else f"<[{token}]>"
 
-    opener = mark(form.opener)
+    opener = _either(map(mark, form.openers))
     one = "SPACE? call" + (f" SPACE? {mark(form.closer)}" if form.closer else "")
     if form.listed:
         calls = f"SPACE? {_LIST}" if parallel else 'SPACE? "[" call "]"'
@@ -38,13 +38,17 @@ def auto_grammar(
         # The parser reads text, so an opener spelled in ordinary tokens opens a call too. A lazy rule ends there,
         # where PROSE would run past it.
         starts = ["PROSE?", "lead calls"]
-        if tokenizer.token_id(form.opener) is not None:
-            starts.append(f"PROSE? {opener} calls")
+        starts += [f"PROSE? {mark(text)} calls" for text in form.openers if tokenizer.token_id(text) is not None]
         if form.bare:
             starts.append("calls")
         prose = r"/\s*[^\s{](?s:.*)/" if form.bare else "/(?s:.+)/"
-        rules += ["start: " + " | ".join(starts), f"lead[lazy]: PROSE? {literal(form.opener)}", f"PROSE: {prose}"]
+        spelled = _either(map(literal, form.openers))
+        rules += [f"start: {_either(starts)}", f"lead[lazy]: PROSE? {spelled}", f"PROSE: {prose}"]
     return Grammar("\n".join(rules), "tools")
+
+
+def _either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
 
 
 def _call_rules(tools: Sequence[Tool], arguments_key: str) -> list[str]:

@@ -80,18 +80,17 @@ class ToolParser:
         return True
 
     def _text(self) -> bool:
-        opener, pending = self._form.opener, self._pending
-        at = pending.find(opener) if opener else -1
-        partial = next((size for size in range(len(opener) - 1, 0, -1) if pending.endswith(opener[:size])), 0)
+        openers, pending = self._form.openers, self._pending
+        whole = [pending.find(opener) for opener in openers if opener in pending]
+        begun = [len(pending) - n for opener in openers for n in range(len(opener)) if pending.endswith(opener[:n])]
         # Space before an opener is not content, so it waits too.
-        self._content.append(self._take(len(pending[: at if at >= 0 else len(pending) - partial].rstrip())))
-        if at >= 0:
+        self._content.append(self._take(len(pending[: min(whole or begun, default=None)].rstrip())))
+        if whole:
             self._state = self._between
-        return at >= 0
+        return bool(whole)
 
     def _between(self) -> bool:
-        form, pending = self._form, self._pending
-        marks = [mark for mark in (form.opener, form.closer) if mark]
+        marks, pending = self._form.marks, self._pending
         mark = next((mark for mark in marks if pending.startswith(mark)), "")
         if not mark and any(mark.startswith(pending) for mark in marks):
             return False
@@ -109,7 +108,7 @@ class ToolParser:
 
     def _skip(self, mark: str) -> None:
         self._marks += self._take(len(mark))
-        if mark == self._form.opener:
+        if mark in self._form.openers:
             self._after_call = self._in_list = False
         elif not self._after_call:
             self._in_list |= mark == "["

@@ -138,6 +138,13 @@ def test_llama_may_leave_its_opener_out(family, tools):
     assert saying(family, LLAMA_A, tools=tools) == (None, CALLS[:1], "tool_calls")
 
 
+@pytest.mark.parametrize("family", ["granite"], indirect=True)
+def test_granite_has_a_second_opener(family):
+    for fields in {}, {"tools": STRICT}, {"response_format": ANSWER}:
+        assert saying(family, f"<tool_call>[{A}]", **fields) == (None, CALLS[:1], "tool_calls")
+    assert saying(family, f"<tool_call>[{A}]".replace("Paris", "Rome"), tools=STRICT) is None
+
+
 def check_forced(server, names, most, **fields):
     found = answers(server, n=12, temperature=5, **fields)
     assert {(content, reason) for content, _, reason in found} == {(None, "tool_calls")}

@@ -40,6 +40,7 @@ CASES = [
     ("hermes", '<tool_call>{"name": "invented"}</tool_call>', "", [("invented", {})]),
     ("granite", f"<|tool_call|>[{call(A)}, {call(B)}]", "", [A, B]),
     ("granite", f"<|tool_call|>[\n  {call(B)}\n], and so on", ", and so on", [B]),
+    ("granite", f"So <tool_call>[{call(A)}]<|tool_call|>[{call(B)}]", "So", [A, B]),
     ("mistral", f"[TOOL_CALLS] [{call(A)}, {call(B)}]", "", [A, B]),
     ("mistral", 'See [1][TOOL_CALLS][{"name": "add", "arguments": {}, "id": "a}"}]', "See [1]", [B]),
     ("mistral", f"[TOOL_CALLS]weather[ARGS]{json.dumps(TRICKY)}[TOOL_CALLS]add[CALL_ID]a1[ARGS]{{}}", "", [A, B]),
