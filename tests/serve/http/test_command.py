@@ -67,6 +67,16 @@ def test_the_key_works_and_nothing_is_logged(tiny, given):
         assert server.process.communicate(timeout=PATIENCE)[0] == ""
 
 
+def test_by_default_more_than_256_answers_may_wait(tiny):
+    with (
+        command(tiny(), "--max-users", "1") as server,
+        server.send(prompt=[[5]] * 900, max_tokens=500, ignore_eos=True),
+    ):
+        wait_for(lambda: server.load()[1] > 256)
+        with server.complete(stream=True) as stream:
+            assert stream.response.status_code == 200
+
+
 def test_chat_remembers_clears_and_survives_a_long_line(tiny):
     lines = ["Hello", "", "a" * 2000, "More", "/clear", "Hello", "/exit", "Unread"]
     flags = ["--temperature", "0", "--max-tokens", "12", "--threads", "1", "--kv-memory", "4MiB"]

@@ -1,3 +1,4 @@
+import hmac
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,14 @@ def test_the_key_guards_all_but_health_and_static_files(locked):
 @pytest.mark.parametrize("header", [b"Bearer", b"Bearer sesam", b"Bearer sesame2", b"Basic sesame", b"Bearer \xe9"])
 def test_a_wrong_key_is_a_401(locked, header):
     assert refusal(locked.http.get("/v1/models", headers={"authorization": header}), 401)["code"] == "invalid_api_key"
+
+
+def test_a_key_of_any_length_is_compared_in_constant_time(locked, monkeypatch):
+    compare, lengths = hmac.compare_digest, []
+    monkeypatch.setattr(hmac, "compare_digest", lambda a, b: lengths.append((len(a), len(b))) or compare(a, b))
+    for key in "s", "sesame" * 20:
+        refusal(locked.http.get("/v1/models", headers={"authorization": f"Bearer {key}"}), 401)
+    assert lengths == [(32, 32)] * 2
 
 
 def test_the_sdk_sends_the_key(locked):

@@ -80,6 +80,10 @@ def test_a_cut_answer_says_so(server):
     assert server.complete(guided_json=SCHEMA, max_tokens=3).choices[0].finish_reason == "length"
 
 
+def test_a_form_decides_the_end_so_min_tokens_is_refused(server):
+    assert refusal(server.post(prompt="Hello", guided_regex="a+", min_tokens=3))["param"] == "min_tokens"
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
