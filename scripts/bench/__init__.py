@@ -1,1 +1,1 @@
-"""Benchmarks for developers. Run each as `python -m ringmill.scripts.bench.NAME`; docs/performance.md has the method."""
+"""Benchmarks. Run each as `python -m ringmill.scripts.bench.NAME`; docs/performance.md has the method."""
