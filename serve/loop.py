@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
@@ -105,7 +106,9 @@ class Loop:
         except BaseException as error:
             log.exception("the engine died")
             self._stop(f"the engine died ({type(error).__name__}); see the server's log")
-        self._obey()
+        while not self._commands.empty():
+            with suppress(Exception):  # whatever killed the engine may break a command too
+                self._obey()
         for request in set(self._requests.values()):
             request.outbox.append(Stopped(self.stopped))
             self._to_notify.add(request)
