@@ -1,6 +1,7 @@
 """The engine thread. Commands reach it through a queue, and pieces leave it through each request's outbox."""
 
 import logging
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -8,9 +9,10 @@ from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
+from ..device import RingmillError
 from .choice import Choice
 from .core import Core, Outcome, Stepped
-from .errors import EngineError, Overloaded, Stopped
+from .errors import EngineError, Overloaded, RequestError, Stopped
 from .metrics import Metrics
 from .results import Piece
 
@@ -37,7 +39,7 @@ class Request:
         return self._unread == 0
 
     def take(self) -> Piece | None:
-        """The next piece, if one is waiting. Raises EngineError where the request failed."""
+        """The next piece, if one is waiting. Raises EngineError or RequestError where the request failed."""
         if not self.outbox:
             return None
         outcome = self.outbox.popleft()
@@ -60,17 +62,23 @@ class Loop:
         self._gate = threading.Lock()  # no request slips into the queue after the thread's last look at it
         self._requests: dict[Choice, Request] = {}
         self._to_notify: set[Request] = set()
+        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="ringmill-engine", daemon=True)
         self._thread.start()
 
     def submit(self, choices: Sequence[Choice], notify: Callable[[], None], streamed: bool) -> Request:
         """Start work. A request that is not `streamed` is only notified when it has ended."""
+        self.check_process()
         request = Request(choices, notify, streamed, lambda r: self._commands.put(partial(self._unpark, r)))
         with self._gate:
             self.check_room()
             self._submitted += len(choices)
             self._commands.put(partial(self._add, request))
         return request
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise RingmillError("this engine was made before a fork, which its threads do not survive; make one here")
 
     def check_room(self) -> None:
         if self.stopped:
@@ -85,6 +93,8 @@ class Loop:
 
     def close(self, reason: str = "the engine was closed") -> None:
         """Stop after the current step. Open requests end with an error."""
+        if os.getpid() != self._pid:  # a forked child has no thread to join, and its locks may be held for ever
+            return
         self._stop(reason)
         self._commands.put(lambda: None)
         if threading.current_thread() is self._thread:  # the garbage collector may close an engine from any thread
@@ -151,7 +161,9 @@ class Loop:
         request = self._requests.get(choice)
         if request is None:  # another of its choices failed in this step
             return
-        if isinstance(outcome, Exception):
+        if isinstance(outcome, RequestError):  # the sender's fault, so not one for the log
+            self._drop(request, "error")
+        elif isinstance(outcome, Exception):
             log.error("a request failed", exc_info=outcome)
             if not isinstance(outcome, EngineError):
                 outcome = EngineError(f"the request failed ({type(outcome).__name__}); see the server's log")

@@ -1,13 +1,14 @@
 """What a request asks of the sampler, and when its answer ends."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
 from ..ops import MAX_LOGPROBS
 from .errors import RequestError
+from .grammar import Grammar
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
@@ -58,6 +59,9 @@ class Sampling:
         for name, limits in RANGES.items():
             if getattr(self, name) is not None or name not in _OPTIONAL:
                 _check_number(name, getattr(self, name), *limits)
+        for name in ("ignore_eos", "skip_special_tokens"):
+            if not isinstance(value := getattr(self, name), Hashable) or value not in (True, False):
+                raise RequestError(f"{name} is {value!r:.40}; it must be true or false", name)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens is {self.min_tokens}, above max_tokens {self.max_tokens}", "min_tokens")
         _check_count("stop", self.stop_strings, MAX_STOPS, Sequence)
@@ -67,6 +71,12 @@ class Sampling:
             raise RequestError(f"each stop must be a string of at most {MAX_STOP_LENGTH} characters", "stop")
         for bias in self.logit_bias.values():
             _check_number("logit_bias", bias, False, -100, 100)
+
+    def check_form(self, grammar: Grammar | None) -> None:
+        if grammar and self.ignore_eos:
+            raise RequestError(
+                f"ignore_eos cannot be combined with {grammar.param}, which decides the end", "ignore_eos"
+            )
 
     @property
     def stop_strings(self) -> Sequence[str]:

@@ -1,6 +1,8 @@
 """Requests from start to end: prompts, streams, threads, cancellation and failure."""
 
 import gc
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -57,7 +59,7 @@ def test_a_trained_model_answers_a_question_and_stops():
 def test_every_form_of_prompt(engine):
     ids = engine._core.tokenizer.encode("Hello")
     expected = tokens(engine.generate("Hello", **SEEDED))
-    for prompt in (["Hello"], ids, [ids], tuple(ids), np.array(ids), np.array([ids])):
+    for prompt in (["Hello"], iter(["Hello"]), ids, [ids], tuple(ids), np.array(ids), np.array([ids])):
         assert tokens(engine.generate(prompt, **SEEDED)) == expected
     results = engine.generate(["Other", ids, "Hello"], **SEEDED)
     assert [(r.index, r.token_ids == expected) for r in results] == [(0, False), (1, True), (2, True)]
@@ -98,8 +100,61 @@ def test_a_bad_prompt_refuses_its_batch_before_any_work(engine, monkeypatch, pro
 
 
 def test_a_misspelled_keyword_is_not_ignored(engine):
-    with pytest.raises(TypeError, match="temprature"):
+    with pytest.raises(RequestError, match="temprature"):
         engine.generate("Hello", temprature=0)
+
+
+@pytest.mark.parametrize("prompt", [None, 5, b"Hello", [b"Hello"], {"Hello": 1}, np.array(5)], ids=ascii)
+def test_what_is_no_prompt_is_refused(engine, prompt):
+    with pytest.raises(RequestError, match="text or a list"):
+        engine.generate(prompt)
+
+
+def test_other_bad_input_is_refused_by_name(engine, tiny):
+    for name, value in {"echo": True, "ignore_eos": "no", "choice": 5, "regex": 5, "json_schema": 5}.items():
+        with pytest.raises(RequestError, match=name):
+            engine.generate("Hello", **{name: value})
+    with pytest.raises(RequestError, match="ignore_eos"):
+        engine.generate("Hello", regex="a+", ignore_eos=True)
+    for messages in "hi", ["hi"], [{}], None:
+        with pytest.raises(RequestError, match="messages"):
+            engine.chat_prompt(messages)
+    for name in "thread", "device", "model":
+        with pytest.raises(RequestError, match=name):
+            Engine(**{"model": tiny(), name: 2})
+
+
+def test_none_means_the_default(engine, tiny):
+    nones = dict.fromkeys(["temperature", "n", "stop", "logit_bias", "regex"])
+    with Engine(tiny(), device=None, max_users=None) as other:
+        assert tokens(other.generate("Hello", **SEEDED, **nones)) == tokens(engine.generate("Hello", **SEEDED))
+
+
+FORK = """
+import gc, os, signal, sys
+from ringmill.device import RingmillError
+from ringmill.serve import Engine
+
+engine = Engine(sys.argv[1], threads=2, kv_memory="4MiB")
+engine.generate("Hello", max_tokens=2)
+if os.fork() == 0:
+    signal.alarm(20)
+    try:
+        engine.generate("Hello", max_tokens=2)
+    except RingmillError as error:
+        print(error)
+    del engine
+    gc.collect()
+    Engine(sys.argv[1], threads=2, kv_memory="4MiB").generate("Hello", max_tokens=2)
+else:
+    assert os.wait()[1] == 0
+    engine.generate("Hello", max_tokens=2)
+"""
+
+
+def test_a_forked_child_gets_an_error_and_can_make_its_own_engine(tiny):
+    done = subprocess.run([sys.executable, "-c", FORK, tiny()], capture_output=True, text=True)
+    assert done.returncode == 0 and "before a fork" in done.stdout, done.stderr
 
 
 def test_a_request_may_fill_the_pool_but_not_exceed_it(tiny):
