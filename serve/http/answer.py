@@ -14,7 +14,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from ..choice import Choice
-from ..errors import EngineError
+from ..errors import EngineError, RequestError
 from ..loop import Loop, Request
 from ..results import Piece, join
 from .errors import error_body
@@ -124,7 +124,9 @@ class Answer(Response):
             events.append(b"data: [DONE]\n\n")
         except TimeoutError:
             return
-        except EngineError as error:  # no [DONE], so that a cut stream never looks complete
+        except RequestError as error:  # no [DONE] after an error, so that a cut stream never looks complete
+            events.append(_event(error_body(400, str(error), error.param, error.code)))
+        except EngineError as error:
             events.append(_event(error_body(500, str(error))))
         await send({"type": "http.response.body", "body": b"".join(events)})
 

@@ -112,6 +112,7 @@ def _add_routes(app: FastAPI, loop: Loop, options: Options) -> None:
         check_model(model)
         return card
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> replies.Health:
         """503 once the engine has stopped."""

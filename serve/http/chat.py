@@ -26,6 +26,7 @@ def plan(core: Core, body: ChatRequest, tool_format: ToolFormat | None) -> tuple
     tools, grammar = ToolUse(body, tool_format) if may_call else None, body.grammar()
     if tools:
         grammar = tools.grammar(core.tokenizer, grammar)
+    sampling.check_form(grammar)
     # A model that is shown tools which it may not call tries to all the same.
     shown = body if tools else body.model_copy(update={"tools": None})
     prompt = core.encode(render(core, body.messages, shown, tool_format), "messages", bool(body.add_special_tokens))
@@ -65,7 +66,9 @@ class ChatFormat(Format):
             message["content"] = content or (None if parser.calls else "")
             if deltas:
                 message["tool_calls"] = tool_calls(deltas, streamed)
-            if parser.calls and piece.finish_reason == "stop":
+            if piece.finish_reason and parser.cut:  # clients run the calls of any answer but one that ends like this
+                choice["finish_reason"] = "length"
+            elif parser.calls and piece.finish_reason == "stop":
                 choice["finish_reason"] = "tool_calls"
         if streamed:
             choice["delta"] = message

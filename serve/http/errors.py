@@ -52,6 +52,8 @@ async def _handle(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         return error_response(400, *_explain(error.errors()))
     if isinstance(error, HTTPException):
+        if isinstance(cause := error.__cause__, UnicodeDecodeError):
+            return error_response(400, f"the body is not valid UTF-8: {cause.reason} at byte {cause.start}")
         return error_response(error.status_code, error.detail, headers=error.headers)
     return error_response(500, str(error) if isinstance(error, EngineError) else "internal error; see the server's log")
 
@@ -64,7 +66,11 @@ def _explain(problems: Sequence[Any]) -> tuple[str, str | None]:
     if len(first["loc"]) < 2:
         return "the body must be a JSON object, sent with Content-Type: application/json", None
     # A field that may take several forms has a problem for each. The deepest belong to the form the client meant.
-    own = [(_path(problem["loc"]), problem["msg"]) for problem in problems[:50] if problem["loc"][1] == first["loc"][1]]
+    own = [
+        (_path(problem["loc"]), problem["msg"].removeprefix("Value error, "))
+        for problem in problems[:50]
+        if problem["loc"][1] == first["loc"][1]
+    ]
     path = max((path for path, _ in own), key=len)
     reasons = dict.fromkeys(reason[0].lower() + reason[1:] for other, reason in own if other == path)
     where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from ...ops import MAX_LOGPROBS
 from ..errors import RequestError
@@ -16,6 +16,11 @@ from ..sampling import RANGES, Sampling
 MAX_CHOICES_PER_REQUEST = 1024
 MAX_TOOLS = 256
 _OBJECT = {"type": "object"}
+_UNSUPPORTED_TEMPLATING: dict[str, tuple[Any, ...]] = {
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "documents": ([],),
+}
 
 
 def _ranged(name: str) -> Any:
@@ -29,6 +34,16 @@ class Body(BaseModel):
     """Unknown fields are tolerated, and null means the default."""
 
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    # Fields of OpenAI's, vLLM's and llama-server's that would change the result, with the values that ask for nothing.
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    def check_supported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.UNSUPPORTED and value is not None and value not in self.UNSUPPORTED[name]:
+                raise RequestError(
+                    f"{name} is not supported by this server; leave it out", name, "unsupported_parameter"
+                )
 
 
 class StreamOptions(Body):
@@ -44,6 +59,19 @@ class JsonSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema", description="With json_object, as in llama-server.")
+
+    def wanted(self) -> dict[str, Any] | None:
+        """The schema that the answer must fit, if any."""
+        if self.type == "json_object":
+            return self.schema_ or _OBJECT
+        if self.schema_ is not None:
+            raise RequestError('response_format.schema needs the type "json_object"', "response_format")
+        if self.type == "text":
+            return None
+        if self.json_schema is None:
+            raise RequestError("response_format.json_schema is missing", "response_format")
+        return self.json_schema.schema_
 
 
 class StructuredOutputs(Body):
@@ -57,15 +85,14 @@ class StructuredOutputs(Body):
 
 
 class Generation(Body):
-    # Fields of OpenAI's and vLLM's that would change the answer, with the values that ask for nothing.
-    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = _UNSUPPORTED_TEMPLATING | {
         "allowed_token_ids": (),
         "audio": (),
         "bad_words": ([],),
-        "chat_template": (),
-        "documents": ([],),
+        "cache_salt": (),
         "function_call": ("none",),
         "functions": ([],),
+        "grammar": ("",),
         "guided_grammar": (),
         "guided_whitespace_pattern": (),
         "include_stop_str_in_output": (False,),
@@ -73,14 +100,18 @@ class Generation(Body):
         "logits_processors": ([],),
         "modalities": (["text"],),
         "prediction": (),
+        "priority": (0,),
         "prompt_embeds": (),
         "prompt_logprobs": (),
         "reasoning_effort": ("none",),
         "return_token_ids": (False,),
         "return_tokens_as_token_ids": (False,),
+        "spaces_between_special_tokens": (True,),
         "store": (False,),
         "suffix": ("",),
-        "tools": ([],),  # on /v1/completions
+        "tool_choice": ("none", "auto"),  # these three on /v1/completions
+        "tools": ([],),
+        "top_logprobs": (0,),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
         "verbosity": ("medium",),
@@ -110,22 +141,21 @@ class Generation(Body):
     skip_special_tokens: bool | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    json_schema: dict[str, Any] | None = Field(None, description="llama-server's name for structured_outputs.json.")
     guided_json: dict[str, Any] | str | None = Field(None, description="The older name of structured_outputs.json.")
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
 
     def grammar(self) -> Grammar | None:
         form, outputs = self.response_format, self.structured_outputs or StructuredOutputs.model_construct()
-        if form and form.type == "json_schema" and form.json_schema is None:
-            raise RequestError("response_format.json_schema is missing", "response_format")
-        schema = form.json_schema.schema_ if form and form.type == "json_schema" and form.json_schema else None
         forms: list[tuple[str, Callable[[Any, str], Grammar], Any]] = [
-            ("response_format", Grammar.of_schema, _OBJECT if form and form.type == "json_object" else schema),
+            ("response_format", Grammar.of_schema, form.wanted() if form else None),
             ("structured_outputs", Grammar.of_schema, _OBJECT if outputs.json_object else None),
             ("structured_outputs", Grammar.of_schema, outputs.json_),
             ("structured_outputs", Grammar.of_regex, outputs.regex),
             ("structured_outputs", Grammar.of_choices, outputs.choice),
-            ("structured_outputs", Grammar, outputs.grammar),
+            ("structured_outputs", Grammar.of_lark, outputs.grammar),
+            ("json_schema", Grammar.of_schema, self.json_schema),
             ("guided_json", Grammar.of_schema, self.guided_json),
             ("guided_regex", Grammar.of_regex, self.guided_regex),
             ("guided_choice", Grammar.of_choices, self.guided_choice),
@@ -133,11 +163,7 @@ class Generation(Body):
         return only_one([make(value, param) for param, make, value in forms if value is not None])
 
     def sampling(self, **own: Any) -> Sampling:
-        for name, value in (self.model_extra or {}).items():
-            if name in self.UNSUPPORTED and value is not None and value not in self.UNSUPPORTED[name]:
-                raise RequestError(
-                    f"{name} is not supported by this server; leave it out", name, "unsupported_parameter"
-                )
+        self.check_supported()
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is only supported where it equals n; leave it out", "best_of")
         fields = {
@@ -214,6 +240,13 @@ class Function(Body):
     parameters: dict[str, Any] | None = None
     strict: bool | None = Field(None, description="Hold calls to the schema under tool_choice auto too.")
 
+    @field_validator("parameters")
+    @classmethod
+    def _takes_an_object(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
+        if schema and schema.get("type", "object") not in ("object", ["object"]):
+            raise ValueError(f'its type is {schema["type"]!r:.40}; arguments have names, so it must be "object"')
+        return schema
+
 
 class Tool(Body):
     type: Literal["function"] = "function"
@@ -233,10 +266,7 @@ class Templating(Body):
 
 
 class ChatRequest(Templating, Generation):
-    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = Generation.UNSUPPORTED | {
-        "continue_final_message": (False,),
-        "echo": (False,),
-    }
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = Generation.UNSUPPORTED | {"echo": (False,)}
 
     messages: list[Message] = Field(min_length=1)
     tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
@@ -246,6 +276,8 @@ class ChatRequest(Templating, Generation):
 
 
 class TokenizeRequest(Templating):
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = _UNSUPPORTED_TEMPLATING
+
     model: str | None = None
     prompt: str | None = None
     messages: list[Message] | None = Field(None, min_length=1)

@@ -12,6 +12,7 @@ MAX_CHARACTERS = 4 << 20  # the tokenizer holds about a hundred bytes for each w
 
 
 def tokenize(core: Core, body: TokenizeRequest, tool_format: ToolFormat | None) -> Tokens:
+    body.check_supported()
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either prompt or messages", "prompt")
     param = "prompt" if body.messages is None else "messages"

@@ -69,6 +69,15 @@ class ToolParser:
         self._content, self._deltas = [], []
         return content, [delta for delta in deltas if self._most is None or delta.index < self._most]
 
+    @property
+    def cut(self) -> bool:
+        """Whether the text so far ends inside a call, or before one that must come."""
+        if not self.calls:
+            return not self._form.opener
+        if self._state == self._arguments:
+            return self._most is None or self.calls <= self._most
+        return self._state == self._object
+
     def _take(self, count: int) -> str:
         taken, self._pending = self._pending[:count], self._pending[count:]
         return taken

@@ -25,6 +25,11 @@ ANYWHERE = [
     ("stream_options", {"include_usage": 3}),
     ("response_format", {"type": "xml"}),
     ("response_format", {"type": "json_schema"}),
+    ("response_format", {"type": "text", "schema": {}}),
+    ("cache_salt", "mine"),
+    ("priority", 1),
+    ("spaces_between_special_tokens", False),
+    ("grammar", 'root ::= "a"'),
     ("best_of", 2),
     ("suffix", "!"),
     ("use_beam_search", True),
@@ -37,6 +42,8 @@ COMPLETIONS = [
     ("prompt", ["a"] * 1025),
     ("logprobs", 21),
     ("logprobs", True),
+    ("top_logprobs", 2),
+    ("tool_choice", "required"),
     ("tools", [{"type": "function", "function": {"name": "f"}}]),
 ]
 CHAT = [
@@ -49,6 +56,7 @@ CHAT = [
     ("echo", True),
     ("tool_choice", "required"),
     ("tools", [{"type": "function", "function": {"name": "a b"}}]),
+    ("tools", [{"type": "function", "function": {"name": "f", "parameters": {"type": "string"}}}]),
     ("chat_template_kwargs", {"messages": []}),
 ]
 ROUTES = {"/v1/completions": {"prompt": "Hello"}, "/v1/chat/completions": {"messages": HELLO}}
@@ -59,6 +67,20 @@ CASES = [(route, *case) for route, own in zip(ROUTES, (COMPLETIONS, CHAT), stric
 def test_a_bad_field_is_a_400_that_names_it(server, route, field, value):
     error = refusal(server.post(route, **ROUTES[route] | {field: value}))
     assert error["param"] == field and field in error["message"]
+
+
+@pytest.mark.parametrize(("field", "value"), [("chat_template", "{{ 1 }}"), ("continue_final_message", True)])
+def test_tokenize_refuses_what_chat_refuses(server, field, value):
+    assert refusal(server.post("/tokenize", messages=HELLO, **{field: value}))["param"] == field
+
+
+def test_values_that_ask_for_nothing_pass(server):
+    assert server.post(prompt="Hello", priority=0, spaces_between_special_tokens=True, tool_choice="none").is_success
+
+
+def test_a_body_that_is_not_utf8_says_so(server):
+    body, headers = '{"prompt": "café"}'.encode("latin-1"), {"content-type": "application/json"}
+    assert "UTF-8" in refusal(server.http.post("/v1/completions", content=body, headers=headers))["message"]
 
 
 def test_a_nested_fault_is_named_by_its_path(server):

@@ -48,3 +48,7 @@ def test_the_openapi_spec_promises_no_422(server):
     spec = server.http.get("/openapi.json").json()
     for route in "/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize":
         assert spec["paths"][route]["post"]["responses"].keys() == {"200", "4XX", "5XX"}
+
+
+def test_health_answers_head(server):
+    assert server.http.head("/health").status_code == 200

@@ -43,9 +43,11 @@ FORMS = [
     ({"structured_outputs": {"regex": REGEX}}, fits_regex),
     ({"structured_outputs": {"choice": CHOICES}}, CHOICES.__contains__),
     ({"structured_outputs": {"grammar": 'start: "(" start? ")"'}}, lambda t: t == "(" * (n := len(t) // 2) + ")" * n),
-    ({"guided_json": SCHEMA, "ignore_eos": True}, fits_schema),
+    ({"guided_json": SCHEMA}, fits_schema),
+    ({"json_schema": SCHEMA}, fits_schema),
+    ({"response_format": {"type": "json_object", "schema": SCHEMA}}, fits_schema),
     ({"guided_regex": REGEX}, fits_regex),
-    ({"guided_choice": CHOICES, "ignore_eos": True}, CHOICES.__contains__),
+    ({"guided_choice": CHOICES}, CHOICES.__contains__),
 ]
 
 
@@ -82,6 +84,66 @@ def test_a_cut_answer_says_so(server):
 
 def test_a_form_decides_the_end_so_min_tokens_is_refused(server):
     assert refusal(server.post(prompt="Hello", guided_regex="a+", min_tokens=3))["param"] == "min_tokens"
+
+
+def test_a_form_decides_the_end_so_ignore_eos_is_refused(server):
+    for route, fields in ("/v1/completions", {"prompt": "Hello"}), ("/v1/chat/completions", {"messages": HELLO}):
+        assert refusal(server.post(route, guided_regex="a+", ignore_eos=True, **fields))["param"] == "ignore_eos"
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("guided_json", {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}),
+        ("structured_outputs", {"grammar": 'start: "a" start'}),
+    ],
+)
+def test_a_form_that_fails_in_mid_answer_is_the_requests_fault(server, caplog, field, value):
+    error = refusal(server.post(prompt="Hello", **{field: value}))
+    assert error["param"] == field and "endless" in error["message"]
+    last = server.post(prompt="Hello", stream=True, **{field: value}).text.split("data: ")[-1]
+    assert json.loads(last) == {"error": error}
+    server.wait_until_idle()
+    assert not [record for record in caplog.records if record.name == "ringmill"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "ending"),
+    [
+        ({"guided_json": {"$ref": "#"}}, "no text matches it"),
+        ({"guided_regex": r"[^\s\S]"}, "no text matches it"),
+        ({"structured_outputs": {"grammar": 'root ::= "a"'}}, "GBNF.*Lark.*"),
+        ({"structured_outputs": {"grammar": "start: missing"}}, r'at 1\(8\): unknown name: "missing"'),
+        ({"guided_json": {"const": 2**53 + 1}}, "const holds 9007199254740993.*"),
+        ({"guided_json": {"properties": {"default": {"enum": [1, {"a": [-(2**60)]}]}}}}, "enum holds -1152.*"),
+        ({"guided_json": {"type": "integer", "minimum": 2**70}}, "no 64-bit integer"),
+        (
+            {
+                "tool_choice": "required",
+                "tools": [{"function": {"name": "f", "parameters": {"properties": {"a": {"format": "colour"}}}}}],
+            },
+            "enforced: failed to compile JSON schema: Unknown format: colour",
+        ),
+    ],
+)
+def test_a_refused_form_says_why(server, fields, ending):
+    assert re.search(f"{ending}$", refusal(server.post("/v1/chat/completions", messages=HELLO, **fields))["message"])
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"minimum": -(2**63), "maximum": 2**63 - 1},
+        {"minimum": 0, "maximum": 2**64 - 1},
+        {"minimum": 2**53 + 1, "maximum": 2**53 + 7},
+        {"exclusiveMinimum": 2**53, "exclusiveMaximum": 2**53 + 8},
+    ],
+)
+def test_large_bounds_are_obeyed(server, bounds):
+    schema = {"properties": {"const": {"type": "integer", **bounds}}, "required": ["const"]}
+    schema |= {"type": "object", "additionalProperties": False}
+    for choice in server.complete(guided_json=schema, n=16, seed=0, max_tokens=40).choices:
+        assert jsonschema_rs.is_valid(schema, json.loads(choice.text))
 
 
 def nested(depth):

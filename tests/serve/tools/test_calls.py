@@ -168,6 +168,13 @@ def test_a_call_cut_short_is_not_reported_as_done(plain):
     assert plain.chat(tools=TOOLS, tool_choice="required", max_tokens=9).choices[0].finish_reason == "length"
 
 
+@pytest.mark.parametrize("stop", [{"stop": "city"}, {"stop": "name"}, {"stop_token_ids": [3 + ord("y") - ord("!")]}])
+def test_a_call_cut_by_a_stop_is_not_reported_as_done(plain, stop):
+    fields = {"tools": TOOLS[:1], "tool_choice": "required", **stop}
+    assert plain.chat(**fields).choices[0].finish_reason == "length"
+    assert list(plain.chat(stream=True, **fields))[-1].choices[0].finish_reason == "length"
+
+
 def test_none_is_plain_chat(plain):
     fields = {"seed": 1, "max_tokens": 20}
     assert plain.chat(tools=TOOLS, tool_choice="none", **fields).choices == plain.chat(**fields).choices
