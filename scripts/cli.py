@@ -1,6 +1,7 @@
 """The ringmill command."""
 
 import sys
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -9,14 +10,22 @@ from ..device import RingmillError
 from ..ops import PAGE
 from ..serve import Engine
 from ..serve.core import Core
+from ..serve.errors import RequestError
 from ..serve.loop import Loop
 from ..serve.settings import Settings, format_size
 from ..serve.tools import FORMATS
 from .chat import converse
 from .command import loads_model, run
+from .entry import exit_on_interrupt
 from .tables import split_line
 
-app = typer.Typer(help="Serve Llama and Mixtral models, and see where each token's time goes.", add_completion=False)
+_DEFAULT_MAX_TOKENS = 128
+
+app = typer.Typer(
+    help="Serve Llama and Mixtral models, and see where each token's time goes.",
+    epilog="--version prints the version.",
+    add_completion=False,
+)
 
 
 @app.command()
@@ -37,8 +46,9 @@ def serve(
     ] = None,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    from ..serve.http.app import Options, create_app  # other commands do not wait for the web framework to load
-    from ..serve.http.server import Server, bind, url_of
+    with exit_on_interrupt():  # other commands do not wait for the web framework to load
+        from ..serve.http.app import Options, create_app
+        from ..serve.http.server import Server, bind, url_of
 
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip() != ""):
         raise RingmillError("--api-key must be printable ASCII, not empty, with no space at either end")
@@ -59,7 +69,9 @@ def serve(
 def generate(
     settings: Settings,
     prompt: Annotated[str, typer.Option(help="The text to continue.")],
-    max_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="The longest answer.", show_default=f"{_DEFAULT_MAX_TOKENS}, or what fits")
+    ] = None,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 1.0,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's chat message.")] = False,
@@ -67,7 +79,16 @@ def generate(
     """Stream one answer to stdout, and its time split to stderr."""
     with Engine(**vars(settings), progress=True) as engine:
         given = engine.chat_prompt([{"role": "user", "content": prompt}]) if chat else prompt
-        for piece in engine.stream(given, max_tokens=max_tokens, temperature=temperature, seed=seed):
+        stream = partial(engine.stream, given, temperature=temperature, seed=seed)
+        try:
+            pieces = stream(max_tokens=max_tokens or _DEFAULT_MAX_TOKENS)
+        except RequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            pieces = stream()  # to the end of the context; this raises if the prompt alone is too long
+            if max_tokens:
+                raise RingmillError(f"{error}; lower --max-tokens") from None
+        for piece in pieces:
             print(piece.text, end="\n" if piece.finish_reason else "", flush=True)
             if piece.timings:
                 print(split_line(piece.timings), file=sys.stderr)

@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
@@ -53,7 +54,10 @@ def loads_model(command: Callable[..., None]) -> Callable[..., None]:
 def run(app: typer.Typer, name: str) -> None:
     """Run a command. Whatever the user can put right is one line on stderr and a non-zero exit."""
     try:
-        status = app(prog_name=name, standalone_mode=False)
+        if sys.argv[1:] == ["--version"]:
+            print(name, version("ringmill"))
+            sys.exit(0)
+        status = app(prog_name=name, standalone_mode=False, help_option_names=["-h", "--help"])
         sys.stdout.flush()
     except (RingmillError, EngineError) as error:
         sys.exit(f"{name}: {error}")
