@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .errors import RingmillError
+from .quantisation import BITS
 from .tensor import FLOAT32, FLOATS, INT32, Array, Shape, ShardSpec, Storage, Tensor
 from .workload import Op, Timeline, Trace, Workload
 
 ALIGNMENT = 64
-SLICE_BYTES = 16 << 20  # the most of a checkpoint that is in host memory at once
 
 
 class Matrix(Protocol):
@@ -50,12 +50,11 @@ class Device(ABC):
         """The bytes that can still be allocated."""
 
     @abstractmethod
-    def weights(self, matrix: Matrix) -> Tensor:
-        """Load a matrix slice by slice, as [experts, inputs, outputs], in the layout that matmul reads fastest."""
+    def _pack(self, matrix: Matrix, bits: int | None) -> Tensor: ...
 
     @abstractmethod
-    def _allocate(self, nbytes: int, sparse: bool) -> Any:
-        """Zeroed memory that can be sliced by bytes."""
+    def _allocate(self, nbytes: int) -> Any:
+        """Zeroed memory that can be sliced by bytes. Where it can, it takes up room only once it is written."""
 
     @abstractmethod
     def _write(self, tensor: Tensor, array: Array) -> None: ...
@@ -69,10 +68,20 @@ class Device(ABC):
 
     # Memory.
 
-    def empty(
-        self, shape: Shape, dtype: DTypeLike = FLOAT32, shards: int | None = None, sparse: bool = False
-    ) -> Tensor:
-        """Allocate a tensor. A `sparse` one takes up memory only where it has been written.
+    def weights(self, matrix: Matrix, bits: int | None = None) -> Tensor:
+        """Load a matrix slice by slice, as [experts, inputs, outputs], in the layout that matmul reads fastest.
+
+        With `bits` it is quantised.
+        """
+        self._check_host_access("write")
+        if bits not in (None, *BITS):
+            raise RingmillError(f"weights cannot be stored in {bits!r} bits; choose one of {BITS}")
+        if matrix.dtype not in FLOATS or min(matrix.inputs, matrix.outputs) < 1:
+            raise RingmillError(f"{matrix.outputs} x {matrix.inputs} of {matrix.dtype} cannot be a matmul's weights")
+        return self._pack(matrix, bits)
+
+    def empty(self, shape: Shape, dtype: DTypeLike = FLOAT32, shards: int | None = None) -> Tensor:
+        """Allocate a tensor.
 
         Shards lie side by side, so a sharded tensor is one whose rows are padded to all of its shards' width.
         """
@@ -83,7 +92,7 @@ class Device(ABC):
         strides = tuple(math.prod(stored[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
         storage = Storage(math.prod(stored) * dtype.itemsize)
         if self._recording is None:
-            storage.memory = self._allocate(storage.nbytes, sparse)
+            storage.memory = self._allocate(storage.nbytes)
         return Tensor(self, storage, tuple(shape), dtype, strides, shard_spec=spec)
 
     def tensor(self, values: ArrayLike, shards: int | None = None, pad: float = 0.0) -> Tensor:
@@ -137,7 +146,7 @@ class Device(ABC):
         finally:
             self._recording = None
         offsets, size = workload.plan_memory(ALIGNMENT)
-        arena = self._allocate(size, sparse=False)
+        arena = self._allocate(size)
         for storage, offset in offsets.items():
             storage.memory = arena[offset : offset + storage.nbytes]
         return workload

@@ -69,6 +69,7 @@ class Tensor:
     shard_spec: ShardSpec | None = None
     live: Tensor | None = None  # int32 [1]: how many rows mean anything in this step; the rest only fill the bucket
     packed: bool = False  # laid out for the device's matmul, which the strides do not describe
+    bits: int | None = None  # of a packed weight, if it has been quantised
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"

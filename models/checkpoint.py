@@ -142,6 +142,10 @@ class Checkpoint:
         """embedding, head; by layer qkv, out, gate, up, down and, if there are experts, router."""
         return self._matrices[name, layer]
 
+    def matrices(self) -> dict[tuple[str, int | None], StoredMatrix]:
+        """All that have to be loaded, by name and layer."""
+        return {key: matrix for key, matrix in self._matrices.items() if not (self.tied and key[0] == "head")}
+
     def _claim(self, name: str, *shape: int) -> _Stored:
         tensor = self._unclaimed.pop(name, None)
         if tensor is None:

@@ -19,7 +19,7 @@ class Decoder:
         self.frequencies = load.device.tensor(config.rope.frequencies())
         self.attentions = [Attention(config, load, layer) for layer in range(config.layers)]
         self.feed_forwards = [feed_forward(config, load, layer) for layer in range(config.layers)]
-        self.norm = load.vector("final_norm")
+        self.norm = load.norm("final_norm")
         self.head = self.embedding if load.checkpoint.tied else load.matrix("head")
 
     def __call__(self, step: Step, cache: Sequence[ops.Pages]) -> Tensor:
@@ -32,4 +32,4 @@ class Decoder:
             if pages is cache[-1]:  # the cache is complete, so only rows that need logits go on
                 x = ops.pick_rows(x, step.outputs, step.max_outputs, step.output_count)
             x = feed_forward(x)
-        return ops.matmul(ops.rms_norm(x, self.norm, config.norm_eps), self.head, scale=config.logit_scale)
+        return ops.matmul(x, self.head, norm=self.norm, scale=config.logit_scale)

@@ -10,7 +10,7 @@ from .step import Step
 class Attention:
     def __init__(self, config: Config, load: Loader, layer: int) -> None:
         self.config = config
-        self.norm = load.vector("attention_norm", layer)
+        self.norm = load.norm("attention_norm", layer)
         self.qkv, self.out = load.matrix("qkv", layer), load.matrix("out", layer)
         self.qkv_bias, self.out_bias = (
             load.vector(name, layer) if config.attention_bias else None for name in ("qkv_bias", "out_bias")
@@ -19,7 +19,7 @@ class Attention:
     def __call__(self, x: Tensor, angles: Tensor, step: Step, cache: ops.Pages) -> Tensor:
         config = self.config
         keys_at, values_at = config.heads * config.head_dim, (config.heads + config.kv_heads) * config.head_dim
-        qkv = ops.matmul(ops.rms_norm(x, self.norm, config.norm_eps), self.qkv, bias=self.qkv_bias)
+        qkv = ops.matmul(x, self.qkv, norm=self.norm, bias=self.qkv_bias)
         qk = ops.rope(qkv[:, :values_at], angles)
         q, k, v = qk[:, :keys_at], qk[:, keys_at:], qkv[:, values_at:]
         ops.update_cache(cache, k, v, step.slots)
@@ -32,13 +32,12 @@ class Attention:
 class Mlp:
     def __init__(self, config: Config, load: Loader, layer: int) -> None:
         self.config = config
-        self.norm = load.vector("mlp_norm", layer)
+        self.norm = load.norm("mlp_norm", layer)
         self.gate, self.up, self.down = (load.matrix(name, layer) for name in ("gate", "up", "down"))
         self.gate_bias, self.up_bias, self.down_bias = (
             load.vector(name, layer) if config.mlp_bias else None for name in ("gate_bias", "up_bias", "down_bias")
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        normed = ops.rms_norm(x, self.norm, self.config.norm_eps)
-        hidden = ops.swiglu(normed, self.gate, self.up, gate_bias=self.gate_bias, up_bias=self.up_bias)
+        hidden = ops.swiglu(x, self.gate, self.up, norm=self.norm, gate_bias=self.gate_bias, up_bias=self.up_bias)
         return ops.matmul(hidden, self.down, bias=self.down_bias, residual=x, scale=self.config.residual_scale)

@@ -1,7 +1,7 @@
 """The ops that models are wired from. Each checks its arguments, allocates its result and submits one kernel."""
 
 from .attention import PAGE, Pages, attention, update_cache
-from .matmul import matmul, swiglu
+from .matmul import Norm, matmul, swiglu
 from .moe import Routes, expert_matmul, expert_swiglu, moe_combine, route
 from .reshuffle import pick_rows, reshuffle
 from .rows import embedding, rms_norm, rope, rope_angles
@@ -10,6 +10,7 @@ from .sample import MAX_LOGPROBS, Rules, sample
 __all__ = [
     "MAX_LOGPROBS",
     "PAGE",
+    "Norm",
     "Pages",
     "Routes",
     "Rules",

@@ -4,23 +4,44 @@ The activation is sharded by width and the weights by output column. Each weight
 makes its own columns, so the result is sharded as the weights are. Padding never reaches a result.
 """
 
+from typing import NamedTuple
+
 from ..device import RingmillError, Tensor
 from ..device.tensor import FLOATS
 from .launch import expect, launch
 
 
+class Norm(NamedTuple):
+    """An RMSNorm that a matmul applies to x as it gathers it."""
+
+    gain: Tensor
+    eps: float
+
+
 def matmul(
-    x: Tensor, w: Tensor, *, bias: Tensor | None = None, residual: Tensor | None = None, scale: float = 1.0
+    x: Tensor,
+    w: Tensor,
+    *,
+    norm: Norm | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
 ) -> Tensor:
     """`residual + scale * (x @ w + bias)`, for float32 x [..., K] and w [K, N], or [1, ..., K, N]."""
-    return project("Matmul", x, w, bias=bias, residual=residual, scale=scale)
+    return project("Matmul", x, w, norm=norm, bias=bias, residual=residual, scale=scale)
 
 
 def swiglu(
-    x: Tensor, gate: Tensor, up: Tensor, *, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    *,
+    norm: Norm | None = None,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
 ) -> Tensor:
     """`silu(x @ gate + gate_bias) * (x @ up + up_bias)`, as one kernel."""
-    return project("MatmulSwiGLU", x, up, bias=up_bias, gate=gate, gate_bias=gate_bias)
+    return project("MatmulSwiGLU", x, up, norm=norm, bias=up_bias, gate=gate, gate_bias=gate_bias)
 
 
 def project(
@@ -28,6 +49,7 @@ def project(
     x: Tensor,
     w: Tensor,
     *,
+    norm: Norm | None = None,
     bias: Tensor | None = None,
     gate: Tensor | None = None,
     gate_bias: Tensor | None = None,
@@ -42,8 +64,10 @@ def project(
     _, depth, width = stacked.shape
     _check_depth(code, x, depth)
     expect(f"{code}: gate", gate, w.shape, [w.dtype], packed=True)
-    if gate and gate.packed != w.packed:
-        raise RingmillError(f"{code}: gate and up must both be packed, or neither")
+    if gate and (gate.packed, gate.bits) != (w.packed, w.bits):
+        raise RingmillError(f"{code}: gate and up must both be packed, in the same bits, or neither")
+    gain, eps = norm or (None, 0.0)
+    expect(f"{code}: gain", gain, x.shape[-1:])
     expect(f"{code}: bias", bias, [width])
     expect(f"{code}: gate_bias", gate_bias, [width])
     rows = gather or x
@@ -58,6 +82,7 @@ def project(
         "x": x.rows(),
         "w": stacked,
         "out": flat,
+        "gain": gain,
         "bias": bias,
         "gate": gate and _stacked(code, gate, stacked.shape[0]),
         "gate_bias": gate_bias,
@@ -65,7 +90,7 @@ def project(
         "gather": gather,
         "offsets": offsets,
     }
-    launch("matmul", code, rows, tensors, scale=scale)
+    launch("matmul", f"RMSNorm{code}" if norm else code, rows, tensors, scale=scale, eps=eps)
     return out
 
 

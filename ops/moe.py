@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..device import RingmillError, Tensor
 from ..device.tensor import INT32
 from .launch import expect, launch
-from .matmul import project
+from .matmul import Norm, project
 from .reshuffle import as_blocks, scatter
 
 
@@ -32,9 +32,9 @@ def route(logits: Tensor, top: int) -> Routes:
     return Routes(tokens.with_live(offsets[experts:]), shares.with_live(offsets[experts:]), offsets)
 
 
-def expert_swiglu(x: Tensor, gate: Tensor, up: Tensor, routes: Routes) -> Tensor:
+def expert_swiglu(x: Tensor, gate: Tensor, up: Tensor, routes: Routes, norm: Norm | None = None) -> Tensor:
     """From a row per token to a row per route. Weights are [experts, K, N]."""
-    return project("MatmulSwiGLU", x, up, gate=gate, gather=routes.tokens, offsets=routes.offsets)
+    return project("MatmulSwiGLU", x, up, norm=norm, gate=gate, gather=routes.tokens, offsets=routes.offsets)
 
 
 def expert_matmul(x: Tensor, w: Tensor, routes: Routes, scale: float = 1.0) -> Tensor:

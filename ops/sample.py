@@ -23,7 +23,7 @@ class Rules:
     @classmethod
     def allocate(cls, device: Device, rows: int, vocab: int, history: int, biases: int) -> "Rules":
         shapes = (rows, _RULE_WORDS), (history,), (biases, 2), (rows, ceil_div(vocab, 32))
-        return cls(*(device.empty(shape, INT32, sparse=True) for shape in shapes))
+        return cls(*(device.empty(shape, INT32) for shape in shapes))
 
 
 def sample(logits: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ import typer
 
 from ..device import RingmillError
 from ..serve.errors import EngineError
-from ..serve.settings import Settings
+from ..serve.settings import DEFAULT_SPECULATE, Settings
 
 _PANEL = "Model"
 
@@ -25,11 +25,16 @@ _MODEL_FLAGS = {
     "model": Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder of safetensors.")],
     "device": _flag(str, "auto, cpu, cpu:avx512, cpu:avx2, cpu:neon, cpu:portable or numpy."),
     "threads": _flag(int | None, "Worker threads.", show_default="physical cores"),
-    "weights": _flag(str, "exact: the checkpoint's own values."),
+    "weights": _flag(str, "exact keeps the checkpoint's values; q8 and q4 quantise them as they load."),
     "max_users": _flag(int, "Answers in progress at once; more wait their turn."),
     "max_context": _flag(int | None, "Tokens in a prompt and its answer.", show_default="the model's"),
     "max_step_tokens": _flag(int, "Tokens in one step; longer prompts are fed in chunks."),
     "kv_memory": _flag(str | None, "Size of the KV cache, as 512MiB.", show_default="half the memory left"),
+    "speculate": _flag(
+        int | None,
+        "Most tokens to draft by prompt lookup; 0 is off.",
+        show_default=f"{DEFAULT_SPECULATE}; 0 in benchmarks",
+    ),
 }
 
 

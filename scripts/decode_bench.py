@@ -37,7 +37,7 @@ def decode_bench(
 ) -> None:
     """Measure decode, and split each token's time into device, dispatch, readback and host."""
     counts = _counts(users)
-    settings = replace(settings, trace=not no_trace, prefix_cache=False)
+    settings = replace(settings, trace=not no_trace, prefix_cache=False, speculate=settings.speculate or 0)
     if accuracy:
         _compare(settings, as_json)
     else:
@@ -61,6 +61,7 @@ def _time(settings: Settings, counts: list[int], prompt_tokens: int, new_tokens:
                     "prompt_tokens": prompt_tokens,
                     "new_tokens": new_tokens,
                     "traced": settings.trace,
+                    "speculate": settings.speculate,
                 }
                 machine = {"device": device.name, "threads": device.threads, "weight_bytes": core.weight_bytes}
                 _print_json(settings, machine | case | vars(t))

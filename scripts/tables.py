@@ -33,4 +33,6 @@ def split_line(timings: Timings) -> str:
     if timings.e2e_ms is not None:
         split = " + ".join(f"{part} {getattr(timings, f'{part}_ms'):.2f}" for part in _PARTS)
         parts.append(f"{timings.e2e_tsu:.1f} t/s/u: {timings.e2e_ms:.2f} ms = {split}")
+    if timings.draft_acceptance is not None:
+        parts.append(f"{timings.draft_acceptance:.0%} of {timings.draft_tokens} drafted tokens accepted")
     return "; ".join(parts)

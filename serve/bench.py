@@ -38,7 +38,7 @@ class Batch:
         for choice in choices:
             core.scheduler.add(choice)
 
-        self._core, self.watch = core, Stopwatch(time.monotonic_ns())
+        self._core, self._users, self.watch = core, users, Stopwatch(time.monotonic_ns())
         while not choices[-1].generated:
             stepped = _step(core)
             for choice, _ in stepped.outcomes:
@@ -50,14 +50,17 @@ class Batch:
 
     def step(self) -> Stepped:
         stepped = _step(self._core)
-        self.watch.record(stepped.time, computed=stepped.rows, tokens=1)
+        self.watch.record(stepped.time, computed=stepped.rows, tokens=len(stepped.outcomes) / self._users)
+        self.watch.record_draft(stepped.rows - self._users, len(stepped.outcomes) - self._users)
         return stepped
 
 
 def measure(core: Core, users: int, prompt_tokens: int, new_tokens: int) -> Timings:
     batch = Batch(core, users, prompt_tokens, new_tokens)
-    for _ in range(new_tokens - 1):
+    while len(core.scheduler.running) == users:  # with speculation, some finish sooner than others
         batch.step()
+    for choice in list(core.scheduler.running):
+        core.scheduler.remove(choice)
     return batch.watch.timings()
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from ..device.sampling import NO_TOKEN
 from ..device.tensor import Array
+from .drafts import Drafter
 from .errors import EngineError
 from .grammar import Guide
 from .results import Logprob, Piece
@@ -26,8 +27,9 @@ class Choice(Sequence):
         context: int,
         guide: Guide | None = None,
         marks: Collection[int] = (),
+        speculate: int = 0,
     ) -> None:
-        """`marks` are special tokens to keep in the text."""
+        """`marks` are special tokens to keep in the text, and `speculate` is the longest draft."""
         super().__init__(list(prompt), next_output=len(prompt) - 1 if sampling.prompt_logprobs is None else 0)
         self.index, self.sampling, self.prompt_length = index, sampling, len(prompt)
         self.stop_ids = frozenset(sampling.stop_token_ids) | (
@@ -45,6 +47,7 @@ class Choice(Sequence):
             tokenizer, prompt, sampling.stop_strings, skip_special=sampling.skip_special_tokens, keep=marks
         )
         self._prompt_logprobs: list[Logprob] = []
+        self._drafter = Drafter(speculate) if speculate else None
 
     @property
     def generated(self) -> int:
@@ -75,6 +78,13 @@ class Choice(Sequence):
         if piece.finish_reason:
             piece.text += self._text.flush()
         return piece
+
+    def redraft(self, drafted: int, accepted: int) -> None:
+        """After a step that made tokens: learn from its draft, and write the next."""
+        if self._drafter:
+            if drafted:
+                self._drafter.learn(drafted, accepted)
+            self.draft = self._drafter.draft(self.tokens)[: self._end - len(self.tokens) - 1]
 
 
 def _logprob(tokens: list[int], logprobs: list[float], top: int) -> Logprob:

@@ -18,6 +18,7 @@ from ..models.config import read_config
 from ..models.decoder import Decoder
 from ..models.hub import resolve
 from ..models.loader import Loader
+from ..models.precision import Precision
 from .capacity import plan_capacity
 from .choice import Choice
 from .errors import RequestError, blamed_on
@@ -26,7 +27,7 @@ from .results import Piece
 from .runner import Runner
 from .sampling import Sampling
 from .scheduler import Chunk, Scheduler
-from .settings import Settings
+from .settings import DEFAULT_SPECULATE, Settings
 from .text import ChatTemplate, Tokenizer
 from .timing import StepTime
 
@@ -52,16 +53,20 @@ class Core:
             folder = resolve(settings.model, progress=progress)
             self.config = read_config(folder)
             with Checkpoint(folder, self.config) as checkpoint, _progress_bar(progress) as bar:
-                self.capacity = plan_capacity(settings, self.config, checkpoint.nbytes, self.device.free_memory())
+                precision = Precision(settings.weights, self.config)
+                self.capacity = plan_capacity(
+                    settings, self.config, precision.bytes_for(checkpoint), self.device.free_memory()
+                )
                 self.tokenizer = Tokenizer(folder)
                 self.template = ChatTemplate(folder, self.tokenizer)
                 task = bar.add_task("", total=checkpoint.nbytes)
-                loader = Loader(self.device, checkpoint, lambda nbytes: bar.advance(task, nbytes))
+                loader = Loader(self.device, checkpoint, precision, lambda nbytes: bar.advance(task, nbytes))
                 self.runner = Runner(self.device, Decoder(self.config, loader), self.capacity, settings.trace)
             on_failure.pop_all()
         self.weight_bytes = loader.weight_bytes
         self._guides = Guides(self.tokenizer, self.config.vocab)
         self.scheduler: Scheduler[Choice] = Scheduler(self.capacity, settings.prefix_cache)
+        self.drafted = self.accepted = 0  # tokens, since the start
         self._unbilled = 0  # host time after the last step's tokens were made, which the next tokens wait for
 
     def close(self) -> None:
@@ -104,13 +109,22 @@ class Core:
                 )
             self.check_tokens(param, prompt)
         each = [[int(token) for token in prompt] for prompt in prompts]
-        if grammar and sampling.min_tokens:
-            raise RequestError(
-                f"min_tokens cannot be combined with {grammar.param}, which decides the end", "min_tokens"
-            )
+        for name in ("min_tokens", "ignore_eos"):
+            if grammar and getattr(sampling, name):
+                raise RequestError(f"{name} cannot be combined with {grammar.param}, which decides the end", name)
         guide = self._guides.compile(grammar) if grammar else None
+        speculate = DEFAULT_SPECULATE if self.settings.speculate is None else self.settings.speculate
         return [
-            Choice(index, each[index // sampling.n], sampling, self.tokenizer, context, guide and guide.copy(), marks)
+            Choice(
+                index,
+                each[index // sampling.n],
+                sampling,
+                self.tokenizer,
+                context,
+                guide and guide.copy(),
+                marks,
+                speculate,
+            )
             for index in range(len(each) * sampling.n)
         ]
 
@@ -148,11 +162,12 @@ class Core:
 
         host = self._unbilled + (timeline.submitted - began) + (ended - read)
         spent = StepTime(began, ended, timeline.device_ns, timeline.dispatch_ns, read - timeline.finished, host)
-        for (choice, start, _, stop), outcome in zip(chunks, outcomes, strict=True):
-            choice.stopwatch.record(spent, stop - start, len(outcome.token_ids) if isinstance(outcome, Piece) else 0)
-            if isinstance(outcome, Piece) and outcome.finish_reason:
-                outcome.timings = choice.stopwatch.timings()
-        made = [(chunk.sequence, outcome) for chunk, outcome in zip(chunks, outcomes, strict=True) if outcome]
+        for (choice, start, _, stop), own in zip(chunks, outcomes, strict=True):
+            pieces = [outcome for outcome in own if isinstance(outcome, Piece)]
+            choice.stopwatch.record(spent, stop - start, sum(len(piece.token_ids) for piece in pieces))
+            if pieces and pieces[-1].finish_reason:
+                pieces[-1].timings = choice.stopwatch.timings()
+        made = [(chunk.sequence, outcome) for chunk, own in zip(chunks, outcomes, strict=True) for outcome in own]
         stepped = Stepped(spent, sum(c.stop - c.start for c in chunks), job.bucket.workload, timeline, made)
         after(stepped)
         self._unbilled = time.monotonic_ns() - ended
@@ -160,19 +175,34 @@ class Core:
 
     def _accept(
         self, chunk: Chunk[Choice], tokens: list[list[int]], logprobs: list[list[float]], logits: Array | None
-    ) -> Outcome | None:
-        choice, piece = chunk.sequence, None
+    ) -> list[Outcome]:
+        """A piece for each new token. A drafted row counts only if the token sampled before it is the one it holds."""
+        choice, known = chunk.sequence, len(chunk.sequence.tokens)
+        pieces: list[Piece] = []
         try:
             if choice.logits is not None and logits is not None:
                 choice.logits.append(logits)
             for row, position in enumerate(range(chunk.first_output, chunk.stop)):
-                piece = choice.accept(position, tokens[row], logprobs[row])
+                if position >= known and (
+                    pieces[-1].finish_reason or choice.tokens[-1] != choice.draft[position - known]
+                ):
+                    break
+                if piece := choice.accept(position, tokens[row], logprobs[row]):
+                    pieces.append(piece)
         except Exception as error:
             self.scheduler.remove(choice)
-            return error
-        if piece and piece.finish_reason:
+            return [*pieces, error]
+        if not pieces:
+            return []
+        if drafted := chunk.stop - known:
+            self.scheduler.confirm(choice)
+            choice.stopwatch.record_draft(drafted, len(pieces) - 1)
+            self.drafted, self.accepted = self.drafted + drafted, self.accepted + len(pieces) - 1
+        if pieces[-1].finish_reason:
             self.scheduler.remove(choice)
-        return piece
+        else:
+            choice.redraft(drafted, len(pieces) - 1)
+        return [*pieces]
 
 
 def _progress_bar(shown: bool) -> Progress:

@@ -135,6 +135,14 @@ class Guide:
     def copy(self) -> "Guide":
         return Guide(self._grammar, self._matcher.deep_copy(), self.mask)
 
+    def masks_along(self, draft: Sequence[int]) -> list[bytes]:
+        """The mask now, and after each token of a draft. Past one that cannot come next, the masks mean nothing."""
+        masks, matcher = [self.mask], self._matcher.deep_copy() if draft else self._matcher
+        for token in draft:
+            followed = matcher.consume_token(token) and not matcher.is_stopped()
+            masks.append(matcher.compute_bitmask() if followed else masks[-1])
+        return masks
+
     def advance(self, token: int) -> bool:
         """Take a token, and say whether the answer is now complete."""
         if self._matcher.consume_token(token) and not self._matcher.is_stopped():

@@ -1,5 +1,7 @@
 """Prometheus metrics. After the prefix, names and meanings are vLLM's, so that dashboards made for it work."""
 
+from collections.abc import Callable
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from .choice import Choice
@@ -15,7 +17,7 @@ class Metrics:
     def __init__(self, core: Core) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self._model, self._scheduler = core.name, core.scheduler
+        self._model = core.name
         scheduler, pool = core.scheduler, core.scheduler.pool
         self._gauge("num_requests_running", "Answers that hold KV pages").set_function(lambda: len(scheduler.running))
         self._gauge("num_requests_waiting", "Answers in the queue").set_function(lambda: len(scheduler.waiting))
@@ -27,8 +29,14 @@ class Metrics:
         self._generated = self._counter("generation_tokens", "Tokens generated")
         self._queries = self._counter("prefix_cache_queries", "Prompt tokens looked for in the prefix cache")
         self._hits = self._counter("prefix_cache_hits", "Prompt tokens found in the prefix cache")
-        self._preemptions = self._counter("num_preemptions", "Answers that gave up their pages to older ones")
-        self._preemptions_seen = 0
+        self._totals: dict[Counter, Callable[[], int]] = {  # counters that follow the engine's own
+            self._counter("num_preemptions", "Answers that gave up their pages to older ones"): lambda: (
+                scheduler.preemptions
+            ),
+            self._counter("spec_decode_num_draft_tokens", "Tokens drafted"): lambda: core.drafted,
+            self._counter("spec_decode_num_accepted_tokens", "Drafted tokens that were right"): lambda: core.accepted,
+        }
+        self._counted = dict.fromkeys(self._totals, 0)
         ended = self._family("request_success", "Answers that ended", "finished_reason")
         self._ended = {reason: ended.labels(core.name, reason) for reason in ("stop", "length", "abort", "error")}
         parts = self._family("step_seconds", "Time spent in steps, by part of the split", "part")
@@ -50,9 +58,10 @@ class Metrics:
         for part, counter in self._parts.items():
             counter.inc(getattr(step.time, part) / 1e9)
         self._step_tokens.observe(step.rows)
-        if new := self._scheduler.preemptions - self._preemptions_seen:
-            self._preemptions.inc(new)
-            self._preemptions_seen += new
+        for counter, total in self._totals.items():
+            if new := total() - self._counted[counter]:
+                counter.inc(new)
+                self._counted[counter] += new
         for choice, outcome in step.outcomes:
             if isinstance(outcome, Piece):
                 self._piece(choice, outcome)

@@ -36,20 +36,24 @@ class RuleWriter:
             penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
             knobs = choice.random_key, 0 if s.greedy else s.temperature, s.top_p, s.min_p, *penalties
             top_k = min(max(s.top_k, 0), self._vocab)
+            draft = choice.draft[: max(stop - len(choice.tokens), 0)]
+            history_start, penalised = len(history), penalties != (1, 0, 0) and stop >= choice.prompt_length
+            history += choice.tokens + draft if penalised else ()
+            own_masks = iter(choice.guide.masks_along(draft) if choice.guide else ())
             for position in range(first_output, stop):
-                history_start, bias_start, mask = len(history), len(biases), -1
+                bias_start, mask, seen = len(biases), -1, (0, 0, 0)
                 if position + 1 < choice.prompt_length:  # the next token is known, and only its logprob is wanted
                     forced, logprobs = choice.tokens[position + 1], s.prompt_logprobs
                 else:
                     forced, logprobs = -1, s.logprobs
-                    history += choice.tokens if penalties != (1, 0, 0) else ()
+                    if penalised:
+                        seen = history_start, history_start + choice.prompt_length, history_start + position + 1
                     biases += s.logit_bias.items()
-                    if choice.generated < s.min_tokens:
+                    if position + 1 - choice.prompt_length < s.min_tokens:
                         biases += ((token, -math.inf) for token in choice.stop_ids if token < self._vocab)
                     if choice.guide:
                         mask = len(masks)
-                        masks.append(choice.guide.mask)
-                seen = history_start, min(history_start + choice.prompt_length, len(history)), len(history)
+                        masks.append(next(own_masks))
                 row = top_k, position, forced, -1 if logprobs is None else logprobs, mask
                 records.append((*knobs, *row, *seen, bias_start, len(biases)))
         if records:

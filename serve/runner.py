@@ -38,14 +38,14 @@ class Job:
     bucket: Bucket
     rows: Array
     outputs: int
+    scored: bool  # someone wants logprobs
 
     def run(self) -> Timeline:
         return self.bucket.run(self.rows)
 
     def read(self) -> tuple[list[list[int]], list[list[float]]]:
-        return self.bucket.tokens[: self.outputs].numpy().tolist(), self.bucket.logprobs[
-            : self.outputs
-        ].numpy().tolist()
+        tokens = self.bucket.tokens[: self.outputs].numpy().tolist()
+        return tokens, self.bucket.logprobs[: self.outputs].numpy().tolist() if self.scored else [[]] * self.outputs
 
 
 class Runner:
@@ -55,7 +55,7 @@ class Runner:
         self.cache = [
             ops.Pages.allocate(device, capacity.pages, config.kv_heads, config.head_dim) for _ in range(config.layers)
         ]
-        self._page_table = device.empty((capacity.users, -(-capacity.context // PAGE)), INT32, sparse=True)
+        self._page_table = device.empty((capacity.users, -(-capacity.context // PAGE)), INT32)
         self._rules = RuleWriter(device, capacity, config.vocab)
         # Kernels skip the rows that only fill a bucket, so a few widely spaced ones are enough.
         sizes = [size for size in (1, 8, 64, 512) if size < capacity.step_tokens] + [capacity.step_tokens]
@@ -67,10 +67,10 @@ class Runner:
         table = np.zeros((len(chunks), max(len(chunk.sequence.pages) for chunk in chunks)), INT32)
         for user, (sequence, start, first_output, stop) in enumerate(chunks):
             table[user, : len(sequence.pages)] = sequence.pages
-            for position in range(start, stop):
+            for position, token in zip(range(start, stop), sequence.tokens[start:stop] + sequence.draft, strict=False):
                 slot = sequence.pages[position // PAGE] * PAGE + position % PAGE
                 output = outputs + position - first_output if position >= first_output else -1
-                rows.append((sequence.tokens[position], position, slot, user, output))
+                rows.append((token, position, slot, user, output))
             outputs += stop - first_output
         self._device.write(self._page_table[: table.shape[0], : table.shape[1]], table)
         self._rules.write(chunks)
@@ -78,7 +78,10 @@ class Runner:
         bucket = next(bucket for bucket in self._buckets if bucket.rows >= len(rows))
         padding = (-1,) * (bucket.rows - len(rows))  # masked in every op that writes by index
         packed = [value for field in zip(*rows, strict=True) for value in field + padding]
-        return Job(bucket, np.array([*packed, len(rows), outputs], INT32), outputs)
+        scored = any(
+            (c.sequence.sampling.logprobs, c.sequence.sampling.prompt_logprobs) != (None, None) for c in chunks
+        )
+        return Job(bucket, np.array([*packed, len(rows), outputs], INT32), outputs, scored)
 
     def _record(self, rows: int, trace: bool) -> Bucket:
         def forward(packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -8,7 +8,6 @@ from typing import Any
 
 from ..ops import MAX_LOGPROBS
 from .errors import RequestError
-from .grammar import Grammar
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
@@ -71,12 +70,6 @@ class Sampling:
             raise RequestError(f"each stop must be a string of at most {MAX_STOP_LENGTH} characters", "stop")
         for bias in self.logit_bias.values():
             _check_number("logit_bias", bias, False, -100, 100)
-
-    def check_form(self, grammar: Grammar | None) -> None:
-        if grammar and self.ignore_eos:
-            raise RequestError(
-                f"ignore_eos cannot be combined with {grammar.param}, which decides the end", "ignore_eos"
-            )
 
     @property
     def stop_strings(self) -> Sequence[str]:

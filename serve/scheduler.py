@@ -14,6 +14,9 @@ from ..ops import PAGE
 from .capacity import Capacity
 from .pages import PagePool, page_key
 
+# Up to about here a step's time goes to reading weights, and a row that may be thrown away costs little.
+_DRAFTING_ROWS = 16
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -24,6 +27,7 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)  # of the full pages
     cache_hits: int | None = None  # tokens found in the prefix cache when it was first admitted
     paused: bool = False  # keeps its seat and its pages, but sits steps out
+    draft: list[int] = field(default_factory=list)  # a guess at the next tokens, which runs if a step has room
 
     def key(self, page: int) -> bytes:
         for new in range(len(self.keys), page + 1):
@@ -35,7 +39,8 @@ S = TypeVar("S", bound=Sequence)
 
 
 class Chunk(NamedTuple, Generic[S]):
-    """Positions `start` to `stop` run, and those from `first_output` on get logits."""
+    """Positions `start` to `stop` run, and those from `first_output` on get logits. Those past the known tokens hold
+    the sequence's draft."""
 
     sequence: S
     start: int
@@ -66,7 +71,10 @@ class Scheduler(Generic[S]):
             self.waiting.remove(sequence)
 
     def schedule(self) -> list[Chunk[S]]:
-        """The next step. Its tokens count as computed from here on, so it must run before the next call."""
+        """The next step. Its tokens count as computed from here on, so it must run before the next call.
+
+        Drafted tokens do not count until `confirm` says how many were right.
+        """
         chunks = []
         tokens, outputs = self._capacity.step_tokens, self._capacity.outputs
         for sequence in self._ready():
@@ -79,6 +87,29 @@ class Scheduler(Generic[S]):
             tokens, outputs = tokens - (stop - start), outputs - (stop - chunk.first_output)
             if tokens == 0 or outputs == 0:
                 break
+        return self._with_drafts(chunks, min(tokens, outputs))
+
+    def confirm(self, sequence: S) -> None:
+        """After a step with a draft: every token but the newest has been computed, and the rest was wrong."""
+        start = sequence.computed
+        sequence.computed = sequence.next_output = len(sequence.tokens) - 1
+        self._publish(sequence, start)
+        needed = ceil_div(sequence.computed, PAGE)
+        self.pool.release(sequence.pages[needed:])
+        del sequence.pages[needed:]
+
+    def _with_drafts(self, chunks: list[Chunk[S]], room: int) -> list[Chunk[S]]:
+        """Drafts share what a small step leaves. They take free pages, but preempt nobody."""
+        drafting = [i for i, c in enumerate(chunks) if c.sequence.draft and c.stop == len(c.sequence.tokens)]
+        if (rows := sum(chunk.stop - chunk.start for chunk in chunks)) > 1:  # a lone user delays nobody
+            room = min(room, _DRAFTING_ROWS - rows)
+        for done, index in enumerate(drafting):
+            sequence, _, _, stop = chunks[index]
+            count = min(len(sequence.draft), ceil_div(room, len(drafting) - done))
+            count = min(count, (len(sequence.pages) + self.pool.free) * PAGE - stop)
+            if count > 0:
+                sequence.pages += self.pool.acquire((), ceil_div(stop + count, PAGE) - len(sequence.pages)) or ()
+                chunks[index], room = chunks[index]._replace(stop=stop + count), room - count
         return chunks
 
     def _ready(self) -> Iterator[S]:

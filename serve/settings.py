@@ -5,10 +5,11 @@ import re
 from dataclasses import dataclass
 
 from ..device import RingmillError
+from ..models.precision import WEIGHTS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-WEIGHTS = ("exact",)
-_RANGES = {"max_users": 4096, "max_context": 1 << 24, "max_step_tokens": 1 << 16}
+DEFAULT_SPECULATE = 7  # with the token before them, the rows of one AVX-512 tile
+_RANGES = {"max_users": (1, 4096), "max_context": (1, 1 << 24), "max_step_tokens": (1, 1 << 16), "speculate": (0, 63)}
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,18 @@ class Settings:
     max_context: int | None = None  # by default the model's, or what the KV pool holds if that is less
     max_step_tokens: int = 256
     kv_memory: int | str | None = None  # by default half the memory left after the weights
+    speculate: int | None = None  # the most tokens to draft; by default DEFAULT_SPECULATE, and 0 in benchmarks
     trace: bool = True
     prefix_cache: bool = True
 
     def __post_init__(self) -> None:
         if self.weights not in WEIGHTS:
-            raise RingmillError(f"weights is {self.weights!r}; choose {' or '.join(WEIGHTS)} (--weights)")
-        for name, most in _RANGES.items():
+            raise RingmillError(f"weights is {self.weights!r}; choose one of {', '.join(WEIGHTS)} (--weights)")
+        for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
-            if not (isinstance(value, int) and 1 <= value <= most) and (name, value) != ("max_context", None):
+            if not (isinstance(value, int) and least <= value <= most) and value is not getattr(Settings, name):
                 flag = name.replace("_", "-")
-                raise RingmillError(f"{name} is {value!r}; it must be a whole number from 1 to {most} (--{flag})")
+                raise RingmillError(f"{name} is {value!r}; it must be a whole number from {least} to {most} (--{flag})")
         if self.kv_memory is not None:
             parse_size(self.kv_memory)
 

@@ -33,6 +33,8 @@ class Timings:
     max_gap_ms: float | None = None
     collective_ms: float | None = None
     zero_dispatch_speedup: float | None = None
+    draft_tokens: int = 0
+    draft_acceptance: float | None = None
 
 
 class Stopwatch:
@@ -43,11 +45,12 @@ class Stopwatch:
         self._scheduled: int | None = None
         self._prefilled = 0
         self._first: int | None = None
-        self.gap = 0  # before the latest token
-        self._last = self._longest_gap = self._tokens = 0
+        self.gap = 0.0  # per token of the latest step
+        self._tokens = 0.0
+        self._last = self._longest_gap = self._drafted = self._accepted = 0
         self._device = self._dispatch = self._readback = self._host = 0
 
-    def record(self, step: StepTime, computed: int, tokens: int) -> None:
+    def record(self, step: StepTime, computed: int, tokens: float) -> None:
         """Note a step that computed some of this user's rows and made `tokens` new ones."""
         if self._first is None:
             self._scheduled = self._scheduled or step.began
@@ -56,12 +59,16 @@ class Stopwatch:
                 self._first = self._last = step.ended
         elif tokens:
             self._tokens += tokens
-            self.gap, self._last = step.ended - self._last, step.ended
-            self._longest_gap = max(self._longest_gap, self.gap)
+            self._longest_gap = max(self._longest_gap, step.ended - self._last)
+            self.gap, self._last = (step.ended - self._last) / tokens, step.ended
             self._device += step.device
             self._dispatch += step.dispatch
             self._readback += step.readback
             self._host += step.host
+
+    def record_draft(self, drafted: int, accepted: int) -> None:
+        self._drafted += drafted
+        self._accepted += accepted
 
     def timings(self) -> Timings:
         if self._scheduled is None:
@@ -71,7 +78,9 @@ class Stopwatch:
             fields["ttft_ms"] = (self._first - self._arrived) / 1e6
             fields["prefill_tps"] = self._prefilled * 1e9 / (self._first - self._scheduled)
             fields |= self._per_token(self._last - self._first) if self._tokens else {}
-        return Timings(**fields)
+        if self._drafted:
+            fields["draft_acceptance"] = self._accepted / self._drafted
+        return Timings(**fields, draft_tokens=self._drafted)
 
     def _per_token(self, elapsed: int) -> dict[str, float]:
         totals = elapsed, self._device, self._dispatch, self._readback, self._host

@@ -7,14 +7,17 @@ import numpy as np
 from .. import machine
 from ..base import Matrix
 from ..errors import RingmillError
-from ..host import HostDevice, slices
+from ..host import HostDevice, read_slices
 from ..tensor import TILE, Array, ShardSpec, Storage, Tensor, ceil_div
 from ..workload import Op
 from . import _kernels, memory
-from .lower import NATIVE_TYPES, Call, lower, packed_layout, plain_view
+from .lower import Call, lower, plain_view
+from .packing import NATIVE_TYPES, Layout
 
 
 class CpuDevice(HostDevice):
+    codes_bf16 = True  # in 12 bits, where a panel and the kernel set gain by it
+
     def __init__(self, kernel_set: str | None, threads: int | None) -> None:
         super().__init__()
         self._kernel_set = _choose(kernel_set)
@@ -26,33 +29,42 @@ class CpuDevice(HostDevice):
         except RuntimeError as error:
             raise RingmillError(f"could not start {self.threads} threads: {error} (--threads)") from None
 
-    def weights(self, matrix: Matrix) -> Tensor:
-        self._check_host_access("write")
+    def _pack(self, matrix: Matrix, bits: int | None) -> Tensor:
         shape = (max(matrix.experts, 1), matrix.inputs, matrix.outputs)
-        kind, packed_shape, strides = packed_layout(shape, matrix.dtype)
-        block = self._allocate_weights(shape[0] * strides[0])
-        for expert, start, stop in slices(matrix):
-            rows = np.ascontiguousarray(matrix.read(expert, start, stop), matrix.dtype)
-            if rows.shape != (stop - start, matrix.inputs):
-                raise RingmillError(f"rows {start} to {stop} of {shape} weights came with shape {rows.shape}")
-            address = block.ctypes.data + expert * strides[0] + start // TILE * strides[1]
+        layout = Layout.of(shape, matrix.dtype, bits)
+        block = self._allocate_weights(layout.most_bytes)
+        offsets = block[: layout.table_bytes].view(np.int64)
+        offsets[:1] = layout.table_bytes
+        for expert, start, rows in read_slices(matrix, self.threads):
+            first = expert * layout.shape[1] + start // TILE
+            address = block.ctypes.data + (0 if len(offsets) else first * layout.strides[1])
             dense = (matrix.inputs * rows.itemsize, rows.itemsize)  # NumPy's stride for an axis of size 1 is arbitrary
             views = {
-                "source": plain_view(rows.ctypes.data, NATIVE_TYPES[matrix.dtype], rows.shape, dense),
-                "out": plain_view(address, kind, (ceil_div(len(rows), TILE), *packed_shape[2:]), strides[1:]),
+                "source": plain_view(self._address(rows), NATIVE_TYPES[matrix.dtype], rows.shape, dense),
+                "out": plain_view(
+                    address, layout.kind, (ceil_div(len(rows), TILE), layout.shape[2]), layout.strides[1:]
+                ),
             }
-            self._program([("pack", views, {})])(np.empty((1, 2), np.int64))
+            self._program([("pack", views, {"first_panel": first, "coded": self.codes_bf16})])(
+                np.empty((1, 2), np.int64)
+            )
+        if len(offsets):
+            block = self._heap.trim(block, int(offsets[shape[0] * layout.shape[1]]))
         # One tile to a shard, whatever the thread count: small items balance best.
-        spec = ShardSpec.of(shape, packed_shape[1])
-        return Tensor(self, Storage(len(block), block), shape, matrix.dtype, (0, 0, 0), shard_spec=spec, packed=True)
+        storage, spec = Storage(len(block), block), ShardSpec.of(shape, layout.shape[1])
+        return Tensor(self, storage, shape, matrix.dtype, (0, 0, 0), shard_spec=spec, packed=True, bits=bits)
 
     def close(self) -> None:
         if not self._closed:
             super().close()
             del self._pool, self._heap
 
-    def _allocate(self, nbytes: int, sparse: bool) -> Array:
-        return memory.allocate(nbytes, huge=not sparse)
+    def _allocate(self, nbytes: int) -> Array:
+        return memory.allocate(nbytes)
+
+    def _address(self, array: Array) -> int:
+        """Where kernels can read a host array."""
+        return int(array.ctypes.data)
 
     def _allocate_weights(self, nbytes: int) -> Array:
         return self._heap.take(nbytes)
@@ -74,7 +86,7 @@ def _choose(wanted: str | None) -> str:
         return available[0]
     if wanted in available:
         return wanted
-    if wanted == "avx512" and "avx512f" in available:  # AVX-512 without the BF16 extension
-        return "avx512f"
+    if wanted == "avx512" and available[0].startswith(wanted):  # the most of AVX-512 that there is
+        return available[0]
     choices = ", ".join(f"cpu:{name}" for name in available)
     raise RingmillError(f"this processor cannot run cpu:{wanted}; it runs {choices} (--device)")

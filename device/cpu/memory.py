@@ -15,9 +15,9 @@ _SMALL = 64 << 10
 _HEAP_BYTES = 256 << 20
 
 
-def allocate(nbytes: int, huge: bool) -> Array:
+def allocate(nbytes: int) -> Array:
     """Zeroed bytes, which the system backs with memory as they are first written."""
-    huge = huge and nbytes >= HUGE_PAGE
+    huge = nbytes >= HUGE_PAGE
     alignment = HUGE_PAGE if huge else ALIGNMENT
     size = nbytes + SLACK + alignment
     block = np.zeros(size, np.uint8) if size < _SMALL else np.frombuffer(_map(size, huge), np.uint8)
@@ -40,9 +40,16 @@ class WeightHeap:
 
     def __init__(self) -> None:
         self._free: Array = np.empty(0, np.uint8)
+        self._before = self._free  # what was free before the latest take
 
     def take(self, nbytes: int) -> Array:
         if nbytes > len(self._free):
-            self._free = allocate(max(nbytes, _HEAP_BYTES), huge=True)
-        taken, self._free = self._free[:nbytes], self._free[round_up(nbytes, ALIGNMENT) :]
-        return taken
+            self._free = allocate(max(nbytes, _HEAP_BYTES))
+        self._before, self._free = self._free, self._free[round_up(nbytes, ALIGNMENT) :]
+        return self._before[:nbytes]
+
+    def trim(self, block: Array, nbytes: int) -> Array:
+        """Keep the start of a block. If it is the latest one taken, the rest is free again."""
+        if block.ctypes.data == self._before.ctypes.data:
+            self._free = self._before[round_up(nbytes, ALIGNMENT) :]
+        return block[:nbytes]

@@ -8,23 +8,24 @@ import numpy as np
 
 from ..base import Matrix
 from ..errors import RingmillError
-from ..host import HostDevice, slices, view
-from ..tensor import Array, Tensor
+from ..host import HostDevice, read_slices, view
+from ..tensor import FLOAT32, Array, Tensor
 from ..workload import Op
 from .kernels import KERNELS
+from .quantise import quantised
 
 
 class NumpyDevice(HostDevice):
     name = "numpy"
     threads = 1
 
-    def weights(self, matrix: Matrix) -> Tensor:
-        stored = self.empty((max(matrix.experts, 1), matrix.outputs, matrix.inputs), matrix.dtype)
-        for expert, start, stop in slices(matrix):
-            view(stored)[expert, start:stop] = matrix.read(expert, start, stop)
-        return replace(stored.permute(0, 2, 1), packed=True)
+    def _pack(self, matrix: Matrix, bits: int | None) -> Tensor:
+        stored = self.empty((max(matrix.experts, 1), matrix.outputs, matrix.inputs), FLOAT32 if bits else matrix.dtype)
+        for expert, start, rows in read_slices(matrix, self.threads):
+            view(stored)[expert, start : start + len(rows)] = quantised(rows, bits) if bits else rows
+        return replace(stored.permute(0, 2, 1), packed=True, bits=bits)
 
-    def _allocate(self, nbytes: int, sparse: bool) -> Array:
+    def _allocate(self, nbytes: int) -> Array:
         return np.zeros(nbytes, np.uint8)
 
     def _bind(self, ops: Sequence[Op]) -> Callable[[Array], None]:

@@ -15,6 +15,8 @@ def matmul(
     w: Array,  # [experts, K or more, N]
     out: Array,
     scale: float,
+    gain: Array | None = None,
+    eps: float = 0.0,
     bias: Array | float = 0.0,
     gate: Array | None = None,
     gate_bias: Array | float = 0.0,
@@ -23,6 +25,7 @@ def matmul(
     offsets: Array | None = None,
 ) -> None:
     x = x if gather is None else x[gather]
+    x = x if gain is None else _normalised(x, gain, eps)
     for expert, (start, stop) in enumerate(pairwise([0, len(x)] if offsets is None else offsets)):
         if start == stop:
             continue
@@ -80,7 +83,7 @@ def embedding(ids: Array, w: Array, out: Array, vocab: int, scale: float) -> Non
 
 
 def rms_norm(x: Array, gain: Array, out: Array, eps: float) -> None:
-    out[:] = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + eps) * gain
+    out[:] = _normalised(x, gain, eps)
 
 
 def rope_angles(positions: Array, frequencies: Array, out: Array, scale: float) -> None:
@@ -93,6 +96,10 @@ def rope(x: Array, angles: Array, out: Array) -> None:
     cos, sin = np.split(angles[:, None], 2, axis=2)
     a, b = np.split(x.reshape(len(x), x.shape[1] // dim, dim), 2, axis=2)
     out[:] = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2).reshape(x.shape)
+
+
+def _normalised(x: Array, gain: Array, eps: float) -> Array:
+    return np.asarray(x / np.sqrt((x * x).mean(axis=1, keepdims=True) + eps) * gain)
 
 
 def _softmax(x: Array) -> Array:

@@ -26,7 +26,6 @@ def plan(core: Core, body: ChatRequest, tool_format: ToolFormat | None) -> tuple
     tools, grammar = ToolUse(body, tool_format) if may_call else None, body.grammar()
     if tools:
         grammar = tools.grammar(core.tokenizer, grammar)
-    sampling.check_form(grammar)
     # A model that is shown tools which it may not call tries to all the same.
     shown = body if tools else body.model_copy(update={"tools": None})
     prompt = core.encode(render(core, body.messages, shown, tool_format), "messages", bool(body.add_special_tokens))

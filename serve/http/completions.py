@@ -22,9 +22,7 @@ def plan(core: Core, body: CompletionRequest) -> tuple[list[Choice], Format]:
     if sampling.max_tokens is None:
         room = max(core.capacity.context - max(map(len, prompts)), 1)
         sampling = replace(sampling, max_tokens=max(min(_DEFAULT_MAX_TOKENS, room), sampling.min_tokens))
-    grammar = body.grammar()
-    sampling.check_form(grammar)
-    choices = core.choices(prompts, sampling, grammar=grammar)
+    choices = core.choices(prompts, sampling, grammar=body.grammar())
     echoes = [p if isinstance(p, str) else core.tokenizer.decode(p, skip_special=False) for p in given if body.echo]
     return choices, CompletionFormat(core.tokenizer, choices, echoes)
 

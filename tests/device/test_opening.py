@@ -49,7 +49,8 @@ def test_the_kernel_sets_are_those_that_linux_reports_best_first():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     avx2 = {"avx2", "fma", "f16c"}
     avx512f = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-    needs = {"avx512": avx512f | {"avx512_bf16"}, "avx512f": avx512f, "avx2": avx2, "portable": set()}
+    vnni = avx512f | {"avx512_vnni"}
+    needs = {"avx512": vnni | {"avx512_bf16"}, "avx512vnni": vnni, "avx512f": avx512f, "avx2": avx2, "portable": set()}
     assert _kernels.kernel_sets() == [name for name, needed in needs.items() if needed <= flags]
 
 

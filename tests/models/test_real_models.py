@@ -44,15 +44,30 @@ def test_teacher_forced_on_real_text(model, most_kl, least_top1):
 
 
 @pytest.mark.full
-def test_loading_takes_little_more_memory_than_the_weights():
-    weights = sum(file.stat().st_size for file in resolve(SMOL_1_7B).glob("model*.safetensors"))
+@pytest.mark.parametrize(
+    ("model", "weights", "peer_kl", "peer_mb"),  # llama.cpp's Q8_0 and Q4_K_M on the same text
+    [(SMOL_360M, "q8", 0.0042, 385), (SMOL_360M, "q4", 0.039, 269), (GRANITE, "q4", 0.086, 820)],
+)
+def test_quantised_weights_are_as_good_as_llama_cpps(model, weights, peer_kl, peer_mb):
+    with Engine(model, device="cpu", weights=weights) as engine:
+        tokens = engine._core.encode(sample_text())
+        ours = log_softmax(engine.logits(tokens))
+        assert engine._core.weight_bytes < peer_mb * 1e6
+    theirs = log_softmax(reference_logits(resolve(model), tokens))
+    assert (np.exp(theirs) * (theirs - ours)).sum(axis=1).mean() < 1.1 * peer_kl
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["exact", "q4"])
+def test_loading_takes_little_more_memory_than_the_weights(kind):
     program = """
 import sys
 from ringmill.serve import Engine
-with Engine(sys.argv[1], device="cpu"):
-    print(open("/proc/self/status").read())
+with Engine(sys.argv[1], device="cpu", weights=sys.argv[2]) as engine:
+    print(engine._core.weight_bytes, open("/proc/self/status").read())
 """
-    peak = 1024 * int(re.search(r"VmHWM:\s+(\d+) kB", in_a_fresh_process(program, SMOL_1_7B))[1])
+    output = in_a_fresh_process(program, SMOL_1_7B, kind)
+    weights, peak = int(output.split()[0]), 1024 * int(re.search(r"VmHWM:\s+(\d+) kB", output)[1])
     print(f"peak {peak / 1e6:.0f} MB, weights {weights / 1e6:.0f} MB")
     assert peak < weights + 500e6
 

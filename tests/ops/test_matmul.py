@@ -7,8 +7,8 @@ from ringmill.device.tensor import BFLOAT16, FLOAT16, FLOAT32, FLOATS
 from support.devices import ArrayMatrix, assert_same_bits, assert_within
 from support.oracle import ROUNDING, product, swiglu
 
-# Tiles have 4 to 8 rows, rows are gathered in eights, and blocks have 96 or 100.
-ROW_COUNTS = [*range(1, 18), 95, 96, 97, 100, 101, 192, 193, 201]
+# Tiles have 4 to 8 rows, rows are gathered in fours, and blocks have 128.
+ROW_COUNTS = [*range(1, 18), 95, 127, 128, 129, 192, 201]
 
 every_format = pytest.mark.parametrize(
     ("dtype", "packed"),
@@ -120,6 +120,17 @@ def test_swiglu(device, normal, dtype, packed, biased):
     tensors = {name: device.tensor(bias) for name, bias in biases.items()}
     y = ops.swiglu(device.tensor(x), load(device, gate, packed), load(device, up, packed), **tensors)
     assert_within(y.numpy(), *swiglu(device, x, gate, up, packed, **biases))
+
+
+@every_format
+def test_a_fused_norm_is_the_norm_and_then_the_matmul(device, normal, dtype, packed):
+    x, gain, w = (
+        device.tensor(normal(11, 300)),
+        device.tensor(normal(300)),
+        load(device, normal(300, 45, dtype=dtype), packed),
+    )
+    apart = ops.matmul(ops.rms_norm(x, gain, 0.5), w)
+    assert_same_bits(ops.matmul(x, w, norm=ops.Norm(gain, 0.5)).numpy(), apart.numpy())
 
 
 def test_swiglu_over_the_whole_range_of_gates(device):

@@ -51,7 +51,8 @@ def test_json_has_an_object_for_each_case(bench, tiny, model):
     stored = (tiny(model) / "model.safetensors").stat().st_size
     for case in cases:
         assert case.items() >= (given | {"prompt_tokens": 40, "new_tokens": 5}).items()
-        assert all(math.isfinite(case[field.name]) for field in fields(Timings))
+        assert (case["speculate"], case["draft_tokens"], case["draft_acceptance"]) == (0, 0, None)
+        assert all(math.isfinite(case[f.name]) for f in fields(Timings) if f.name != "draft_acceptance")
         assert case["e2e_ms"] == pytest.approx(sum(case[f"{part}_ms"] for part in PARTS))
         assert 0.95 * stored < case["weight_bytes"] < 1.5 * stored  # tiny widths are padded to whole tiles
 

@@ -33,7 +33,8 @@ def check_one_line(done, name, mention):
         "--kv-memory 900TiB",
         "--max-users 0",
         "--max-context 513",
-        "--max-context 16",
+        "--max-context 2",
+        "--speculate -1",
         "--max-step-tokens -1",
     ],
 )

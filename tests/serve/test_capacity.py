@@ -49,7 +49,7 @@ def test_bad_sizes(size):
     [
         ("weights", "q3"),
         ("max_users", 0),
-        ("max_users", None),
+        ("max_users", "8"),
         ("max_context", 0),
         ("max_step_tokens", 1.5),
         ("max_step_tokens", 10**9),

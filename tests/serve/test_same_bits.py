@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ringmill.device.cpu import CpuDevice
 from ringmill.device.host import view
 from ringmill.ops import PAGE
 from ringmill.serve import Engine
@@ -23,6 +24,8 @@ SPLITS = [
     {"max_step_tokens": 1, "threads": 2},
 ]
 
+every_weights = pytest.mark.parametrize("weights", ["exact", "q8", "q4"])
+
 
 def logit_bits(model, **split):
     # A step has logits for as many rows as there may be users, so it takes both limits to feed a prompt whole.
@@ -36,37 +39,41 @@ def answer(result):
     return result.token_ids, result.logprobs, result.text
 
 
-def check_company_and_history(model, page_bytes, sampling, monkeypatch):
-    with Engine(model, device="cpu") as engine:
+def check_company_and_history(model, page_bytes, sampling, monkeypatch, weights):
+    with Engine(model, device="cpu", weights=weights) as engine:
         [alone], [cached] = engine.generate(PROMPT, **sampling), engine.generate(PROMPT, **sampling)
     assert len(alone.logprobs) == sampling["max_tokens"]
     assert (alone.cached_tokens, cached.cached_tokens) == (0, 8 * PAGE)
     assert answer(cached) == answer(alone)
 
-    with Engine(model, device="cpu") as engine:
+    with Engine(model, device="cpu", weights=weights) as engine:
         steps, others = watch_steps(engine, monkeypatch), [random_tokens(1 + i % 7, seed=i + 1) for i in range(31)]
         among = engine.generate([*others[:20], PROMPT, *others[20:]], **sampling)[20]
     assert max(map(len, steps)) == 32
     assert answer(among) == answer(alone)
 
     for prefix_cache in (False, True):  # with it, some of the preempted pages are found again
-        with Engine(model, device="cpu", kv_memory=10 * page_bytes, prefix_cache=prefix_cache) as engine:
+        with Engine(
+            model, device="cpu", weights=weights, kv_memory=10 * page_bytes, prefix_cache=prefix_cache
+        ) as engine:
             _, younger = engine.generate([random_tokens(PAGE - 2, seed=1), PROMPT], **sampling)
             assert scheduler_of(engine).preemptions > 0
         assert answer(younger) == answer(alone)
 
 
+@every_weights
 @pytest.mark.parametrize("model_type", MODELS)
-def test_logits_however_the_work_is_split(tiny, model_type):
-    whole = logit_bits(tiny(model_type))
+def test_logits_however_the_work_is_split(tiny, model_type, weights):
+    whole = logit_bits(tiny(model_type), weights=weights)
     for split in SPLITS:
-        assert np.array_equal(logit_bits(tiny(model_type), **split), whole), split
+        assert np.array_equal(logit_bits(tiny(model_type), weights=weights, **split), whole), split
 
 
+@every_weights
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "seeded"])
 @pytest.mark.parametrize("model_type", MODELS)
-def test_alone_cached_among_others_and_preempted(tiny, model_type, sampling, monkeypatch):
-    check_company_and_history(tiny(model_type), TINY_PAGE_BYTES, sampling, monkeypatch)
+def test_alone_cached_among_others_and_preempted(tiny, model_type, sampling, monkeypatch, weights):
+    check_company_and_history(tiny(model_type), TINY_PAGE_BYTES, sampling, monkeypatch, weights)
 
 
 def test_logits_of_a_trained_model():
@@ -75,8 +82,15 @@ def test_logits_of_a_trained_model():
         assert np.array_equal(logit_bits(SMOL_135M, **split), whole), split
 
 
-def test_answers_of_a_trained_model(monkeypatch):
-    check_company_and_history(SMOL_135M, 2 * 30 * 3 * 64 * PAGE * 2, SEEDED, monkeypatch)
+def test_coding_a_trained_models_weights_changes_no_bit(monkeypatch):
+    coded = logit_bits(SMOL_135M, threads=2)
+    monkeypatch.setattr(CpuDevice, "codes_bf16", False)
+    assert np.array_equal(logit_bits(SMOL_135M, threads=2), coded)
+
+
+@every_weights
+def test_answers_of_a_trained_model(monkeypatch, weights):
+    check_company_and_history(SMOL_135M, 2 * 30 * 3 * 64 * PAGE * 2, SEEDED, monkeypatch, weights)
 
 
 @pytest.mark.parametrize("model_type", MODELS)

@@ -207,10 +207,10 @@ def test_without_max_tokens_an_answer_fills_the_context(engine):
 
 
 BAD = {
-    "n": [0, 129, 1.5, None],
+    "n": [0, 129, 1.5],
     "max_tokens": [-1, 2.0, "3", True],
     "min_tokens": [-1, 5],
-    "temperature": [-0.1, math.nan, math.inf, "hot", None],
+    "temperature": [-0.1, math.nan, math.inf, "hot"],
     "top_p": [-0.1, 1.1, math.nan],
     "top_k": [-2, 1.5],
     "min_p": [2],

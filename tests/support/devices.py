@@ -19,7 +19,7 @@ if platform.machine() != "x86_64":
 
 
 def open_named(name, threads=None):
-    """`open_device`, which also knows emulated:neon, emulated:avx512, emulated:avx512f and emulated:nehalem."""
+    """`open_device`, which also knows emulated:MACHINE."""
     if name.startswith("emulated:"):
         return EmulatedDevice(name.removeprefix("emulated:"), threads or 2)
     return open_device(name, threads)

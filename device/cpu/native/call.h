@@ -11,8 +11,8 @@ namespace ringmill {
 
 using Index = std::int64_t;
 
-// In the order of NATIVE_TYPES in lower.py. kBf16Pair is two bf16 weights of one column in a 32-bit word.
-enum class Type { kF32, kF16, kBf16, kI32, kBf16Pair };
+// lower.py and packing.py have the same numbers. Those from kBf16Pair on are packed weights.
+enum class Type { kF32, kF16, kBf16, kI32, kBf16Pair, kQ4, kQ5, kQ6, kQ8 };
 
 struct View {
   char* data = nullptr;

@@ -21,9 +21,12 @@ inline std::int64_t now() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-struct Scratch {
-  char* shared;  // one block for all workers; it keeps its contents from one phase of a kernel to the next
-  char* own;     // this worker's
+// What a worker brings to an item.
+struct Context {
+  char* shared;    // scratch for all workers; it keeps its contents from one phase of a kernel to the next
+  char* own;       // this worker's scratch
+  bool continues;  // this worker has just run the item before
+  Index run_end;   // and is likely to go on up to this one. Both only steer prefetching
 };
 
 class Kernel {
@@ -33,7 +36,7 @@ class Kernel {
 
   // Runs on one thread once everything before has finished, so it may read device data. Returns the number of items.
   virtual Index plan(int phase, int workers) = 0;
-  virtual void run(int phase, Index item, Scratch scratch) const = 0;
+  virtual void run(int phase, Index item, const Context& context) const = 0;
 
   int phases = 1;  // a barrier stands between one and the next
   Index shared_bytes = 0;

@@ -17,11 +17,14 @@ inline void relax() {
 #endif
 }
 
-bool claim(std::atomic<std::uint64_t>& unclaimed, Index& item) {
+// An owner takes its items from the front. Others take from the back, which leaves it what it has prefetched.
+bool claim(std::atomic<std::uint64_t>& unclaimed, bool owner, Index& item, Index& run_end) {
   std::uint64_t range = unclaimed.load(std::memory_order_relaxed);
   while (static_cast<std::uint32_t>(range) < range >> 32) {
-    if (unclaimed.compare_exchange_weak(range, range + 1, std::memory_order_acquire, std::memory_order_relaxed)) {
-      item = static_cast<std::uint32_t>(range);
+    const std::uint64_t rest = owner ? range + 1 : range - (std::uint64_t{1} << 32);
+    if (unclaimed.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed)) {
+      run_end = range >> 32;
+      item = owner ? static_cast<std::uint32_t>(range) : run_end - 1;
       return true;
     }
   }
@@ -88,11 +91,12 @@ void Pool::serve(int worker, const std::atomic<bool>& until) {
 void Pool::work(int worker) {
   Index done = 0;
   for (int i = 0; i < count_; ++i) {
-    for (Index item; claim(workers_[(worker + i) % count_].unclaimed, item); ++done) {
+    for (Index item, run_end; claim(workers_[(worker + i) % count_].unclaimed, i == 0, item, run_end); ++done) {
       if (std::int64_t unset = 0; done == 0 && started_.load(std::memory_order_relaxed) == 0) {
         started_.compare_exchange_strong(unset, now(), std::memory_order_relaxed);
       }
-      (*program_)[kernel_]->run(phase_, item, {shared_.data(), workers_[worker].scratch.data()});
+      const Context context{shared_.data(), workers_[worker].scratch.data(), i == 0 && done > 0, run_end};
+      (*program_)[kernel_]->run(phase_, item, context);
     }
   }
   if (done > 0 && unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) {
@@ -132,7 +136,7 @@ void Pool::advance(int worker) {
     }
     if (items == 1) {
       if (started_.load(std::memory_order_relaxed) == 0) started_.store(now(), std::memory_order_relaxed);
-      kernel.run(phase_, 0, {shared_.data(), workers_[worker].scratch.data()});
+      kernel.run(phase_, 0, {shared_.data(), workers_[worker].scratch.data(), false, 1});
     }
     finish_phase();
   }

@@ -1,6 +1,10 @@
 // Asks the processor which kernel sets it can run. This file is built for the baseline instruction set.
 #include "kernel.h"
 
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 namespace ringmill {
 
 #define RINGMILL_SET(name)                   \
@@ -8,8 +12,10 @@ namespace ringmill {
   std::unique_ptr<Kernel> make(const Call&); \
   }
 RINGMILL_SET(avx512)
+RINGMILL_SET(avx512vnni)
 RINGMILL_SET(avx512f)
 RINGMILL_SET(avx2)
+RINGMILL_SET(neondot)
 RINGMILL_SET(neon)
 RINGMILL_SET(portable)
 
@@ -20,10 +26,13 @@ std::vector<std::pair<std::string, MakeKernel>> kernel_sets() {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) sets.emplace_back("avx512", avx512::make);
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  if (has_vnni && __builtin_cpu_supports("avx512bf16")) sets.emplace_back("avx512", avx512::make);
+  if (has_vnni) sets.emplace_back("avx512vnni", avx512vnni::make);
   if (has_avx512) sets.emplace_back("avx512f", avx512f::make);
   if (has_avx2) sets.emplace_back("avx2", avx2::make);
 #elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.emplace_back("neondot", neondot::make);
   sets.emplace_back("neon", neon::make);
 #endif
   sets.emplace_back("portable", portable::make);

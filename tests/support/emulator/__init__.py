@@ -9,7 +9,6 @@ import sysconfig
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -33,7 +32,8 @@ class Machine:
 
 
 MACHINES = {
-    "neon": Machine("neon", compiler="aarch64-linux-gnu-g++", qemu=("qemu-aarch64",)),
+    "neon": Machine("neon", compiler="aarch64-linux-gnu-g++", qemu=("qemu-aarch64", "-cpu", "cortex-a72")),
+    "neondot": Machine("neondot", compiler="aarch64-linux-gnu-g++", qemu=("qemu-aarch64",)),
     "avx512": Machine("avx512", "simde_runner"),
     "avx512f": Machine("avx512f", "simde_runner"),
     "nehalem": Machine("portable", qemu=("qemu-x86_64", "-cpu", "Nehalem")),  # from before AVX
@@ -75,22 +75,17 @@ class EmulatedDevice(CpuDevice):
         self._base, self._used = np.frombuffer(self._memory, np.uint8).ctypes.data, 0
         self.kernel_sets = self._answer()
 
-    def weights(self, matrix):
-        def read(*where):  # the runner packs the rows, so it has to see them
-            rows = matrix.read(*where)
-            shared = self._allocate_weights(rows.size * matrix.dtype.itemsize).view(matrix.dtype).reshape(rows.shape)
-            shared[...] = rows
-            return shared
-
-        fields = {name: getattr(matrix, name) for name in ("experts", "outputs", "inputs", "dtype")}
-        return super().weights(SimpleNamespace(read=read, **fields))
+    def _address(self, array):  # the runner packs the rows, so it has to see them
+        self._shared = self._allocate(array.nbytes).view(array.dtype).reshape(array.shape)
+        self._shared[...] = array
+        return self._shared.ctypes.data
 
     def close(self):
         if not self._closed:
             super().close()
             self._runner.communicate()
 
-    def _allocate(self, nbytes, sparse):
+    def _allocate(self, nbytes):
         start, size = self._used, round_up(nbytes + SLACK, mmap.PAGESIZE)
         self._used += size
         block = np.frombuffer(self._memory, np.uint8, size, start)
@@ -98,7 +93,7 @@ class EmulatedDevice(CpuDevice):
         return block[:nbytes]
 
     def _allocate_weights(self, nbytes):
-        return self._allocate(nbytes, sparse=False)
+        return self._allocate(nbytes)
 
     def _program(self, calls):
         words = [self._kernel_set, len(calls)]

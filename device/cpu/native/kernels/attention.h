@@ -52,25 +52,24 @@ class Attention final : public Kernel {
     return walks * split_;
   }
 
-  void run(int phase, Index item, Scratch scratch) const override {
+  void run(int phase, Index item, const Context& context) const override {
     const Index walk = phase == 0 ? item / split_ : item, head = walk / tiles_.size();
     const Tile& tile = tiles_[walk % tiles_.size()];
     const Index queries = tile.tokens * group_;
-    const Rows q{reinterpret_cast<float*>(scratch.own), pitch_}, part = q.from(queries), total = part.from(queries);
-    const Rows scores{total[queries], kScorePitch};
-    const Rows saved = Rows{reinterpret_cast<float*>(scratch.shared), pitch_}.from(walk * split_ * most_queries_);
+    const Rows q{reinterpret_cast<float*>(context.own), pitch_}, part = q.from(queries), total = part.from(queries);
+    const Scores scores{total[queries]};
+    const Rows saved = Rows{reinterpret_cast<float*>(context.shared), pitch_}.from(walk * split_ * most_queries_);
     const Index first_span = oldest(tile.position) / kSpan, last_span = tile.last() / kSpan;
 
     if (phase == 0) load_queries(tile, head, q);
     if (phase == 0 && split_ > 1) {
       const Index span = item % split_;
-      if (span >= first_span && span <= last_span)
-        attend(tile, head, span, q, scores, saved.from(span * most_queries_));
-      return;
+      if (span < first_span || span > last_span) return;
+      return attend(walk, span, !context.continues, q, scores, saved.from(span * most_queries_));
     }
     for (Index query = 0; query < queries; ++query) clear(total[query]);
     for (Index span = first_span; span <= last_span; ++span) {
-      if (phase == 0) attend(tile, head, span, q, scores, part);
+      if (phase == 0) attend(walk, span, span == first_span && !context.continues, q, scores, part);
       const Rows sums = phase == 0 ? part : saved.from(span * most_queries_);
       for (Index query = 0; query < queries; ++query) merge(sums[query], total[query]);
     }
@@ -83,10 +82,35 @@ class Attention final : public Kernel {
 
  private:
   static constexpr Index kPage = kPanel;
-  static constexpr Index kSpan = 8 * kPage;
+  static constexpr Index kSpanPages = kPullLines, kSpan = kSpanPages * kPage;
   static constexpr Index kScorePitch = kSpan + 16;
-  static constexpr Index kTileQueries = 48;
+  static constexpr Index kTileQueries = 96;
   static constexpr Index kSplitBytes = 16 << 20;
+
+  using Scores = FixedRows<kScorePitch>;
+
+  // The positions of a span that a tile sees, and their pages. The last page repeats to fill the list.
+  struct SpanPages {
+    Index begin, end;
+    const char* starts[kSpanPages + 1];
+  };
+
+  // A panel of values that runs on from one page into the next.
+  struct PagedValues {
+    using Format = F16;
+    static constexpr bool kWholeStretches = false;
+    const char* const* page;
+    Index column, stride;  // in bytes
+    Index token = 0;
+
+    RINGMILL_INLINE Floats vector(int step, int v) const {
+      return F16::decode(*page + column + (token + step) * stride + v * kLanes * F16::kBytes);
+    }
+    RINGMILL_INLINE void advance(int steps) {
+      token += steps;
+      page += token / kPage, token &= kPage - 1;
+    }
+  };
 
   struct Tile {
     Index row, tokens, user, position;
@@ -118,27 +142,60 @@ class Attention final : public Kernel {
     }
   }
 
-  void attend(const Tile& tile, Index head, Index span, Rows q, Rows scores, Rows out) const {
-    const Index queries = tile.tokens * group_;
-    const Index begin = std::max(span * kSpan, oldest(tile.position) / kPage * kPage);
-    const Index end = std::min((span + 1) * kSpan, tile.last() + 1);
-    for (Index at = begin; at < end; at += kPage) {
-      const char* next = at + kPage < end ? page(keys_, tile, head, at + kPage) : page(values_, tile, head, begin);
-      const Panel keys{page(keys_, tile, head, at), keys_.stride[2], dim_, next};
-      multiply_panel<F16>(queries, q, keys, scores.from(0, at - begin));
+  SpanPages pages_of(const View& cache, const Tile& tile, Index head, Index span) const {
+    SpanPages pages{};
+    pages.begin = std::max(span * kSpan, oldest(tile.position) / kPage * kPage);
+    pages.end = std::min((span + 1) * kSpan, tile.last() + 1);
+    for (Index i = 0; i <= kSpanPages; ++i) {
+      const Index position = std::min(pages.begin + i * kPage, tile.last());
+      const bool fresh = i == 0 || pages.begin + i * kPage < pages.end;
+      pages.starts[i] = fresh ? page(cache, tile, head, position) : pages.starts[i - 1];
+    }
+    return pages;
+  }
+
+  // The keys that follow this span's, if the worker goes on in order.
+  SpanPages next_keys(Index walk, Index span) const {
+    if (span == tiles_[walk % tiles_.size()].last() / kSpan) {
+      walk = std::min<Index>(walk + 1, tiles_.size() * kv_heads_ - 1);
+      span = oldest(tiles_[walk % tiles_.size()].position) / kSpan - 1;
+    }
+    return pages_of(keys_, tiles_[walk % tiles_.size()], walk / tiles_.size(), span + 1);
+  }
+
+  // The span's values are fetched while its keys are multiplied, and the next keys while its values are.
+  void attend(Index walk, Index span, bool cold, Rows q, Scores scores, Rows out) const {
+    const Tile& tile = tiles_[walk % tiles_.size()];
+    const Index head = walk / tiles_.size(), queries = tile.tokens * group_;
+    const SpanPages keys = pages_of(keys_, tile, head, span), values = pages_of(values_, tile, head, span);
+    const SpanPages next = next_keys(walk, span);
+    const Index count = keys.end - keys.begin, pages = ceil_div(count, kPage);
+    const Index pull_bytes = kSpanPages * keys_.stride[1];
+    if (cold) {
+      Pieces at_once(keys.starts);
+      for (Index bytes = 0; bytes < pull_bytes; bytes += kPullBytes) at_once.pull();
+    }
+
+    Paced<Pieces> values_ahead(values.starts), keys_ahead(next.starts);
+    for (Index i = 0; i < pages; ++i) {
+      Strided<F16> panel{keys.starts[i], keys_.stride[2]};
+      for (Index d = 0; d < dim_; d += kChunkWords) {
+        const Index steps = std::min<Index>(kChunkWords, dim_ - d);
+        values_ahead.owe(pull_bytes * steps / (pages * dim_));
+        multiply_chunk(queries, q.from(0, d), panel, steps, {scores[0] + i * kPage, kScorePitch}, d > 0, values_ahead);
+      }
     }
     for (Index query = 0; query < queries; ++query) {
       const Index position = tile.position + query / group_;
-      soften(scores[query], end - begin, oldest(position) - begin, position - begin, out[query]);
+      soften(scores[query], count, oldest(position) - keys.begin, position - keys.begin, out[query]);
     }
-    // Values past `end` are never read: a reused page may hold anything there, and zero times NaN is NaN.
-    for (Index at = begin; at < end; at += kPage) {
-      const char* values = page(values_, tile, head, at);
-      const char* next = page(at + kPage < end ? values_ : keys_, tile, head, std::min(at + kPage, tile.last()));
-      for (Index d = 0; d < dim_; d += kPanel) {
-        const Panel panel{values + d * F16::kBytes, values_.stride[2], std::min(kPage, end - at),
-                          next + d * kPage * F16::kBytes};
-        multiply_panel<F16>(queries, scores.from(0, at - begin), panel, out.from(0, d), at > begin);
+    // Values past the end are never read: a reused page may hold anything there, and zero times NaN is NaN.
+    for (Index d = 0; d < dim_; d += kPanel) {
+      PagedValues panel{values.starts, d * F16::kBytes, values_.stride[2]};
+      for (Index at = 0; at < count; at += kChunkWords) {
+        const Index steps = std::min<Index>(kChunkWords, count - at);
+        keys_ahead.owe(pull_bytes * steps * kPanel / (count * width_));
+        multiply_chunk(queries, scores.from(0, at), panel, steps, out.from(0, d), at > 0, keys_ahead);
       }
     }
   }

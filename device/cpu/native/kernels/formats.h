@@ -1,53 +1,136 @@
-// Weight formats. Weights are read in panels of kPanel columns, one step of K at a time. A format says how many bytes
-// a column takes in a step, how many multiplies (parts) a step holds, and how to turn one part into a vector.
-constexpr int kPanel = 32;
+// What a matmul and an embedding need to know about a weight format:
+//   kChunk       elements of K that are multiplied at a time
+//   kRowBytes    what one row of activations takes for one chunk
+//   prepare      turns a chunk of a row into that form
+//   multiply     out[rows, kPanel] = x * panel, for x laid out as [chunks, rows, kRowBytes]
+//   read_column  one column's values
+using WeightStream = Paced<Run>;
 
-// Activations stay fp32.
-struct FloatInput {
-  static constexpr int kInputsPerWord = 1;
-  static RINGMILL_INLINE Floats accumulate(Floats x, Floats w, Floats sum) { return mul_add(x, w, sum); }
-  static void prepare(const float* x, Index count, float* words) { std::memcpy(words, x, count * sizeof(float)); }
+struct Panel {
+  const char* data;
+  Index bytes;
+  Index stride;  // from one step to the next, where that is not the format's to say
+  Index depth;   // K
 };
 
-struct F32 : FloatInput {
-  static constexpr int kBytes = 4, kParts = 1;
-  static RINGMILL_INLINE Floats decode(const char* w, int) { return load(w); }
-};
+// Weights are [experts, panels, ...]. bf16 panels differ in size, so a table of their offsets comes first.
+inline const char* panel_at(const View& w, Index expert, Index panel) {
+  if (w.type != Type::kBf16Pair) return w.at(expert, panel);
+  return w.data + reinterpret_cast<const Index*>(w.data)[expert * w.shape[1] + panel];
+}
 
-struct F16 : FloatInput {
-  static constexpr int kBytes = 2, kParts = 1;
-  static RINGMILL_INLINE Floats decode(const char* w, int) { return from_halves(load<Halves>(w)); }
-};
+inline Panel panel_of(const View& w, Index expert, Index panel, Index depth) {
+  const char* data = panel_at(w, expert, panel);
+  return {data, panel_at(w, expert, panel + 1) - data, w.stride[2], depth};
+}
 
-struct Bf16 : FloatInput {
-  static constexpr int kBytes = 2, kParts = 1;
-  static RINGMILL_INLINE Floats decode(const char* w, int) {
-    return (Floats)(__builtin_convertvector(load<Halves>(w), Words) << 16);
+template <class Numbers>
+struct FloatWeights {
+  static constexpr Index kChunk = kChunkWords * Numbers::kInputsPerWord, kRowBytes = kChunkWords * sizeof(float);
+
+  static void prepare(const float* x, Index count, char* row) {
+    Numbers::prepare(x, count, reinterpret_cast<float*>(row));  // it pads to a whole vector
+    if (kLanes < 2 * kStretch && count < kChunk) std::fill_n(reinterpret_cast<float*>(row) + count, padding(count), 0);
+  }
+
+  static void multiply(Index rows, char* x, const Panel& panel, float* out, WeightStream& ahead) {
+    with_reader(panel, [&](auto w, Index steps) {
+      for (Index done = 0; done < steps; done += kChunkSteps, x += rows * kRowBytes) {
+        const Index now = std::min(kChunkSteps, steps - done);
+        ahead.owe(panel.bytes * now / steps);
+        const FixedRows<kChunkWords> inputs{reinterpret_cast<float*>(x)};
+        multiply_chunk(rows, inputs, w, now, {out, kPanel}, done > 0, ahead);
+      }
+    });
+  }
+
+  static void read_column(const Panel& panel, Index column, float* out) {
+    Floats decoded[kChunkWords * kPanelVectors];
+    with_reader(panel, [&](auto w, Index steps) {
+      for (Index done = 0; done < steps; done += kChunkSteps) {
+        w = decode_chunk(w, std::min(kChunkSteps, steps - done), decoded);
+        for (Index k = 0; k < std::min(kChunk, panel.depth - done * kDepth); ++k) {
+          const char* word =
+              reinterpret_cast<const char*>(decoded) + 4 * (k / Numbers::kInputsPerWord * kPanel + column);
+          out[done * kDepth + k] =
+              Numbers::kInputsPerWord == 1 ? load<float>(word) : read_number(Type::kBf16, word + k % 2 * 2);
+        }
+      }
+    });
+  }
+
+ private:
+  static constexpr Index kDepth = Numbers::kParts * Numbers::kInputsPerWord;  // elements of K in a step
+  static constexpr Index kChunkSteps = kChunk / kDepth;
+
+  static Index padding(Index count) { return round_up(count, 2 * kStretch) - count; }
+
+  template <class Function>
+  static void with_reader(const Panel& panel, Function&& function) {
+    if constexpr (std::is_same_v<Numbers, Bf16Pair>) {
+      const auto* header = reinterpret_cast<const PanelHeader*>(panel.data);
+      const Index steps = round_up(ceil_div(panel.depth, 2), kStretch);
+      if constexpr (kFastLookup) {
+        if (header->coded) return function(Coded(header), steps);
+      }
+      function(Strided<Numbers>{panel.data + header->bytes(), kPanel * Numbers::kBytes}, steps);
+    } else {
+      function(Strided<Numbers>{panel.data, panel.stride}, panel.depth);
+    }
   }
 };
 
-#ifdef RINGMILL_BF16_DOT
-// The instruction multiplies bf16 by bf16, so activations are rounded to bf16. Sums stay fp32.
-struct Bf16Pair {
-  static constexpr int kBytes = 4, kParts = 1, kInputsPerWord = 2;
-  static RINGMILL_INLINE Floats decode(const char* w, int) { return load(w); }
-  static RINGMILL_INLINE Floats accumulate(Floats x, Floats w, Floats sum) { return dot_add(x, w, sum); }
-  static void prepare(const float* x, Index count, float* words) {
-    for (Index k = 0; k < count; ++k) reinterpret_cast<std::uint16_t*>(words)[k] = to_bf16(x[k]);
-  }
-};
-#else
-// A bf16 is the top half of an fp32, so one shift or one mask decodes a whole vector.
-struct Bf16Pair : FloatInput {
-  static constexpr int kBytes = 4, kParts = 2;
-  static RINGMILL_INLINE Floats decode(const char* w, int part) {
-    const Words pair = load<Words>(w);
-    return (Floats)(part == 0 ? pair << 16 : pair & 0xffff0000);
-  }
-};
-#endif
+template <int kBits>
+struct IntegerWeights {
+  using Format = Quantised<kBits>;
+  static constexpr Index kChunk = kChunkBlocks * kBlock, kRowBytes = sizeof(InputRow);
 
-inline float read_number(Type type, const char* from) {
-  if (type == Type::kF32) return load<float>(from);
-  return type == Type::kF16 ? from_half(load<std::uint16_t>(from)) : from_bf16(load<std::uint16_t>(from));
+  static void prepare(const float* x, Index count, char* row) {
+    auto* block = reinterpret_cast<InputBlock*>(row);
+    for (; count >= kBlock; count -= kBlock, x += kBlock) (block++)->fill<Format>(x, kBlock);
+    if (count > 0) block->fill<Format>(x, count);
+  }
+
+  static void multiply(Index rows, char* x, const Panel& panel, float* out, WeightStream& ahead) {
+    std::fill_n(out, rows * kPanel, 0.0f);
+    const Index blocks = ceil_div(panel.depth, kBlock);
+    for (Index done = 0; done < blocks; done += kChunkBlocks, x += rows * kRowBytes) {
+      const Index now = std::min<Index>(kChunkBlocks, blocks - done);
+      ahead.owe(now * Format::kBytes);
+      multiply_blocks<Format>(rows, reinterpret_cast<InputRow*>(x), panel.data + done * Format::kBytes, now, out,
+                              ahead);
+    }
+  }
+
+  static void read_column(const Panel& panel, Index column, float* out) {
+    for (Index first = 0; first < panel.depth; first += kBlock) {
+      const char* block = panel.data + first / kBlock * Format::kBytes;
+      const float scale = read_number(Type::kBf16, block + 2 * column);
+      Floats values[kBlock / kLanes];
+      for (int step = 0; step < kBlockSteps; ++step) {
+        const Bytes codes = Format::weights(block, step * kPanelVectors + column / kLanes);
+        for (int byte = 0; byte < 4; ++byte) {
+          const auto value = static_cast<std::int8_t>(codes[column % kLanes * 4 + byte] - Format::kOffset);
+          reinterpret_cast<float*>(values)[byte * kBlockSteps + step] = value * scale;
+        }
+      }
+      turn(values);
+      std::memcpy(out + first, values, std::min<Index>(kBlock, panel.depth - first) * sizeof(float));
+    }
+  }
+};
+
+template <template <class> class Made>
+std::unique_ptr<Kernel> make_for_weights(const Call& call) {
+  using Pointer = std::unique_ptr<Kernel>;
+  const Type type = call.tensor("w").type;
+  if (type == Type::kF32) return Pointer(new Made<FloatWeights<F32>>(call));
+  if (type == Type::kF16) return Pointer(new Made<FloatWeights<F16>>(call));
+  if (type == Type::kBf16) return Pointer(new Made<FloatWeights<Bf16>>(call));
+  if (type == Type::kBf16Pair) return Pointer(new Made<FloatWeights<Bf16Pair>>(call));
+  if (type == Type::kQ4) return Pointer(new Made<IntegerWeights<4>>(call));
+  if (type == Type::kQ5) return Pointer(new Made<IntegerWeights<5>>(call));
+  if (type == Type::kQ6) return Pointer(new Made<IntegerWeights<6>>(call));
+  if (type == Type::kQ8) return Pointer(new Made<IntegerWeights<8>>(call));
+  throw std::invalid_argument(call.kind + " cannot use weights of this type");
 }

@@ -1,8 +1,8 @@
 // The gather_in0 matmul: out = residual + scale * (x * w + bias), or silu(x * gate + gate_bias) * (x * w + bias).
 //
-// Phase 0 gathers the activation's shards into the form that the weight format multiplies by. In phase 1 an item is
-// one weight shard times one block of rows. Weights are [experts, panels, steps, kPanel]; `offsets` says which rows go
-// to which expert, and `gather` which row of x each of them is.
+// Phase 0 gathers the activation's shards, normalises them if there is a `gain`, and puts them into the form that the
+// weight format multiplies by. In phase 1 an item is one weight shard times one block of rows. `offsets` says which
+// rows go to which expert, and `gather` which row of x each of them is.
 template <class Format>
 class Matmul final : public Kernel {
  public:
@@ -11,6 +11,7 @@ class Matmul final : public Kernel {
         x_(call.tensor("x")),
         w_(call.tensor("w")),
         out_(call.tensor("out")),
+        gain_(call.optional("gain")),
         bias_(call.optional("bias")),
         gate_(call.optional("gate")),
         gate_bias_(call.optional("gate_bias")),
@@ -18,66 +19,105 @@ class Matmul final : public Kernel {
         gather_(call.optional("gather")),
         offsets_(call.optional("offsets")),
         scale_(call.real("scale")),
+        eps_(gain_ ? call.real("eps") : 0),
+        depth_(x_.shape[1]),
+        panels_(w_.shape[1]),
         shard_panels_(call.whole("shard_width") / kPanel),
-        shards_(ceil_div(w_.shape[1], shard_panels_)),
-        words_(ceil_div(x_.shape[1], Format::kInputsPerWord)),
-        steps_(ceil_div(words_, Format::kParts)),
-        // An odd number of cache lines, so that the rows of a tile do not fall into one cache set.
-        pitch_((ceil_div(steps_ * Format::kParts, 16) | 1) * 16) {
+        shards_(ceil_div(panels_, shard_panels_)),
+        row_bytes_(ceil_div(depth_, Format::kChunk) * Format::kRowBytes) {
     phases = 2;
-    shared_bytes = out_.shape[0] * pitch_ * sizeof(float);
-    blocks_.reserve(w_.shape[0] + out_.shape[0] / kBlockRows + 1);
-    if (!offsets_) weights = {(gate_ ? gate_ : w_).data, static_cast<std::size_t>(w_.shape[1] * w_.stride[1])};
+    shared_bytes = out_.shape[0] * row_bytes_;
+    own_bytes = depth_ * sizeof(float);
+    blocks_.reserve(w_.shape[0] + out_.shape[0] / 4 + 1);
+    if (!offsets_) {
+      const View& first = gate_ ? gate_ : w_;
+      weights = {panel_at(first, 0, 0), panel_at(first, 0, panels_)};
+    }
   }
 
-  Index plan(int phase, int) override {
-    rows_ = live_rows(out_.shape[0]);
-    if (phase == 0) return ceil_div(rows_, kGatherRows);
+  Index plan(int phase, int workers) override {
+    if (phase == 1) return blocks_.size() * shards_;
+    const Index rows = live_rows(out_.shape[0]);
+    // A narrow matrix has too few shards for the workers, so its rows are cut finer.
+    const Index most = std::clamp<Index>(rows * shards_ / (4 * workers), 8, kBlockRows);
     blocks_.clear();
     for (Index expert = 0, row = 0; expert < w_.shape[0]; ++expert) {
-      const Index end = offsets_ ? std::clamp<Index>(offsets_.integer(expert + 1), row, rows_) : rows_;
+      const Index end = offsets_ ? std::clamp<Index>(offsets_.integer(expert + 1), row, rows) : rows;
       if (end == row) continue;
-      const Index size = round_up(ceil_div(end - row, ceil_div(end - row, kBlockRows)), kTileRows);
+      const Index size = round_up(ceil_div(end - row, ceil_div(end - row, most)), 8);
       for (; row < end; row += blocks_.back().rows) blocks_.push_back({expert, row, std::min(size, end - row)});
     }
-    return blocks_.size() * shards_;
+    Index sources = gather_ ? 0 : rows;
+    for (Index row = 0; gather_ && row < rows; ++row) sources = std::max(sources, source_of(row) + 1);
+    return ceil_div(sources, kGatherRows);
   }
 
-  void run(int phase, Index item, Scratch scratch) const override {
-    const Rows inputs{reinterpret_cast<float*>(scratch.shared), pitch_};
-    if (phase == 0) return gather(item * kGatherRows, inputs);
+  void run(int phase, Index item, const Context& context) const override {
+    if (phase == 0) return gather(item * kGatherRows, context);
     const Block& block = blocks_[item / shards_];
-    const Index first = item % shards_ * shard_panels_;
+    const Index first = item % shards_ * shard_panels_, end = std::min(first + shard_panels_, panels_);
+    const Index run_end = std::min(first + (context.run_end - item) * shard_panels_, panels_);
     alignas(kCacheLine) float sums[kBlockRows * kPanel], gates[kBlockRows * kPanel];
-    for (Index panel = first; panel < std::min(first + shard_panels_, w_.shape[1]); ++panel) {
-      if (gate_) multiply(gate_, block, panel, inputs, gates);
-      multiply(w_, block, panel, inputs, sums);
+    for (Index panel = first; panel < end; ++panel) {
+      const bool fresh = panel == first && (first == 0 || !context.continues);
+      char* x = context.shared + block.row * row_bytes_;
+      if (gate_) multiply(gate_, block, panel, run_end, fresh, x, gates);
+      multiply(w_, block, panel, run_end, fresh, x, sums);
       finish(block, panel * kPanel, sums, gates);
     }
   }
 
  private:
-  static constexpr Index kGatherRows = 8;
-  static constexpr Index kBlockRows = round_up(96, kTileRows);
-  static constexpr Index kStreamAhead = 2048;
+  static constexpr Index kGatherRows = 4;
+  static constexpr Index kBlockRows = 128;
 
   struct Block {
     Index expert, row, rows;
   };
 
-  void gather(Index first, Rows inputs) const {
-    for (Index row = first; row < std::min(first + kGatherRows, rows_); ++row) {
-      const Index source = gather_ ? std::clamp<Index>(gather_.integer(row), 0, x_.shape[0] - 1) : row;
-      std::fill(inputs[row] + words_ - 1, inputs[row] + steps_ * Format::kParts, 0.0f);  // K may end inside a step
-      Format::prepare(x_.row(source), x_.shape[1], inputs[row]);
+  Index source_of(Index row) const {
+    return gather_ ? std::clamp<Index>(gather_.integer(row), 0, x_.shape[0] - 1) : row;
+  }
+
+  // Takes kGatherRows rows of x. One that several experts want is prepared once, and then copied.
+  void gather(Index first, const Context& context) const {
+    struct {
+      char* data;
+      Index stride;  // from one chunk to the next
+    } prepared[kGatherRows] = {};
+    for (const Block& block : blocks_) {
+      const Index begin = gather_ ? block.row : std::max(block.row, first);
+      const Index end = gather_ ? block.row + block.rows : std::min(block.row + block.rows, first + kGatherRows);
+      for (Index row = begin; row < end; ++row) {
+        const Index source = source_of(row), stride = block.rows * Format::kRowBytes;
+        if (source < first || source >= first + kGatherRows) continue;
+        char* to = context.shared + block.row * row_bytes_ + (row - block.row) * Format::kRowBytes;
+        if (auto& earlier = prepared[source - first]; earlier.data) {
+          for (Index chunk = 0; chunk * Format::kChunk < depth_; ++chunk) {
+            std::memcpy(to + chunk * stride, earlier.data + chunk * earlier.stride, Format::kRowBytes);
+          }
+        } else {
+          earlier = {to, stride};
+          prepare(x_.row(source), reinterpret_cast<float*>(context.own), to, stride);
+        }
+      }
     }
   }
 
-  void multiply(const View& w, const Block& block, Index panel, Rows inputs, float* sums) const {
-    const char* data = w.at(block.expert, panel);
-    // One pass streams the panel from memory. Several passes find it in cache, and meanwhile fetch the next one.
-    const char* ahead = data + (passes_over_panel(block.rows) == 1 ? kStreamAhead : w.stride[1]);
-    multiply_panel<Format>(block.rows, inputs.from(block.row), {data, w.stride[2], steps_, ahead}, {sums, kPanel});
+  void prepare(const float* x, float* normed, char* to, Index stride) const {
+    if (gain_) normalise(x, gain_.row(0), eps_, depth_, normed);
+    for (Index k = 0; k < depth_; k += Format::kChunk, to += stride) {
+      Format::prepare((gain_ ? normed : x) + k, std::min(Format::kChunk, depth_ - k), to);
+    }
+  }
+
+  void multiply(const View& w, const Block& block, Index index, Index run_end, bool fresh, char* x, float* sums) const {
+    const Panel panel = panel_of(w, block.expert, index, depth_);
+    // Many rows decode a whole chunk before they multiply, so it has to be there already.
+    const Index lead = block.rows > kDecodingRows ? 16 << 10 : 0;
+    WeightStream ahead(panel.data + lead, panel_at(w, block.expert, run_end));
+    if (fresh) ahead.catch_up(panel.data);
+    Format::multiply(block.rows, x, panel, sums, ahead);
   }
 
   // Columns past the weight's width were computed from padding, and are dropped here.
@@ -100,19 +140,8 @@ class Matmul final : public Kernel {
     }
   }
 
-  const View x_, w_, out_, bias_, gate_, gate_bias_, residual_, gather_, offsets_;
-  const float scale_;
-  const Index shard_panels_, shards_, words_, steps_, pitch_;
-  Index rows_ = 0;
+  const View x_, w_, out_, gain_, bias_, gate_, gate_bias_, residual_, gather_, offsets_;
+  const float scale_, eps_;
+  const Index depth_, panels_, shard_panels_, shards_, row_bytes_;
   std::vector<Block> blocks_;
 };
-
-inline std::unique_ptr<Kernel> make_matmul(const Call& call) {
-  using Made = std::unique_ptr<Kernel>;
-  const Type type = call.tensor("w").type;
-  if (type == Type::kF32) return Made(new Matmul<F32>(call));
-  if (type == Type::kF16) return Made(new Matmul<F16>(call));
-  if (type == Type::kBf16) return Made(new Matmul<Bf16>(call));
-  if (type == Type::kBf16Pair) return Made(new Matmul<Bf16Pair>(call));
-  throw std::invalid_argument("matmul weights must be floating point");
-}

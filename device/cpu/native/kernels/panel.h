@@ -1,14 +1,7 @@
-// The loop nest under every matmul and under attention: some rows times one panel.
+// The loop nest under every floating-point matmul and under attention: some rows times one panel.
 //
 // Lanes are output columns and each adds up K in order, so every tile shape does the same arithmetic for an element.
 // That is why a row's result does not depend on how many rows run beside it.
-struct Panel {
-  const char* data;
-  Index stride;  // bytes from one step to the next
-  Index steps;
-  const char* ahead;  // as many bytes as this panel holds are prefetched from here, evenly over the work
-};
-
 struct Rows {
   float* data;
   Index stride;  // in floats
@@ -17,7 +10,14 @@ struct Rows {
   Rows from(Index row, Index column = 0) const { return {data + row * stride + column, stride}; }
 };
 
-constexpr int kPanelVectors = kPanel / kLanes;
+// Rows whose stride the compiler knows, so that one register addresses them all.
+template <Index kStride>
+struct FixedRows {
+  float* data;
+
+  float* operator[](Index row) const { return data + row * kStride; }
+  FixedRows from(Index row, Index column = 0) const { return {data + row * kStride + column}; }
+};
 
 // The widest slice of a panel whose sums fit the registers.
 constexpr int tile_vectors(int rows) {
@@ -26,59 +26,142 @@ constexpr int tile_vectors(int rows) {
   return vectors;
 }
 
-constexpr Index passes_over_panel(Index rows) {
-  const int rest = rows % kTileRows;
-  return rows / kTileRows * (kPanelVectors / tile_vectors(kTileRows)) + (rest ? kPanelVectors / tile_vectors(rest) : 0);
+// Rows cut into the fewest tiles of at most some height, as equal as may be.
+class Tiles {
+ public:
+  Tiles(int rows, int most) : count_(ceil_div(rows, most)), least_(rows / count_), taller_(rows % count_) {}
+
+  // How often the panel is walked, when a tile takes this many of its vectors at a time.
+  RINGMILL_INLINE Index passes(int (*vectors)(int rows)) const {
+    return taller_ * (kPanelVectors / vectors(least_ + 1)) + (count_ - taller_) * (kPanelVectors / vectors(least_));
+  }
+
+  // Calls function<kRows>(first row) for each.
+  template <int kMost, class Function>
+  RINGMILL_INLINE void each(Function&& function) const {
+    for (int tile = 0, row = 0; tile < count_; row += least_ + (tile++ < taller_)) {
+      call<kMost>(least_ + (tile < taller_), row, function);
+    }
+  }
+
+ private:
+  template <int kRows, class Function>
+  static RINGMILL_INLINE void call(int rows, Index row, Function& function) {
+    if constexpr (kRows > 1) {
+      if (rows < kRows) return call<kRows - 1>(rows, row, function);
+    }
+    function.template operator()<kRows>(row);
+  }
+
+  const int count_, least_, taller_;
+};
+
+// Weights that have been decoded into the first-level cache, a part to a step.
+template <class Stored>
+struct Decoded {
+  using Format = std::conditional_t<Stored::kInputsPerWord == 1, F32, Stored>;
+  static constexpr bool kWholeStretches = false;
+  const Floats* data;
+
+  RINGMILL_INLINE Floats vector(int step, int v) const { return data[step * kPanelVectors + v]; }
+  RINGMILL_INLINE void advance(int steps) { data += steps * kPanelVectors; }
+};
+
+template <int kSteps, int kRows, int kVectors, class Inputs, class Reader>
+RINGMILL_INLINE void multiply_steps(Inputs& x, Reader& w, int first, Floats (&sums)[kRows][kVectors]) {
+  using Format = typename Reader::Format;
+  RINGMILL_UNROLL for (int step = 0; step < kSteps; ++step) {
+    Floats stored[kVectors];
+    RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) stored[v] = w.vector(step, first + v);
+    RINGMILL_UNROLL for (int part = 0; part < Format::kParts; ++part) {
+      RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Floats input = splat(x[r][step * Format::kParts + part]);
+        RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = Format::accumulate(input, Format::part(stored[v], part), sums[r][v]);
+          RINGMILL_IN_REGISTER(sums[r][v]);
+        }
+      }
+    }
+  }
+  w.advance(kSteps);
+  x = x.from(0, kSteps * Format::kParts);
 }
 
-template <class Format, int kRows>
-void multiply_tile(Rows x, Panel& panel, Index ahead_per_step, Rows out, bool resume) {
-  constexpr int kVectors = tile_vectors(kRows), kVectorBytes = kLanes * Format::kBytes;
-  for (int first = 0; first < kPanelVectors; first += kVectors) {
+// Returns the reader, moved on by `steps`.
+template <int kRows, class Inputs, class Reader, class Ahead>
+__attribute__((noinline)) Reader multiply_tile(Inputs inputs, const Reader& panel, Index steps, Rows out, bool resume,
+                                               Ahead& shared_ahead) {
+  constexpr int kVectors = tile_vectors(kRows);
+  for (int first = 0;; first += kVectors) {
     Floats sums[kRows][kVectors];
     RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
       RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
         sums[r][v] = resume ? load(out[r] + (first + v) * kLanes) : Floats{};
       }
     }
-    const char* w = panel.data + first * kVectorBytes;
-    const char* ahead = panel.ahead;
-    const Index stride = panel.stride, words = panel.steps * Format::kParts;
-    for (Index k = 0; k < words; k += Format::kParts, w += stride, ahead += ahead_per_step) {
-      RINGMILL_UNROLL for (int line = 0; line < kVectors * kVectorBytes; line += kCacheLine) {
-        __builtin_prefetch(ahead + line, 0, 2);
+    Inputs x = inputs;
+    Reader w = panel;
+    Ahead ahead = shared_ahead;
+    const float* next_tile = inputs[kRows];
+    for (Index left = steps / kStretch; left > 0; --left) {
+      ahead.tick();
+      if constexpr (kRows > 2 && std::is_same_v<Reader, Decoded<typename Reader::Format>>) {
+        RINGMILL_UNROLL for (int i = 0; i < kRows * kStretch; i += 16) __builtin_prefetch(next_tile + i);
+        next_tile += kRows * kStretch;
       }
-      RINGMILL_UNROLL for (int part = 0; part < Format::kParts; ++part) {
-        // Makes each part load its weights again: keeping them in registers would push sums out to the stack.
-        if constexpr (kRows > 2) asm("" : "+r"(w));
-        Floats weights[kVectors];
-        RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = Format::decode(w + v * kVectorBytes, part);
-        RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Floats input = splat(x[r][k + part]);
-          RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
-            sums[r][v] = Format::accumulate(input, weights[v], sums[r][v]);
-          }
-        }
-      }
+      multiply_steps<kStretch>(x, w, kVectors == kPanelVectors ? 0 : first, sums);
     }
-    panel.ahead = ahead;
+    if constexpr (!Reader::kWholeStretches) {
+      for (Index left = steps % kStretch; left > 0; --left) multiply_steps<1>(x, w, first, sums);
+    }
+    shared_ahead = ahead;
     RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
       RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) store(out[r] + (first + v) * kLanes, sums[r][v]);
     }
+    if (first + kVectors == kPanelVectors) return w;
   }
 }
 
-template <class Format, int kRows = kTileRows>
-RINGMILL_INLINE void multiply_rows(Index rows, Rows x, Panel& panel, Index ahead_per_step, Rows out, bool resume) {
-  if (rows >= kRows) return multiply_tile<Format, kRows>(x, panel, ahead_per_step, out, resume);
-  if constexpr (kRows > 1) multiply_rows<Format, kRows - 1>(rows, x, panel, ahead_per_step, out, resume);
+template <int kSteps, class Reader>
+RINGMILL_INLINE void decode_steps(Reader& w, Floats*& to) {
+  using Format = typename Reader::Format;
+  RINGMILL_UNROLL for (int step = 0; step < kSteps; ++step, to += Format::kParts * kPanelVectors) {
+    RINGMILL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      const Floats stored = w.vector(step, v);
+      RINGMILL_UNROLL for (int part = 0; part < Format::kParts; ++part) {
+        to[part * kPanelVectors + v] = Format::part(stored, part);
+      }
+    }
+  }
+  w.advance(kSteps);
 }
 
-// out[rows, kPanel] = x[rows, K] * panel[K, kPanel]. With `resume` the sums go on from what `out` holds.
-template <class Format>
-void multiply_panel(Index rows, Rows x, Panel panel, Rows out, bool resume = false) {
-  const Index ahead_per_step = ceil_div(kPanel * Format::kBytes, passes_over_panel(rows));
-  for (Index row = 0; row < rows; row += kTileRows) {
-    multiply_rows<Format>(rows - row, x.from(row), panel, ahead_per_step, out.from(row), resume);
+template <class Reader>
+Reader decode_chunk(Reader w, Index steps, Floats* to) {
+  for (Index left = steps / kStretch; left > 0; --left) decode_steps<kStretch>(w, to);
+  if constexpr (!Reader::kWholeStretches) {
+    for (Index left = steps % kStretch; left > 0; --left) decode_steps<1>(w, to);
   }
+  return w;
+}
+
+// out[rows, kPanel] = x * w over the reader's next steps, which take at most kChunkWords of each row of x. With
+// `resume` the sums go on from what `out` holds. A few rows decode as they multiply; more share one decoding.
+template <class Inputs, class Reader, class Ahead>
+void multiply_chunk(Index rows, Inputs x, Reader& w, Index steps, Rows out, bool resume, Ahead& ahead) {
+  static_assert(tile_vectors(kDecodingRows) == kPanelVectors);
+  if (rows <= kDecodingRows) {
+    ahead.spread(steps / kStretch);
+    return Tiles(rows, rows).each<kDecodingRows>([&]<int kRows>(Index) {
+      w = multiply_tile<kRows>(x, w, steps, out, resume, ahead);
+    });
+  }
+  Floats buffer[kChunkWords * kPanelVectors];
+  w = decode_chunk(w, steps, buffer);
+  const Decoded<typename Decoded<typename Reader::Format>::Format> decoded{buffer};
+  const Index words = steps * Reader::Format::kParts;
+  const Tiles tiles(rows, kTileRows);
+  ahead.spread(tiles.passes(tile_vectors) * (words / kStretch));
+  tiles.each<kTileRows>(
+      [&]<int kRows>(Index row) { multiply_tile<kRows>(x.from(row), decoded, words, out.from(row), resume, ahead); });
 }

@@ -8,7 +8,7 @@ class Pause final : public Kernel {
     return 1;
   }
 
-  void run(int, Index, Scratch) const override { std::this_thread::sleep_for(inside_); }
+  void run(int, Index, const Context&) const override { std::this_thread::sleep_for(inside_); }
 
  private:
   const std::chrono::nanoseconds before_, inside_;

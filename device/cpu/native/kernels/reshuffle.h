@@ -11,7 +11,8 @@ class Reshuffle final : public Kernel {
         scale_(call.optional("scale")),
         into_(call.tensor("into")),
         reduce_(static_cast<Reduce>(call.whole("reduce"))),
-        chunks_per_group_(ceil_div(into_.shape[3], kChunk)) {}
+        chunks_per_group_(ceil_div(into_.shape[3], kChunk)),
+        dense_(is_dense(source_, 1) && is_dense(into_, 3)) {}
 
   Index plan(int, int) override {
     rows_ = live_rows(source_.shape[0]);
@@ -20,7 +21,7 @@ class Reshuffle final : public Kernel {
     return chunks / chunks_per_item_;
   }
 
-  void run(int, Index item, Scratch) const override {
+  void run(int, Index item, const Context&) const override {
     for (Index chunk = item * chunks_per_item_; chunk < (item + 1) * chunks_per_item_; ++chunk) {
       shuffle(chunk / chunks_per_group_, chunk % chunks_per_group_ * kChunk);
     }
@@ -28,8 +29,12 @@ class Reshuffle final : public Kernel {
 
  private:
   enum class Reduce { kSum, kMax, kProd, kReplace };  // in the order of REDUCTIONS in workload.py
-  static constexpr Index kChunk = 128;
+  static constexpr Index kChunk = 256, kRowsAhead = 4;
   static constexpr Index kWorthSharing = 2048;
+
+  static bool is_dense(const View& view, int axis) {
+    return view.type == Type::kF32 && view.stride[axis] == sizeof(float);
+  }
 
   void shuffle(Index group, Index first) const {
     const Index columns = std::min(kChunk, into_.shape[3] - first);
@@ -39,7 +44,18 @@ class Reshuffle final : public Kernel {
       const char* from = source_.at(i, group * into_.shape[3] + first);
       char* to = into_.at(row / into_.shape[1], row % into_.shape[1], group, first);
       const float scale = scale_ ? *scale_.row(i) : 1.0f;
-      for (Index c = 0; c < columns; c += kLanes) {
+      Index c = 0;
+      if (dense_) {
+        // Rows lie far apart, in another core's cache, where the hardware prefetcher does not look.
+        const char* later = from + std::min(kRowsAhead, rows_ - 1 - i) * source_.stride[0];
+        for (; c + kLanes <= columns; c += kLanes) {
+          __builtin_prefetch(later + c * sizeof(float));
+          const Floats value = load(from + c * sizeof(float)) * scale;
+          char* target = to + c * sizeof(float);
+          store(target, reduce_ == Reduce::kReplace ? value : combine(load(target), value));
+        }
+      }
+      for (; c < columns; c += kLanes) {
         const Index count = std::min<Index>(kLanes, columns - c);
         char* target = to + c * into_.stride[3];
         Floats value = read(source_.type, from + c * source_.stride[1], source_.stride[1], count) * scale;
@@ -79,5 +95,6 @@ class Reshuffle final : public Kernel {
   const View source_, index_, scale_, into_;
   const Reduce reduce_;
   const Index chunks_per_group_;
+  const bool dense_;
   Index rows_ = 0, chunks_per_item_ = 1;
 };

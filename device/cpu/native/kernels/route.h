@@ -15,9 +15,9 @@ class Route final : public Kernel {
 
   Index plan(int, int) override { return 1; }
 
-  void run(int, Index, Scratch scratch) const override {
+  void run(int, Index, const Context& context) const override {
     const Index tokens = live_rows(logits_.shape[0]);
-    auto* choices = reinterpret_cast<Choice*>(scratch.own);
+    auto* choices = reinterpret_cast<Choice*>(context.own);
     auto* next = reinterpret_cast<std::int32_t*>(choices + tokens_.shape[0]);  // [experts]
     auto* taken_by = next + experts_;                                          // [experts]
     std::fill_n(next, experts_, 0);
@@ -47,9 +47,12 @@ class Route final : public Kernel {
     const float* logits = logits_.row(token);
     float sum = 0;
     for (Index rank = 0; rank < top_; ++rank) {
-      std::int32_t best = -1;
-      for (std::int32_t expert = 0; expert < experts_; ++expert) {
-        if (taken_by[expert] != token && (best < 0 || logits[expert] > logits[best])) best = expert;
+      std::int32_t best = 0;
+      while (taken_by[best] == token) ++best;
+      float highest = logits[best];
+      for (std::int32_t expert = best + 1; expert < experts_; ++expert) {
+        const bool better = (taken_by[expert] != token) & (logits[expert] > highest);  // no branch to mispredict
+        best = better ? expert : best, highest = better ? logits[expert] : highest;
       }
       taken_by[best] = token;
       choices[rank].expert = best;

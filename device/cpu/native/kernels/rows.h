@@ -5,7 +5,7 @@ class RowKernel : public Kernel {
 
   Index plan(int, int) final { return ceil_div(rows_ = live_rows(out_.shape[0]), kRowsPerItem); }
 
-  void run(int, Index item, Scratch) const final {
+  void run(int, Index item, const Context&) const final {
     for (Index row = item * kRowsPerItem; row < std::min((item + 1) * kRowsPerItem, rows_); ++row) {
       make_row(row, out_.row(row), out_.shape[1]);
     }
@@ -20,6 +20,7 @@ class RowKernel : public Kernel {
 };
 
 // Reads a column of a matmul's weights, so that tied embeddings are stored once. An id outside them gives zeros.
+template <class Format>
 class Embedding final : public RowKernel {
  public:
   explicit Embedding(const Call& call)
@@ -33,17 +34,27 @@ class Embedding final : public RowKernel {
   void make_row(Index row, float* out, Index width) const override {
     const Index id = ids_.integer(row);
     if (id < 0 || id >= vocab_) return std::fill(out, out + width, 0.0f);
-    const bool paired = table_.type == Type::kBf16Pair;
-    for (Index k = 0; k < width; ++k) {
-      const char* word = table_.at(0, id / kPanel, paired ? k / 2 : k, id % kPanel);
-      out[k] = scale_ * (paired ? read_number(Type::kBf16, word + k % 2 * 2) : read_number(table_.type, word));
-    }
+    Format::read_column(panel_of(table_, 0, id / kPanel, width), id % kPanel, out);
+    for (Index k = 0; k < width; ++k) out[k] *= scale_;
   }
 
   const View ids_, table_;
   const Index vocab_;
   const float scale_;
 };
+
+inline void normalise(const float* x, const float* gain, float eps, Index width, float* out) {
+  Floats squares{};
+  for (Index c = 0; c < width; c += kLanes) {
+    __builtin_prefetch(gain + c);  // a whole model's weights have passed through the cache since its last use
+    const Floats values = load_some(x + c, width - c);
+    squares = mul_add(values, values, squares);
+  }
+  const float inverse = 1 / std::sqrt(sum_lanes(squares) / width + eps);
+  for (Index c = 0; c < width; c += kLanes) {
+    store_some(out + c, width - c, load_some(x + c, width - c) * inverse * load_some(gain + c, width - c));
+  }
+}
 
 class RmsNorm final : public RowKernel {
  public:
@@ -52,17 +63,7 @@ class RmsNorm final : public RowKernel {
 
  private:
   void make_row(Index row, float* out, Index width) const override {
-    const float* x = x_.row(row);
-    Floats squares{};
-    for (Index c = 0; c < width; c += kLanes) {
-      __builtin_prefetch(gain_.row(c));  // a whole model's weights have passed through the cache since its last use
-      const Floats values = load_some(x + c, width - c);
-      squares = mul_add(values, values, squares);
-    }
-    const float inverse = 1 / std::sqrt(sum_lanes(squares) / width + eps_);
-    for (Index c = 0; c < width; c += kLanes) {
-      store_some(out + c, width - c, load_some(x + c, width - c) * inverse * load_some(gain_.row(c), width - c));
-    }
+    normalise(x_.row(row), gain_.row(0), eps_, width, out);
   }
 
   const View x_, gain_;

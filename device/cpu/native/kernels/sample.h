@@ -20,9 +20,9 @@ class Sample final : public Kernel {
 
   Index plan(int, int) override { return live_rows(logits_.shape[0]); }
 
-  void run(int, Index row, Scratch scratch) const override {
+  void run(int, Index row, const Context& context) const override {
     const auto rule = load<Rule>(rules_.at(row));
-    float* values = reinterpret_cast<float*>(scratch.own);
+    float* values = reinterpret_cast<float*>(context.own);
     Entry* entries = reinterpret_cast<Entry*>(values + padded_);
     std::int32_t token = rule.forced < vocab_ ? rule.forced : -1;
     if (rule.forced < 0) {

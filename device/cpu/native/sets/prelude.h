@@ -8,6 +8,7 @@
 #include <numeric>
 #include <thread>
 #include <type_traits>
+#include <utility>
 
 #include "kernel.h"
 #include "numbers.h"
@@ -33,5 +34,19 @@
 #include <arm_neon.h>
 #endif
 
+#if defined(RINGMILL_EMULATE_X86) || defined(__SANITIZE_ADDRESS__)  // these would take many minutes to build unrolled
+#define RINGMILL_INLINE inline
+#define RINGMILL_UNROLL
+#else
 #define RINGMILL_INLINE inline __attribute__((always_inline))
-#define RINGMILL_UNROLL RINGMILL_PRAGMA(GCC unroll 32)
+#define RINGMILL_UNROLL RINGMILL_PRAGMA(GCC unroll 128)
+#endif
+
+// Hides a vector's value from the optimiser, which would reorder a long sum of integers and spill its terms.
+#if defined(__x86_64__) && !defined(RINGMILL_EMULATE_X86)
+#define RINGMILL_IN_REGISTER(vector) asm volatile("" : "+v"(vector))
+#elif defined(__aarch64__)
+#define RINGMILL_IN_REGISTER(vector) asm volatile("" : "+w"(vector))
+#else
+#define RINGMILL_IN_REGISTER(vector)
+#endif

@@ -1,9 +1,16 @@
 constexpr int kLanes = 8;
-constexpr int kTileRows = 6;
-constexpr int kAccumulators = 12;  // of 16 registers
+constexpr int kTileRows = 6, kAccumulators = 12;  // of 16 registers
+constexpr int kDecodingRows = 2, kByteTileRows = 4;
+constexpr bool kFastLookup = true;
 #include "simd/types.h"
 
 RINGMILL_INLINE Floats splat(float value) { return _mm256_set1_ps(value); }
 RINGMILL_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+RINGMILL_INLINE Words widen(Halves halves) { return (Words)_mm256_cvtepu16_epi32((__m128i)halves); }
 RINGMILL_INLINE Floats from_halves(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
 RINGMILL_INLINE Halves to_halves(Floats values) { return (Halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
+RINGMILL_INLINE Bytes lookup(Bytes table, Bytes at) { return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)at); }
+RINGMILL_INLINE Shorts pair_products(Bytes w, Bytes x) { return (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+RINGMILL_INLINE Words pair_sums(Shorts values) {
+  return (Words)_mm256_madd_epi16((__m256i)values, _mm256_set1_epi16(1));
+}

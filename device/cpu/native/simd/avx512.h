@@ -1,14 +1,29 @@
 constexpr int kLanes = 16;
-constexpr int kTileRows = 8;
-constexpr int kAccumulators = 16;  // of 32 registers; enough to hide a six-cycle dot product on two pipes
+constexpr int kTileRows = 8, kAccumulators = 16;  // of 32 registers; taller tiles measured no faster
+constexpr int kDecodingRows = 8, kByteTileRows = 8;
+constexpr bool kFastLookup = true;
 #include "simd/types.h"
 
 RINGMILL_INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
 RINGMILL_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+RINGMILL_INLINE Words widen(Halves halves) { return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves); }
 RINGMILL_INLINE Floats from_halves(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves); }
 RINGMILL_INLINE Halves to_halves(Floats values) {
   return (Halves)_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT);
 }
+RINGMILL_INLINE Bytes lookup(Bytes table, Bytes at) { return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)at); }
+
+#ifdef RINGMILL_BYTE_DOT
+constexpr bool kSignedWeights = false;
+RINGMILL_INLINE Words dot_bytes(Bytes w, Bytes x, Words sum) {
+  return (Words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
+}
+#else
+RINGMILL_INLINE Shorts pair_products(Bytes w, Bytes x) { return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
+RINGMILL_INLINE Words pair_sums(Shorts values) {
+  return (Words)_mm512_madd_epi16((__m512i)values, _mm512_set1_epi16(1));
+}
+#endif
 
 #ifdef RINGMILL_BF16_DOT
 // Each lane of a and b holds two bf16 values.

@@ -1,0 +1,135 @@
+// Quantised weights, and the 8-bit activations that meet them. device/numpy/quantise.py is the readable definition.
+//
+// K is cut into blocks of 64, and both sides of the product are turned by a Hadamard matrix, block by block. That
+// leaves the product as it was, but spreads an outlier over its block, so one scale fits all 64 values.
+//
+// A block of a panel is 16 steps. In step s a lane holds its column's weights s, s + 16, s + 32 and s + 48, as bytes.
+constexpr int kBlock = 64, kBlockSteps = kBlock / 4;
+constexpr int kBlockVectors = kBlockSteps * kPanelVectors;
+constexpr int kChunkBlocks = 8;
+
+// The sixteen values of a 4-bit weight, plus 32. They are Lloyd's fit to Gaussian blocks with searched scales.
+constexpr std::uint8_t kFourBitLevels[16] = {0, 7, 13, 17, 21, 24, 27, 30, 33, 35, 38, 41, 44, 48, 52, 58};
+
+#ifdef RINGMILL_BYTE_DOT
+constexpr int kWideOffset = kSignedWeights ? 0 : 128;
+#else
+constexpr int kWideOffset = 128;
+#endif
+
+// A stored block is a bf16 scale for each column and then the weights: whole bytes, or else a plane of their low 4 bits
+// and a plane of the rest. A decoded weight is its value plus kOffset.
+template <int kWidth>
+struct Quantised {
+  static constexpr int kBits = kWidth, kOffset = kBits == 8 ? kWideOffset : kBits == 5 ? 16 : 32;
+  static constexpr int kScaleBytes = 2 * kPanel, kBytes = kScaleBytes + kBlock * kPanel * kBits / 8;
+  static constexpr int kHighBits = kBits - 4, kHighPlane = kScaleBytes + kBlock * kPanel / 2;
+  static constexpr bool kWide = kBits == 8;
+
+  static RINGMILL_INLINE Floats scales(const char* block, int v) { return Bf16::decode(block + 2 * v * kLanes); }
+
+  // Vector `index` of the block's kBlockVectors.
+  static RINGMILL_INLINE Bytes weights(const char* block, int index) {
+    if constexpr (kWide) return load<Bytes>(block + kScaleBytes + index * kVectorBytes);
+    const Bytes low = (Bytes)(load<Words>(block + kScaleBytes + index / 2 * kVectorBytes) >> index % 2 * 4) & 15;
+    if constexpr (kBits == 4) {
+      return lookup(repeat_table(kFourBitLevels), low);
+    } else {
+      const Words plane = load<Words>(block + kHighPlane + index * kHighBits / 8 * kVectorBytes);
+      const int at = index * kHighBits % 8;
+      return low | ((Bytes)(at < 4 ? plane << (4 - at) : plane >> (at - 4)) & std::uint8_t{(1 << kBits) - 16});
+    }
+  }
+};
+
+// Narrow weights that have been decoded to bytes, in the first-level cache.
+struct DecodedBytes : Quantised<8> {
+  static constexpr bool kWide = false;
+};
+
+#ifdef RINGMILL_BYTE_DOT
+template <bool kWide>
+struct Dot {
+  static constexpr bool kShortPairs = false, kShortSums = false;
+  static RINGMILL_INLINE Words add(Bytes w, Bytes x, Words sum) { return dot_bytes(w, x, sum); }
+
+  // A sum that starts from kRounder's bits is already a float, kRounder too large. That saves converting it.
+  static constexpr std::uint32_t kZero = std::bit_cast<std::uint32_t>(kRounder);
+  static RINGMILL_INLINE Floats scaled(Words sum, Floats scale, Floats unbias) {
+    return mul_add((Floats)sum, scale, unbias);
+  }
+};
+#else
+// Without a dot product, two products must fit 16 bits, so two inputs that meet 8-bit weights share one's range.
+// Narrower weights keep their sums in 16 bits through a whole block, which saves a third of the instructions.
+template <bool kWide>
+struct Dot {
+  static constexpr bool kShortPairs = kWide, kShortSums = !kWide;
+  static RINGMILL_INLINE Words add(Bytes w, Bytes x, Words sum) {
+    return kWide ? sum + pair_sums(pair_products(w, x)) : (Words)((Shorts)sum + pair_products(w, x));
+  }
+
+  static constexpr std::uint32_t kZero = 0;
+  static RINGMILL_INLINE Floats scaled(Words sum, Floats scale, Floats) {
+    return __builtin_convertvector((Ints)(kWide ? sum : pair_sums((Shorts)sum)), Floats) * scale;
+  }
+};
+#endif
+
+// Multiplies by the 64 x 64 Hadamard matrix, which is its own inverse but for a factor of 64.
+RINGMILL_INLINE void turn(Floats (&values)[kBlock / kLanes]) {
+  RINGMILL_UNROLL for (Floats& each : values) each = butterflies(each);
+  RINGMILL_UNROLL for (int apart = 1; apart < kBlock / kLanes; apart *= 2) {
+    RINGMILL_UNROLL for (int i = 0; i < kBlock / kLanes; ++i) {
+      if (i & apart) continue;
+      const Floats a = values[i], b = values[i + apart];
+      values[i] = a + b, values[i + apart] = a - b;
+    }
+  }
+}
+
+// One block of one row of activations.
+struct InputBlock {
+  std::uint32_t steps[kBlockSteps];
+  std::uint32_t start;  // sums begin here, which takes the weights' offset out again
+  float scale;
+  float unbias;  // -kRounder * scale, which is exact because the scale's last two bits are zero
+
+  template <class Format>
+  RINGMILL_INLINE void fill(const float* x, Index count) {
+    using Product = Dot<Format::kWide>;
+    constexpr int kVectors = kBlock / kLanes, kQuarter = kVectors / 4;
+    Floats values[kVectors], peaks{}, masses[2] = {};
+    RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
+      values[v] = v * kLanes < count ? load_some(x + v * kLanes, count - v * kLanes) : Floats{};
+    }
+    turn(values);
+    RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
+      peaks = larger(peaks, magnitude(values[v]) + magnitude(Product::kShortPairs ? values[v ^ kQuarter] : Floats{}));
+      masses[v / (kVectors / 2)] += magnitude(values[v]);
+    }
+    float step = max_lanes(peaks) * (1.0f / 127);
+    if constexpr (Product::kShortSums) {
+      // Each half of the block goes to one 16-bit sum, which no weights may overflow. Rounding adds up to 16.
+      const float mass = std::max(sum_lanes(masses[0]), sum_lanes(masses[1]));
+      step = std::max(step, mass * (1.0f / (32767 / Format::kOffset - 17)));
+    }
+    scale = step = std::bit_cast<float>(std::bit_cast<std::uint32_t>(std::max(step, 0x1p-100f)) & ~3u);
+    unbias = -kRounder * step;
+
+    const Floats inverse = splat(1 / step);
+    Words totals{};
+    RINGMILL_UNROLL for (int v = 0; v < kQuarter; ++v) {
+      Words word{};
+      RINGMILL_UNROLL for (int byte = 0; byte < 4; ++byte) {
+        const Words code =
+            (Words)mul_add(values[byte * kQuarter + v], inverse, splat(kRounder)) - (Words)splat(kRounder);
+        word |= (code & 0xff) << 8 * byte;
+        totals += Product::kShortSums && byte >= 2 ? code << 16 : code;
+      }
+      store(steps + v * kLanes, word);
+    }
+    start = Product::kZero - sum_lanes(totals) * Format::kOffset;
+    if constexpr (Product::kShortSums) start += (start & 0x8000) << 1;  // a negative low half borrowed from the high
+  }
+};

@@ -1,0 +1,11 @@
+// Products of bytes, for instruction sets that only multiply wider numbers.
+using SignedShorts = std::int16_t __attribute__((vector_size(kVectorBytes)));
+
+RINGMILL_INLINE Shorts pair_products(Bytes w, Bytes x) {
+  const Shorts even = (Shorts)((SignedShorts)((Shorts)x << 8) >> 8), odd = (Shorts)((SignedShorts)x >> 8);
+  return ((Shorts)w & 0xff) * even + ((Shorts)w >> 8) * odd;
+}
+
+RINGMILL_INLINE Words pair_sums(Shorts values) {
+  return (Words)(((Ints)((Words)values << 16) >> 16) + ((Ints)values >> 16));
+}

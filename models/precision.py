@@ -1,0 +1,47 @@
+"""How many bits each matrix gets under each --weights."""
+
+from dataclasses import dataclass
+
+from ..device.quantisation import packed_bytes
+from .checkpoint import Checkpoint
+from .config import Config
+
+WEIGHTS = ("exact", "q8", "q4")
+
+
+@dataclass(frozen=True)
+class Precision:
+    weights: str
+    config: Config
+
+    def bits(self, name: str, layer: int | None) -> int | None:
+        """None keeps the checkpoint's values. An error in the router can change which expert runs, so it keeps them."""
+        if self.weights == "exact" or name == "router":
+            return None
+        return 8 if self.weights == "q8" else self._q4_bits(name, layer)
+
+    def bytes_for(self, checkpoint: Checkpoint) -> int:
+        """What the weights will take. A device may keep exact ones in less, but that is known only afterwards."""
+        total = checkpoint.nbytes
+        for (name, layer), matrix in checkpoint.matrices().items():
+            if bits := self.bits(name, layer):
+                stored = matrix.inputs * matrix.outputs * matrix.dtype.itemsize
+                total += max(matrix.experts, 1) * (packed_bytes(matrix.inputs, matrix.outputs, bits) - stored)
+        return total
+
+    def _q4_bits(self, name: str, layer: int | None) -> int:
+        """A further bit cuts a matrix's share of the KL to about a quarter, so bits go where that share is largest per
+        weight. docs/weights.md has the measurements."""
+        if layer is None:
+            return 6
+        config = self.config
+        first, last = 8 * layer < config.layers, 8 * layer >= 7 * config.layers  # eighths of the model
+        narrow = config.hidden < 1024  # fewer inputs to average an error over
+        rich_attention = narrow or config.experts > 0  # beside experts, attention is few of the weights
+        if name == "qkv":
+            return 6 if first or rich_attention else 5
+        if name == "out":
+            return 5 if rich_attention else 4
+        if name == "down" and (first or last):  # where the residual stream's huge values are made and taken out
+            return 8 if first and narrow else 6
+        return 5 if narrow else 4
