@@ -11,10 +11,12 @@ from typing import Annotated
 
 import typer
 
+from ...device.limits import Limits
 from ...serve.bench import Batch
-from ...serve.core import Core, Stepped
+from ...serve.core import Core
 from ...serve.settings import Settings
 from ..command import loads_model, run
+from .figures import spread
 from .peers import Peer
 
 OURS = "ringmill"
@@ -26,28 +28,44 @@ class Ours:
     """The peers' methods, on the step that the server runs: sampling and detokenising included."""
 
     def __init__(self, settings: Settings) -> None:
-        self.core = Core(replace(settings, prefix_cache=False))
+        self.core = Core(replace(settings, prefix_cache=False, speculate=0))
         self.weight_bytes = self.core.weight_bytes
-        self.last: Stepped | None = None
+        self.limits = Limits(self.core.device)
+        self.shares: list[tuple[float, float]] = []  # of bandwidth and of the multiply rate, for each turn
 
     def prefill(self, tokens: int) -> float:
         began = time.perf_counter()
         Batch(self.core, 1, tokens, 1)
-        return time.perf_counter() - began
+        return self._noted(time.perf_counter() - began, tokens, outputs=1)
 
     def start(self, users: int, tokens: int, steps: int) -> None:
-        self._batch = Batch(self.core, users, tokens, 1 + steps)
+        self._batch, self._users = Batch(self.core, users, tokens, 1 + steps), users
 
     def decode(self, steps: int) -> float:
         seconds = []
         for _ in range(steps):
             began = time.perf_counter()
-            self.last = self._batch.step()
+            self._workload = self._batch.step().workload
             seconds.append(time.perf_counter() - began)
-        return statistics.median(seconds)
+        return self._noted(statistics.median(seconds), self._users, outputs=self._users)
 
     def close(self) -> None:
         self.core.close()
+
+    def _noted(self, seconds: float, rows: int, outputs: int) -> float:
+        """Set the matmuls' work, over the whole time, against limits that are measured right after it."""
+        config, nbytes, flops = self.core.config, 0.0, 0
+        matmuls = [op.tensors for op in self._workload.ops if op.kind == "matmul"]
+        for index, tensors in enumerate(matmuls):
+            (experts, depth, width), count = tensors["w"].shape, 1 + ("gate" in tensors)
+            # The head and the last feed-forward run only for rows that need logits.
+            live = outputs if index >= len(matmuls) - (4 if config.experts else 3) else rows
+            top = config.experts_per_token if experts > 1 else 1
+            nbytes += count * tensors["w"].storage.nbytes * (1 - (1 - top / experts) ** live)  # if routes are even
+            flops += 2 * count * live * top * depth * width
+        bits = {"exact": 16, "q8": 8, "q4": 4}[self.core.settings.weights]
+        self.shares.append((nbytes / seconds / self.limits.bandwidth(), flops / seconds / self.limits.flops(bits)))
+        return seconds
 
 
 @app.command()
@@ -61,7 +79,10 @@ def compare(
     rounds: int = 5,
     steps: Annotated[int, typer.Option(help="Decode steps in one turn.")] = 6,
 ) -> None:
-    """Print each engine's median rate, and the median over the rounds of ringmill / the faster peer."""
+    """Print each engine's median rate, and the median over the rounds of ringmill / the faster peer.
+
+    Then come ringmill's weight bytes and matmul operations per second, as shares of the machine's measured limits.
+    """
     with ExitStack() as stack:
         ours = stack.enter_context(closing(Ours(settings)))
         device = ours.core.device
@@ -72,13 +93,15 @@ def compare(
                 engines[name] = stack.enter_context(closing(peer))
         sizes = ", ".join(f"{name} {engine.weight_bytes / 1e6:.0f} MB" for name, engine in engines.items())
         print(f"{settings.model}, {settings.weights}, {device.name}, {device.threads} threads; {sizes}")
+        print(f"  {ours.limits.bandwidth() / 1e9:.1f} GB/s, {ours.limits.flops() / 1e9:.0f} GFLOP/s on exact weights")
 
         for count in sorted(map(int, users.split(",")), reverse=True):
             for engine in engines.values():
                 engine.start(count, prompt_tokens, rounds * steps)
             seconds = take_turns(engines, methodcaller("decode", steps), rounds)
-            report(f"decode, {count:2} users, t/s/u", 1, seconds)
-        report("prefill, tokens/s", prompt_tokens, take_turns(engines, methodcaller("prefill", prompt_tokens), rounds))
+            report(f"decode, {count:2} users, t/s/u", 1, seconds, ours.shares[-rounds:])
+        seconds = take_turns(engines, methodcaller("prefill", prompt_tokens), rounds)
+        report("prefill, tokens/s", prompt_tokens, seconds, ours.shares[-rounds:])
 
 
 def take_turns(
@@ -92,14 +115,15 @@ def take_turns(
     return seconds
 
 
-def report(case: str, tokens: int, seconds: dict[str, list[float]]) -> None:
+def report(case: str, tokens: int, seconds: dict[str, list[float]], shares: list[tuple[float, float]]) -> None:
     rates = {name: tokens / statistics.median(each) for name, each in seconds.items()}
     line = f"  {case:25}" + "".join(f"{name} {rate:7.2f}   " for name, rate in rates.items())
     if peers := rates.keys() - {OURS}:
         faster = max(peers, key=rates.__getitem__)
         ratios = [theirs / own for own, theirs in zip(seconds[OURS], seconds[faster], strict=True)]
-        line += f"ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-    print(line, flush=True)
+        line += f"ratio {spread(ratios)}"
+    memory, multiplies = map(statistics.median, zip(*shares, strict=True))
+    print(f"{line}   {memory:.0%} of bandwidth, {multiplies:.0%} of multiplies", flush=True)
 
 
 if __name__ == "__main__":

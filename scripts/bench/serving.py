@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -22,6 +21,7 @@ from ...serve.core import Core
 from ...serve.sampling import Sampling
 from ...serve.settings import DEFAULT_MODEL, Settings
 from ..command import run
+from .figures import spread
 
 SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
 PROMPT_TOKENS, PREFIX_TOKENS = 32, 2000
@@ -59,7 +59,9 @@ def serving(
             cold, cached = (asyncio.run(stream_all(url, [prefix + ending], 1)) for ending in prompts(2, 16))
             gains.append(cold[0]["timings"]["ttft_ms"] / cached[0]["timings"]["ttft_ms"])
         print(f"first token, cold / after a cached {PREFIX_TOKENS}-token prefix: {spread(gains)}")
-    print(f"sampling, percent of a step: {spread(sampling_shares(Settings(model, weights=weights), users))}")
+    print(
+        f"sampling, percent of a step: {spread(sampling_shares(Settings(model, weights=weights, speculate=0), users))}"
+    )
 
 
 @contextmanager
@@ -95,10 +97,6 @@ def sampling_shares(settings: Settings, users: int) -> list[float]:
             shares.append(100 * (end - start) / (stepped.time.ended - stepped.time.began))
     core.close()
     return shares
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 if __name__ == "__main__":
