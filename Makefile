@@ -1,11 +1,12 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+FUZZ ?= -seed=1 -runs=10000
 BIN := .venv/bin
 LAYERS := scripts serve models ops device
 NATIVE := $(shell find device tests -name '*.cpp' -o -name '*.h')
 TREE := build/tree
 
-.PHONY: serve test test-full lint format
+.PHONY: serve test test-full sanitize fuzz lint format
 
 serve: .venv/installed
 	$(BIN)/ringmill serve $(MODEL) $(FLAGS)
@@ -14,7 +15,25 @@ test: lint
 	$(BIN)/pytest -m "not full"
 
 test-full: .venv/installed .venv/test-tools
-	$(BIN)/pytest -m full
+	$(BIN)/pytest -m full --ignore tests/sanitize
+	$(MAKE) sanitize fuzz
+
+# The op suite and a short serving run under ASan and UBSan, then the worker pool under TSan.
+sanitize: .venv/installed .venv/test-tools
+	$(BIN)/cmake -S device/cpu -B build/sanitize -G Ninja --log-level=WARNING -DSKBUILD=ON \
+		-DCMAKE_MAKE_PROGRAM=$(abspath $(BIN)/ninja) -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
+		-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir) \
+		-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	$(BIN)/cmake --build build/sanitize
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=tests $(BIN)/pytest -p support.sanitized --capture=sys -m "not full" \
+		tests/ops tests/serve/test_speculation.py tests/serve/http/test_completions.py -k "not trained and not numpy"
+	$(BIN)/pytest tests/sanitize
+
+# Fuzzes the config and checkpoint readers. A failing input is left in build/; pass it as FUZZ to run it again.
+fuzz: .venv/installed .venv/test-tools
+	$(BIN)/pip install --quiet atheris
+	PYTHONPATH=tests $(BIN)/python tests/fuzz/readers.py -artifact_prefix=build/ -verbosity=0 -len_control=0 -max_len=256 $(FUZZ)
 
 # mypy and import-linter need the folders in their installed shape.
 lint: .venv/installed .venv/test-tools

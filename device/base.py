@@ -87,6 +87,8 @@ class Device(ABC):
         """
         self._check_open()
         dtype = np.dtype(dtype)
+        if dtype not in (*FLOATS, INT32) or not shape or min(shape) < 0:
+            raise RingmillError(f"a tensor cannot have shape {shape} and hold {dtype}")
         spec = None if shards is None else ShardSpec.of(shape, shards)
         stored = (*shape[:-1], spec.padded_width) if spec else shape
         strides = tuple(math.prod(stored[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
@@ -130,6 +132,7 @@ class Device(ABC):
         for name, tensor in op.tensors.items():
             if tensor.device is not self:
                 raise RingmillError(f"{op.code}: {name} is on another device; make all its tensors with the same one")
+            tensor.check_bounds()
         if self._recording is None:
             self.run(Workload([op]))
         else:

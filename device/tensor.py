@@ -82,6 +82,14 @@ class Tensor:
         """Copy to the host, without padding."""
         return self.device.read(self)
 
+    def check_bounds(self) -> None:
+        """Kernels get bare addresses, so every element of a view must lie inside its storage."""
+        if self.packed or 0 in self.shape:
+            return
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        if min(self.offset, *self.shape, *self.strides) < 0 or self.offset + reach + self.dtype.itemsize > self.storage.nbytes:
+            raise RingmillError(f"{self} reaches outside its {self.storage.nbytes} bytes of memory")
+
     def with_live(self, live: Tensor | None) -> Tensor:
         return replace(self, live=live)
 
@@ -97,6 +105,8 @@ class Tensor:
         return self._view(tuple(shape), self.strides, offset)
 
     def permute(self, *axes: int) -> Tensor:
+        if sorted(axes) != list(range(self.ndim)):
+            raise RingmillError(f"{axes} is not an order of the axes of {self}")
         return self._view(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes), self.offset)
 
     def unsqueeze(self, axis: int) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..device import RingmillError, Tensor
-from ..device.tensor import FLOAT32
+from ..device.tensor import FLOAT32, INT32
 from ..device.workload import Op
 
 
@@ -45,5 +45,6 @@ def like(x: Tensor) -> Tensor:
 
 def launch(kind: str, code: str, rows: Tensor, tensors: dict[str, Tensor | None], **numbers: float) -> None:
     """Submit a kernel that does work for each live row of `rows`."""
+    expect(f"{code}: live", rows.live, [1], [INT32])
     given = {name: tensor for name, tensor in (tensors | {"live": rows.live}).items() if tensor is not None}
     rows.device.submit(Op(kind, code, given, numbers))

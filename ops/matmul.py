@@ -7,7 +7,7 @@ makes its own columns, so the result is sharded as the weights are. Padding neve
 from typing import NamedTuple
 
 from ..device import RingmillError, Tensor
-from ..device.tensor import FLOATS
+from ..device.tensor import FLOATS, INT32
 from .launch import expect, launch
 
 
@@ -60,6 +60,10 @@ def project(
 ) -> Tensor:
     """Every form of the op. Rows `offsets[e]` to `offsets[e + 1]` of `x[gather]` meet expert e's weights."""
     expect(f"{code}: x", x)
+    expect(f"{code}: gather", gather, [None], [INT32])
+    expect(f"{code}: offsets", offsets, [None], [INT32])
+    if gather and gather.shape[0] and 0 in x.shape:
+        raise RingmillError(f"{code}: x has shape {x.shape}, so there is no row to gather")
     stacked = _stacked(code, w, experts=offsets.shape[0] - 1 if offsets else 1)
     _, depth, width = stacked.shape
     _check_depth(code, x, depth)

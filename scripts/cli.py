@@ -21,6 +21,10 @@ from .tables import split_line
 
 _DEFAULT_MAX_TOKENS = 128
 
+Temperature = Annotated[
+    float | None, typer.Option(min=0, help="0 always takes the likeliest token.", show_default="the model's, or 1")
+]
+
 app = typer.Typer(
     help="Serve Llama and Mixtral models, and see where each token's time goes.",
     epilog="--version prints the version.",
@@ -34,6 +38,9 @@ def serve(
     settings: Settings,
     host: Annotated[str, typer.Option(help="Address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    served_model_name: Annotated[
+        list[str] | None, typer.Option(help="The model's name in the API; repeat it for aliases.", show_default="MODEL")
+    ] = None,
     api_key: Annotated[str | None, typer.Option(envvar="RINGMILL_API_KEY", help="Clients must send this key.")] = None,
     cors_origin: Annotated[
         list[str] | None, typer.Option(help="A site whose pages may call the API; repeatable.")
@@ -54,10 +61,14 @@ def serve(
         raise RingmillError("--api-key must be printable ASCII, not empty, with no space at either end")
     if tool_format is not None and tool_format not in FORMATS:
         raise RingmillError(f"--tool-format is {tool_format!r}; choose one of {', '.join(FORMATS)}")
+    name, *aliases = served_model_name or [str(settings.model)]
+    if not all(each.strip() for each in served_model_name or ()):
+        raise RingmillError("--served-model-name is empty; give a name, or leave the flag out")
+    options = Options(api_key, cors_origin or (), tool_format, aliases)
     with bind(host, port) as listener:
-        loop = Loop(Core(settings, progress=True), max_queue)
+        loop = Loop(Core(settings, progress=True, name=name), max_queue)
         try:
-            server = Server(create_app(loop, Options(api_key, cors_origin or (), tool_format)), loop, drain_seconds)
+            server = Server(create_app(loop, options), loop, drain_seconds)
             _summarise(loop.core, url_of(listener))
             server.run([listener])
         finally:
@@ -72,7 +83,7 @@ def generate(
     max_tokens: Annotated[
         int | None, typer.Option(min=1, help="The longest answer.", show_default=f"{_DEFAULT_MAX_TOKENS}, or what fits")
     ] = None,
-    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 1.0,
+    temperature: Temperature = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send the prompt as a user's chat message.")] = False,
 ) -> None:
@@ -100,7 +111,7 @@ def chat(
     settings: Settings,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest answer.")] = None,
-    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.7,
+    temperature: Temperature = None,
 ) -> None:
     """Chat in the terminal. Each answer is followed by its time split."""
     with Engine(**vars(settings), progress=True) as engine:
@@ -114,10 +125,11 @@ def _summarise(core: Core, url: str) -> None:
         f" of {core.config.max_positions:,}; raise --kv-memory for more" if limited else ""
     )
     lines = {
-        "model": core.name,
+        "model": core.name if core.name == core.settings.model else f"{core.settings.model} as {core.name}",
         "device": f"{core.device.name}, {core.device.threads} threads",
         "weights": f"{format_size(core.weight_bytes)}, {core.settings.weights}",
         "KV cache": f"{capacity.pages * PAGE:,} tokens; context {context}",
+        "sampling": ", ".join(f"{name} {value}" for name, value in core.defaults.items()),
         "chat": core.template.problem,
         "serving": url,
     }

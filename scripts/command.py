@@ -23,6 +23,8 @@ def _flag(kind: Any, text: str, **options: Any) -> Any:
 
 _MODEL_FLAGS = {
     "model": Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder of safetensors.")],
+    "revision": _flag(str | None, "A branch, tag or commit of a hub model.", show_default="main"),
+    "chat_template": _flag(str | None, "A Jinja file, or the template itself.", show_default="the model's"),
     "device": _flag(str, "auto, cpu, cpu:avx512, cpu:avx2, cpu:neon, cpu:portable or numpy."),
     "threads": _flag(int | None, "Worker threads.", show_default="physical cores"),
     "weights": _flag(str, "exact keeps the checkpoint's values; q8 and q4 quantise them as they load."),

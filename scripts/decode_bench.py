@@ -77,7 +77,7 @@ def _time(settings: Settings, counts: list[int], prompt_tokens: int, new_tokens:
 
 
 def _compare(settings: Settings, as_json: bool) -> None:
-    folder = resolve(settings.model, progress=True)
+    folder = resolve(settings.model, revision=settings.revision, progress=True)
     context = settings.max_context or read_config(folder).max_positions
     tokens = Tokenizer(folder).encode(sample_text())[:context]
     logits = []

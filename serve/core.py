@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 from rich.console import Console
@@ -21,6 +21,7 @@ from ..models.loader import Loader
 from ..models.precision import Precision
 from .capacity import plan_capacity
 from .choice import Choice
+from .defaults import read_defaults
 from .errors import RequestError, blamed_on
 from .grammar import Grammar, Guides
 from .results import Piece
@@ -46,19 +47,20 @@ class Stepped:
 
 
 class Core:
-    def __init__(self, settings: Settings, progress: bool = False) -> None:
-        self.settings, self.name = settings, os.fspath(settings.model)
+    def __init__(self, settings: Settings, progress: bool = False, name: str | None = None) -> None:
+        self.settings, self.name = settings, name or os.fspath(settings.model)
         with ExitStack() as on_failure:
             self.device = on_failure.enter_context(open_device(settings.device, settings.threads))
-            folder = resolve(settings.model, progress=progress)
-            self.config = read_config(folder)
+            folder = resolve(settings.model, revision=settings.revision, progress=progress)
+            self.config, self.defaults = read_config(folder), read_defaults(folder)
+            self.default_length: int | None = self.defaults.pop("max_tokens", None)
             with Checkpoint(folder, self.config) as checkpoint, _progress_bar(progress) as bar:
                 precision = Precision(settings.weights, self.config)
                 self.capacity = plan_capacity(
                     settings, self.config, precision.bytes_for(checkpoint), self.device.free_memory()
                 )
                 self.tokenizer = Tokenizer(folder)
-                self.template = ChatTemplate(folder, self.tokenizer)
+                self.template = ChatTemplate(folder, self.tokenizer, settings.chat_template)
                 task = bar.add_task("", total=checkpoint.nbytes)
                 loader = Loader(self.device, checkpoint, precision, lambda nbytes: bar.advance(task, nbytes))
                 self.runner = Runner(self.device, Decoder(self.config, loader), self.capacity, settings.trace)
@@ -108,7 +110,7 @@ class Core:
                     "context_length_exceeded",
                 )
             self.check_tokens(param, prompt)
-        each = [[int(token) for token in prompt] for prompt in prompts]
+        each = [([int(token) for token in prompt], self._with_length(sampling, len(prompt))) for prompt in prompts]
         for name in ("min_tokens", "ignore_eos"):
             if grammar and getattr(sampling, name):
                 raise RequestError(f"{name} cannot be combined with {grammar.param}, which decides the end", name)
@@ -117,8 +119,7 @@ class Core:
         return [
             Choice(
                 index,
-                each[index // sampling.n],
-                sampling,
+                *each[index // sampling.n],
                 self.tokenizer,
                 context,
                 guide and guide.copy(),
@@ -127,6 +128,13 @@ class Core:
             )
             for index in range(len(each) * sampling.n)
         ]
+
+    def _with_length(self, sampling: Sampling, prompt_length: int) -> Sampling:
+        """The model's recommended length gives way to the request's and to the context."""
+        if sampling.max_tokens is not None or not self.default_length:
+            return sampling
+        length = min(max(self.default_length, sampling.min_tokens), self.capacity.context - prompt_length)
+        return replace(sampling, max_tokens=length)
 
     def check_tokens(self, param: str, tokens: Sequence[int]) -> None:
         vocab = self.config.vocab

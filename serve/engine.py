@@ -86,7 +86,7 @@ class Engine:
         self._loop.check_process()
         given = _given(keywords, [*(field.name for field in fields(Sampling)), *_GRAMMARS])
         grammar = only_one([make(given.pop(name), name) for name, make in _GRAMMARS.items() if name in given])
-        sampling = Sampling(**given)
+        sampling = Sampling(**self._core.defaults | given)
         for prompt in prompts:
             if not (isinstance(prompt, str) or _is_list(prompt)):
                 raise RequestError(f"a prompt is text or a list of token ids, not {prompt!r:.40}", "prompt")

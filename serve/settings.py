@@ -15,6 +15,8 @@ _RANGES = {"max_users": (1, 4096), "max_context": (1, 1 << 24), "max_step_tokens
 @dataclass(frozen=True)
 class Settings:
     model: str | os.PathLike[str] = DEFAULT_MODEL
+    revision: str | None = None
+    chat_template: str | os.PathLike[str] | None = None  # a file, or the template itself
     device: str = "auto"
     threads: int | None = None
     weights: str = "exact"

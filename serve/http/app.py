@@ -29,6 +29,7 @@ class Options:
     api_key: str | None = None
     cors_origins: Sequence[str] = ()
     tool_format: str | None = None  # by default, whichever the chat template speaks of
+    aliases: Sequence[str] = ()  # further names that the model answers to
 
 
 def create_app(loop: Loop, options: Options) -> FastAPI:
@@ -55,16 +56,19 @@ def create_app(loop: Loop, options: Options) -> FastAPI:
 def _add_routes(app: FastAPI, loop: Loop, options: Options) -> None:
     core, doorbell = loop.core, Doorbell()
     tool_format = FORMATS[options.tool_format] if options.tool_format else detect_format(core.template.tool_source)
-    card: replies.ModelCard = {
-        "id": core.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "ringmill",
-        "max_model_len": core.capacity.context,
+    cards: dict[str, replies.ModelCard] = {
+        name: {
+            "id": name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "ringmill",
+            "max_model_len": core.capacity.context,
+        }
+        for name in (core.name, *options.aliases)
     }
 
     def check_model(name: str | None) -> None:
-        if name and name != core.name:
+        if name and name not in cards:
             raise RequestError(f"model is {name!r:.200}; this server has {core.name!r}", "model", "model_not_found")
 
     async def has_room() -> None:
@@ -105,12 +109,12 @@ def _add_routes(app: FastAPI, loop: Loop, options: Options) -> None:
 
     @app.get("/v1/models")
     async def list_models() -> replies.ModelList:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": list(cards.values())}
 
     @app.get("/v1/models/{model:path}")
     async def get_model(model: str) -> replies.ModelCard:
         check_model(model)
-        return card
+        return cards[model or core.name]
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")

@@ -21,7 +21,7 @@ _RESERVED = {"self", "messages", "tools", "add_generation_prompt"}
 def plan(core: Core, body: ChatRequest, tool_format: ToolFormat | None) -> tuple[list[Choice], Format]:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    sampling = body.sampling(logprobs=(body.top_logprobs or 0) if body.logprobs else None)
+    sampling = body.sampling(core.defaults, logprobs=(body.top_logprobs or 0) if body.logprobs else None)
     may_call = body.tool_choice != "none" if body.tools else body.tool_choice not in (None, "none", "auto")
     tools, grammar = ToolUse(body, tool_format) if may_call else None, body.grammar()
     if tools:

@@ -162,7 +162,7 @@ class Generation(Body):
         ]
         return only_one([make(value, param) for param, make, value in forms if value is not None])
 
-    def sampling(self, **own: Any) -> Sampling:
+    def sampling(self, defaults: dict[str, Any], **own: Any) -> Sampling:
         self.check_supported()
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of is only supported where it equals n; leave it out", "best_of")
@@ -174,7 +174,7 @@ class Generation(Body):
                 raise RequestError("max_completion_tokens cannot be negative", "max_completion_tokens")
             fields["max_tokens"] = self.max_completion_tokens
         fields["logit_bias"] = {_token_id(key): bias for key, bias in (self.logit_bias or {}).items()}
-        return Sampling(**{name: value for name, value in (fields | own).items() if value is not None})
+        return Sampling(**defaults | {name: value for name, value in (fields | own).items() if value is not None})
 
 
 class CompletionRequest(Generation):

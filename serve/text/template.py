@@ -1,6 +1,7 @@
 """Renders OpenAI-shaped messages with a model's chat template. Templates come with downloads, so they run sandboxed."""
 
 import json
+import os
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,23 +18,23 @@ from ...device.errors import RingmillError
 from ...models.files import read_json
 from .tokenizer import Tokenizer
 
-_WAY_OUT = "put a working chat_template.jinja in the model's folder, or send a plain prompt to /v1/completions"
+_WAY_OUT = "give a working one with --chat-template, or send a plain prompt to /v1/completions"
 
 
 class ChatTemplate:
-    """A model's chat template, or the one in the file `override`.
+    """A model's chat template, or else `override`: a file, or the template itself.
 
-    Loading never fails, because completions work without a template. `problem` says why chat will not, if so.
+    The model's own never stops it loading, because completions work without one. `problem` says why chat will not.
     """
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, override: Path | None = None) -> None:
+    def __init__(self, folder: Path, tokenizer: Tokenizer, override: str | os.PathLike[str] | None = None) -> None:
         self.source: str | None = None
         self.tool_source = ""  # the one that renders a conversation with tools
         self.problem: str | None = None
         self._special_tokens = tokenizer.special_tokens
         self._templates: dict[str, jinja2.Template] = {}
         try:
-            sources = {"default": _read(override)} if override else _find_sources(folder)
+            sources = _find_sources(folder) if override is None else {"default": _given(os.fspath(override))}
             self.source = sources.get("default")
             self.tool_source = sources.get("tool_use", self.source or "")
             if self.source is None:
@@ -41,6 +42,8 @@ class ChatTemplate:
                 self.problem = f"this model has no chat template to use by default{others}; {_WAY_OUT}"
             self._templates = {name: _compile(sources[name]) for name in ("default", "tool_use") if name in sources}
         except RingmillError as error:
+            if override is not None:
+                raise RingmillError(f"{str(error).removesuffix('; ' + _WAY_OUT)} (--chat-template)") from None
             self.problem = str(error)
 
     def render(
@@ -76,6 +79,11 @@ class ChatTemplate:
                 f"the chat template failed ({type(error).__name__}: {_one_line(error)}); "
                 "check that the model takes these roles and fields"
             ) from None
+
+
+def _given(override: str) -> str:
+    inline = ("{{" in override or "{%" in override) and not os.path.isfile(override)
+    return override if inline else _read(Path(override).expanduser())
 
 
 def _find_sources(folder: Path) -> dict[str, str]:

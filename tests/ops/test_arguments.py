@@ -3,6 +3,8 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -84,3 +86,24 @@ def test_a_mistake_is_named(opened, name, message):
     with pytest.raises(RingmillError) as raised:
         MISTAKES[message](tensors)
     assert message in str(raised.value)
+
+
+def test_forged_views_never_reach_a_kernel(device):
+    x, gain = device.tensor(np.ones((4, 8))), device.tensor(np.ones(8))
+    for forged in (replace(x, shape=(5, 8)), replace(x, offset=4), replace(x, offset=-4), replace(x, strides=(-32, 4))):
+        with pytest.raises(RingmillError, match="reaches outside"):
+            ops.rms_norm(forged, gain, 1e-5)
+    with pytest.raises(RingmillError, match="not an order"):
+        x.permute(0, 0)
+    with pytest.raises(RingmillError, match="live"):
+        ops.rms_norm(x.with_live(gain), gain, 1e-5)
+
+
+def test_forged_routes_never_reach_a_kernel(device):
+    x, w = device.tensor(np.ones((2, 8))), device.tensor(np.ones((2, 8, 8)))
+    routes = ops.route(device.tensor(np.eye(2)), 1)
+    for name in ("tokens", "offsets"):
+        with pytest.raises(RingmillError, match="must be int32"):
+            ops.expert_swiglu(x, w, w, replace(routes, **{name: device.tensor(np.ones(3))}))
+    with pytest.raises(RingmillError, match="no row to gather"):
+        ops.expert_swiglu(x[:0], w, w, routes)

@@ -82,10 +82,10 @@ def write_tiny(
     return folder
 
 
-def reference_model(folder):
+def reference_model(folder, attention="eager"):
     """The checkpoint as transformers loads it, widened to float32."""
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation=attention
     ).eval()
 
 

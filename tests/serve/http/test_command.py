@@ -94,3 +94,14 @@ def test_chat_remembers_clears_and_survives_a_long_line(tiny):
     shown = "".join(char for char in expected if char in "\t\n" or unicodedata.category(char) != "Cc")
     assert (done.stdout.decode(), done.returncode) == (shown, 0) and shown != expected
     assert done.stderr.count(b"t/s/u") == 3 and b"--max-context" in done.stderr
+
+
+def test_names_and_template_from_flags(tiny):
+    flags = "--served-model-name", "mill", "--served-model-name", "alias", "--chat-template", "{{ messages[0].content }}"
+    with command(tiny(), *flags) as server:
+        assert [card.id for card in server.sdk.models.list()] == ["mill", "alias"]
+        assert server.post(model=server.model, prompt="a").status_code == 404
+        server.model = "alias"
+        answer = server.chat(max_tokens=1)
+        assert (answer.model, answer.usage.prompt_tokens) == ("mill", server.complete("Hello").usage.prompt_tokens)
+        assert 'model_name="mill"' in server.http.get("/metrics").text

@@ -93,7 +93,7 @@ def test_an_override_replaces_every_template(make_folder):
     (folder / "mine.jinja").write_text("c")
     assert template_in(folder, folder / "mine.jinja").render(HELLO, tools=TOOLS) == "c"
     with pytest.raises(RingmillError, match=r"absent\.jinja cannot be read"):
-        template_in(folder, folder / "absent.jinja").render(HELLO)
+        template_in(folder, folder / "absent.jinja")
 
 
 @pytest.mark.parametrize("arguments", [{"city": "Zürich", "days": [1, 2]}, {}])

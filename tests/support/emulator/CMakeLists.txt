@@ -15,3 +15,10 @@ target_include_directories(simde_runner PRIVATE . ${CPU}/native)
 target_compile_definitions(simde_runner PRIVATE RINGMILL_EMULATE_X86="intrinsics.h")
 target_compile_options(simde_runner PRIVATE $<TARGET_PROPERTY:runtime,INTERFACE_COMPILE_OPTIONS> -O1 -mavx2 -mfma -mf16c)
 target_link_libraries(simde_runner PRIVATE pthread)
+
+# The pool and the kernels under ThreadSanitizer.
+file(GLOB ALL_SETS ${CPU}/native/sets/*.cpp)
+add_executable(tsan_runner runner.cpp ${CPU}/native/pool.cpp ${CPU}/native/sets.cpp ${ALL_SETS})
+target_include_directories(tsan_runner PRIVATE ${CPU}/native)
+target_compile_options(tsan_runner PRIVATE $<TARGET_PROPERTY:runtime,INTERFACE_COMPILE_OPTIONS> -O1 -g1 -fsanitize=thread)
+target_link_libraries(tsan_runner PRIVATE -fsanitize=thread)

@@ -28,16 +28,18 @@ class Machine:
     kernel_set: str
     target: str = "runner"
     compiler: str = "g++"
-    qemu: tuple[str, ...] = ()
+    wrapper: tuple[str, ...] = ()
 
 
 MACHINES = {
-    "neon": Machine("neon", compiler="aarch64-linux-gnu-g++", qemu=("qemu-aarch64", "-cpu", "cortex-a72")),
-    "neondot": Machine("neondot", compiler="aarch64-linux-gnu-g++", qemu=("qemu-aarch64",)),
+    "neon": Machine("neon", compiler="aarch64-linux-gnu-g++", wrapper=("qemu-aarch64", "-cpu", "cortex-a72")),
+    "neondot": Machine("neondot", compiler="aarch64-linux-gnu-g++", wrapper=("qemu-aarch64",)),
     "avx512": Machine("avx512", "simde_runner"),
     "avx512f": Machine("avx512f", "simde_runner"),
-    "nehalem": Machine("portable", qemu=("qemu-x86_64", "-cpu", "Nehalem")),  # from before AVX
+    "nehalem": Machine("portable", wrapper=("qemu-x86_64", "-cpu", "Nehalem")),  # from before AVX
 }
+# It cannot map its shadow memory under every kernel's address randomisation.
+TSAN = Machine("portable", "tsan_runner", wrapper=("setarch", "-R", "env", "TSAN_OPTIONS=halt_on_error=1"))
 
 
 def tool(name):
@@ -62,9 +64,9 @@ def build(compiler, target):
 
 class EmulatedDevice(CpuDevice):
     def __init__(self, name, threads):
-        machine = MACHINES[name]
-        qemu = [tool(machine.qemu[0]), *machine.qemu[1:]] if machine.qemu else []
-        command = [*qemu, build(machine.compiler, machine.target)]
+        machine = TSAN if name == "tsan" else MACHINES[name]
+        wrapper = [tool(machine.wrapper[0]), *machine.wrapper[1:]] if machine.wrapper else []
+        command = [*wrapper, build(machine.compiler, machine.target)]
         super().__init__("portable", 1)
         self.name, self.threads, self._kernel_set = f"emulated:{name}", threads, machine.kernel_set
         with open(os.memfd_create("ringmill"), "r+b") as file:

@@ -34,7 +34,8 @@
 #include <arm_neon.h>
 #endif
 
-#if defined(RINGMILL_EMULATE_X86) || defined(__SANITIZE_ADDRESS__)  // these would take many minutes to build unrolled
+// Emulated and sanitized kernels would take many minutes to build unrolled.
+#if defined(RINGMILL_EMULATE_X86) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #define RINGMILL_INLINE inline
 #define RINGMILL_UNROLL
 #else

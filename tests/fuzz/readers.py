@@ -1,0 +1,107 @@
+"""Fuzzes a model folder's readers with atheris: `make fuzz`. Any exception but a one-line RingmillError is a fault.
+
+Each input damages one file of a good tiny model, as bytes or by replacing values in its JSON, and then loads it.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["ringmill"]):
+    from ringmill.device import RingmillError
+    from ringmill.models.checkpoint import Checkpoint
+    from ringmill.models.config import read_config
+    from ringmill.models.precision import Precision
+    from ringmill.serve.capacity import plan_capacity
+    from ringmill.serve.defaults import read_defaults
+    from ringmill.serve.settings import Settings
+
+from support.tiny import write_tiny
+
+NUMBERS = [0, 1, -1, 2, 16, 72, 2**31 - 1, 2**31, 2**64, 10**400, 0.5, 1e-320, 1e308, float("nan"), float("inf")]
+WORDS = """llama mistral mixtral granitemoe llama3 linear yarn default dynamic BF16 F16 F32 I8 silu full_attention
+sliding_attention rope_scaling rope_parameters rope_type type factor rope_theta low_freq_factor high_freq_factor
+original_max_position_embeddings beta_fast beta_slow attention_factor mscale mscale_all_dim truncate sliding_window
+partial_rotary_factor layer_types quantization_config architectures head_dim num_experts attention_bias mlp_bias
+temperature top_k do_sample max_new_tokens __metadata__ ../a.safetensors a/b.safetensors""".split()  # noqa: SIM905
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def any_value(data, depth=0):
+    kind = data.ConsumeIntInRange(0, 6 if depth < 2 else 4)
+    if kind < 5:
+        options = [NUMBERS, NUMBERS, WORDS, [None, True, False]]
+        return data.PickValueInList(options[kind]) if kind < 4 else data.ConsumeUnicode(6)
+    values = [any_value(data, depth + 1) for _ in range(data.ConsumeIntInRange(0, 3))]
+    return values if kind == 5 else {data.PickValueInList(WORDS): value for value in values}
+
+
+def damage(data, tree):
+    """Replaces, adds or removes one value somewhere in a dict or a list."""
+    keys = list(tree) if isinstance(tree, dict) else list(range(len(tree)))
+    action = data.ConsumeIntInRange(0, 4)
+    if isinstance(tree, dict) and (action == 0 or not keys):
+        tree[data.PickValueInList(WORDS)] = any_value(data)
+    elif keys:
+        key = data.PickValueInList(keys)
+        if action == 1:
+            del tree[key]
+        elif action > 2 and isinstance(tree[key], dict | list):
+            damage(data, tree[key])
+        else:
+            tree[key] = any_value(data)
+
+
+def damaged(data, name, good):
+    length = int.from_bytes(good[:8], "little") if name.endswith(".safetensors") else None
+    if data.ConsumeIntInRange(0, 4) == 0:
+        at = data.ConsumeIntInRange(0, 8 + length if length else len(good))
+        return good[:at] + data.ConsumeBytes(8) + good[at + data.PickValueInList([0, 1, 8, len(good)]) :]
+    tree = json.loads(good[8 : 8 + length] if length else good)
+    for _ in range(data.ConsumeIntInRange(1, 4)):
+        damage(data, tree)
+    text = json.dumps(tree).encode()
+    return len(text).to_bytes(8, "little") + text + good[8 + length :] if length else text
+
+
+def load(folder):
+    config = read_config(folder)
+    read_defaults(folder)
+    with Checkpoint(folder, config) as checkpoint:
+        plan_capacity(Settings(), config, Precision("q4", config).bytes_for(checkpoint), free=1 << 30)
+        assert all(abs(frequency) < float("inf") for frequency in config.rope.frequencies())
+        for matrix in checkpoint.matrices().values():
+            matrix.read(max(matrix.experts, 1) - 1, matrix.outputs - 1, matrix.outputs)
+
+
+def main(root):
+    folders = [
+        write_tiny(root / "llama", "llama", rope_scaling=LLAMA3),
+        write_tiny(root / "mixtral", "mixtral", sharded=True, rope_scaling=YARN),
+        write_tiny(root / "granitemoe", "granitemoe"),
+    ]
+    names = "config.json", "config.json", "generation_config.json", "model*"  # the config has the most to get wrong
+    files = [sorted(folder.glob(name)) for folder in folders for name in names]
+
+    def one_input(raw):
+        data = atheris.FuzzedDataProvider(raw)
+        path = data.PickValueInList(data.PickValueInList(files))
+        good = path.read_bytes()
+        path.write_bytes(damaged(data, path.name, good))
+        try:
+            load(path.parent)
+        except RingmillError as error:
+            assert "\n" not in str(error), error
+        finally:
+            path.write_bytes(good)
+
+    atheris.Setup(sys.argv, one_input)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(Path(tempfile.mkdtemp(dir="build")))
