@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
@@ -14,7 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from .errors import RingmillError
 from .quantisation import BITS
 from .tensor import FLOAT32, FLOATS, INT32, Array, Shape, ShardSpec, Storage, Tensor
-from .workload import Op, Timeline, Trace, Workload
+from .workload import Bound, Op, Timeline, Trace, Workload
 
 ALIGNMENT = 64
 
@@ -38,6 +37,8 @@ class Device(ABC):
 
     name: str
     threads: int
+    has_probe = False  # whether limits.py can measure it
+    times_workers = False  # set it to fill Timeline.workers
 
     def __init__(self) -> None:
         self._recording: Workload | None = None
@@ -63,8 +64,8 @@ class Device(ABC):
     def _read(self, tensor: Tensor) -> Array: ...
 
     @abstractmethod
-    def _bind(self, ops: Sequence[Op]) -> Callable[[Array], None]:
-        """Resolve the ops' kernels and arguments. The result runs them, and fills in a [start, end] row for each."""
+    def _bind(self, ops: Sequence[Op]) -> Bound:
+        """Resolve the ops' kernels and arguments."""
 
     # Memory.
 
@@ -158,9 +159,9 @@ class Device(ABC):
         """Launch the workload's kernels one by one."""
         self._check_host_access("run")
         workload.load(arrays)
-        timeline = Timeline(time.monotonic_ns(), np.empty((len(workload.ops), 2), np.int64))
+        timeline = Timeline.starting(len(workload.ops), self.threads * self.times_workers)
         for index, op in enumerate(workload.ops):
-            self._bind([op])(timeline.spans[index : index + 1])
+            self._bind([op])(timeline.spans[index : index + 1], timeline.workers[index : index + 1])
         return timeline
 
     def compile(self, workload: Workload) -> Trace:
@@ -170,8 +171,8 @@ class Device(ABC):
 
         def launch() -> Timeline:
             self._check_host_access("replay")
-            timeline = Timeline(time.monotonic_ns(), np.empty((count, 2), np.int64))
-            bound(timeline.spans)
+            timeline = Timeline.starting(count, self.threads * self.times_workers)
+            bound(timeline.spans, timeline.workers)
             return timeline
 
         return Trace(workload, launch)

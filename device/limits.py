@@ -7,7 +7,8 @@ from .tensor import INT32, Tensor
 from .workload import Op, Workload
 
 _READ_BYTES = 1 << 30  # far more than any cache
-_MULTIPLIES = 1 << 31  # for each thread
+_MULTIPLIES_PER_THREAD = 1 << 31
+MULTIPLIES = {"float32": 32, "bfloat16": 16, "q8": 8, "q4": 4}
 
 
 class Limits:
@@ -24,10 +25,10 @@ class Limits:
         """Bytes per second from memory, read as matmul reads its weights."""
         return self._memory.storage.nbytes / self._seconds({"memory": self._memory}, multiplies=0, bits=0)
 
-    def flops(self, bits: int = 16) -> float:
-        """Operations per second, two to a multiply-add, of the instructions that meet weights of that width."""
-        multiplies = _MULTIPLIES * self._device.threads
-        return 2 * multiplies / self._seconds({}, multiplies=multiplies, bits=bits)
+    def flops(self, weights: str = "bfloat16") -> float:
+        """Operations per second, two to a multiply-add, of the instructions that meet such weights."""
+        multiplies = _MULTIPLIES_PER_THREAD * self._device.threads
+        return 2 * multiplies / self._seconds({}, multiplies=multiplies, bits=MULTIPLIES[weights])
 
     def _seconds(self, tensors: dict[str, Tensor], **numbers: float) -> float:
         out = self._device.empty((self._items,), INT32)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +22,17 @@ def physical_cores(root: Path = ROOT) -> int:
             # Rounded down: threads that overdraw a quota are all frozen until its next period.
             limits.append(max(math.floor(int(quota[0]) / int(quota[1])), 1))
     return min(limits)
+
+
+def describe(root: Path = ROOT) -> dict[str, str | int]:
+    lines = _text(root / "proc/cpuinfo").splitlines()
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "processor": names[0] if names else platform.machine(),
+        "cores": physical_cores(root),
+        "memory_bytes": _fields(root / "proc/meminfo")["MemTotal:"] * 1024,
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+    }
 
 
 def free_memory(root: Path = ROOT) -> int:

@@ -56,6 +56,7 @@ class Storage:
 
     nbytes: int
     memory: Any = None
+    kept: bool = False  # a temporary that can still be read after its workload has run
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -70,6 +71,7 @@ class Tensor:
     live: Tensor | None = None  # int32 [1]: how many rows mean anything in this step; the rest only fill the bucket
     packed: bool = False  # laid out for the device's matmul, which the strides do not describe
     bits: int | None = None  # of a packed weight, if it has been quantised
+    label: tuple[str, int | None] | None = None  # a weight's role and layer, for profiles
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
@@ -87,7 +89,10 @@ class Tensor:
         if self.packed or 0 in self.shape:
             return
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        if min(self.offset, *self.shape, *self.strides) < 0 or self.offset + reach + self.dtype.itemsize > self.storage.nbytes:
+        if (
+            min(self.offset, *self.shape, *self.strides) < 0
+            or self.offset + reach + self.dtype.itemsize > self.storage.nbytes
+        ):
             raise RingmillError(f"{self} reaches outside its {self.storage.nbytes} bytes of memory")
 
     def with_live(self, live: Tensor | None) -> Tensor:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from .errors import RingmillError
 from .tensor import Array, Storage, Tensor, round_up
 
 REDUCTIONS = ("sum", "max", "prod", "replace")
+
+Bound = Callable[[Array, Array], None]  # runs some ops, and fills in a Timeline's spans and workers for them
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,12 @@ class Timeline:
 
     submitted: int
     spans: Array  # int64 [kernels, 2]: the first worker's start and the last worker's finish
+    workers: Array  # int64 [kernels, workers, 3]: each one's start, finish and busy time; no workers unless profiling
+
+    @classmethod
+    def starting(cls, kernels: int, workers: int = 0) -> Timeline:
+        spans, shifts = np.empty((kernels, 2), np.int64), np.zeros((kernels, workers, 3), np.int64)
+        return cls(time.monotonic_ns(), spans, shifts)
 
     @property
     def finished(self) -> int:
@@ -62,6 +73,7 @@ class Workload:
         """
         last_use = {t.storage: i for i, op in enumerate(self.ops) for t in op.tensors.values()}
         last_use |= {tensor.storage: len(self.ops) for tensor in self.outputs}
+        last_use |= {storage: len(self.ops) for storage in last_use if storage.kept}
         offsets: dict[Storage, int] = {}
         held: list[Storage] = []
         for index, op in enumerate(self.ops):

@@ -22,6 +22,7 @@ class Loader:
         # Some kernel sets round what meets bf16 weights, and a rounding in the router can change which expert runs.
         source = stored.as_float32() if name == "router" else stored
         tensor = self.device.weights(source, self.precision.bits(name, layer))
+        tensor.label = name, layer
         self.on_read(max(stored.experts, 1) * stored.outputs * stored.inputs * stored.dtype.itemsize)
         return self._counted(tensor)
 

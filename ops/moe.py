@@ -26,6 +26,7 @@ def route(logits: Tensor, top: int) -> Routes:
         raise RingmillError(f"route: cannot choose {top} of {experts} experts")
     tokens, shares = device.empty((count * top,), INT32), device.empty((count * top,))
     offsets = device.empty((experts + 1,), INT32)
+    offsets.storage.kept = True  # a profile reads the experts' load from it
     launch(
         "route", "Route", logits, {"logits": logits, "tokens": tokens, "shares": shares, "offsets": offsets}, top=top
     )

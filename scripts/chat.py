@@ -1,7 +1,6 @@
 """A conversation in the terminal."""
 
 import contextlib
-import re
 import sys
 from typing import Any
 
@@ -9,9 +8,7 @@ from rich.console import Console
 
 from ..device import RingmillError
 from ..serve import Engine
-from .tables import split_line
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's words must not drive the terminal
+from .tables import printable, split_line
 
 
 def converse(engine: Engine, system: str | None, **sampling: Any) -> None:
@@ -45,7 +42,7 @@ def _answer(engine: Engine, messages: list[dict[str, Any]], notes: Console, samp
     with contextlib.suppress(KeyboardInterrupt):
         for piece in engine.stream(engine.chat_prompt(messages), **sampling):
             text += piece.text
-            print(_CONTROL.sub("", piece.text), end="", flush=True)
+            print(printable(piece.text), end="", flush=True)
             if piece.timings:
                 note = split_line(piece.timings) + (
                     "; cut at the token limit" if piece.finish_reason == "length" else ""

@@ -1,7 +1,9 @@
 """The ringmill command."""
 
+import math
 import sys
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,11 +14,15 @@ from ..serve import Engine
 from ..serve.core import Core
 from ..serve.errors import RequestError
 from ..serve.loop import Loop
+from ..serve.profile.comparison import compare
+from ..serve.profile.dump import read_dump
+from ..serve.profile.profiler import Profiler, check_folder
 from ..serve.settings import Settings, format_size
 from ..serve.tools import FORMATS
 from .chat import converse
 from .command import loads_model, run
 from .entry import exit_on_interrupt
+from .report import print_comparison, print_report
 from .tables import split_line
 
 _DEFAULT_MAX_TOKENS = 128
@@ -47,6 +53,9 @@ def serve(
     ] = None,
     max_queue: Annotated[int, typer.Option(min=1, help="Answers that may wait; past that, requests get a 429.")] = 1024,
     drain_seconds: Annotated[int, typer.Option(min=0, help="How long SIGTERM waits for open requests.")] = 120,
+    profile: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Allow /start_profile and /stop_profile, which write here.")
+    ] = None,
     tool_format: Annotated[
         str | None,
         typer.Option(help=f"How the model calls tools: {', '.join(FORMATS)}.", show_default="the template's"),
@@ -64,10 +73,13 @@ def serve(
     name, *aliases = served_model_name or [str(settings.model)]
     if not all(each.strip() for each in served_model_name or ()):
         raise RingmillError("--served-model-name is empty; give a name, or leave the flag out")
-    options = Options(api_key, cors_origin or (), tool_format, aliases)
+    if profile:
+        check_folder(profile)
     with bind(host, port) as listener:
         loop = Loop(Core(settings, progress=True, name=name), max_queue)
         try:
+            profiler = Profiler(loop.core, profile) if profile else None
+            options = Options(api_key, cors_origin or (), tool_format, aliases, profiler)
             server = Server(create_app(loop, options), loop, drain_seconds)
             _summarise(loop.core, url_of(listener))
             server.run([listener])
@@ -116,6 +128,33 @@ def chat(
     """Chat in the terminal. Each answer is followed by its time split."""
     with Engine(**vars(settings), progress=True) as engine:
         converse(engine, system, max_tokens=max_tokens, temperature=temperature)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that --profile wrote.")],
+    against: Annotated[Path | None, typer.Option(metavar="DIR", help="An earlier profile to compare with.")] = None,
+    fail_over: Annotated[
+        float | None, typer.Option(metavar="PERCENT", help="Exit with 3 if a decode case got slower by more than this.")
+    ] = None,
+) -> None:
+    """Say where a profile's time went, or what changed since an earlier one."""
+    if fail_over is not None and (against is None or not 0 <= fail_over < math.inf):
+        raise RingmillError("--fail-over takes a percentage of 0 or more, and needs --against")
+    dump = read_dump(folder)
+    if against is None:
+        return print_report(dump)
+    earlier = read_dump(against)
+    comparisons = compare(earlier, dump)
+    print_comparison(earlier, dump, comparisons)
+    if fail_over is not None:
+        gated = [c for c in comparisons if c.after.decode] or comparisons
+        if (worst := max(gated, key=lambda c: c.percent)).percent > fail_over:
+            print(
+                f"ringmill: {worst.after.title} is {worst.percent:.1f}% slower (--fail-over {fail_over:g})",
+                file=sys.stderr,
+            )
+            raise typer.Exit(3)
 
 
 def _summarise(core: Core, url: str) -> None:

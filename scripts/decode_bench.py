@@ -1,18 +1,24 @@
 """The decode-bench command."""
 
 import json
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from itertools import product
+from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 from rich.console import Console
+from rich.live import Live
 
 from ..device import RingmillError
 from ..models.config import read_config
 from ..models.hub import resolve
-from ..serve import Engine
+from ..serve import Engine, Timings
 from ..serve.bench import check_case, measure
 from ..serve.core import Core
+from ..serve.profile.profiler import Profiler, check_folder
 from ..serve.settings import Settings, format_size
 from ..serve.text import Tokenizer
 from .accuracy import agreement, sample_text
@@ -20,6 +26,7 @@ from .command import loads_model, run
 from .tables import split_table
 
 FORMAT_VERSION = 1
+_MOST_KERNELS = 1_000_000
 
 app = typer.Typer(add_completion=False)
 
@@ -29,51 +36,71 @@ app = typer.Typer(add_completion=False)
 def decode_bench(
     settings: Settings,
     users: Annotated[str, typer.Option(help="A case for each of these batch sizes.")] = "1,8,32",
-    prompt_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    prompt_tokens: Annotated[str, typer.Option(help="And for each of these context lengths.")] = "128",
     new_tokens: Annotated[int, typer.Option(min=2)] = 64,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per case.")] = False,
+    profile: Annotated[Path | None, typer.Option(metavar="DIR", help="Write per-op dumps and a report here.")] = None,
     no_trace: Annotated[bool, typer.Option("--no-trace", help="Launch the kernels one by one.")] = False,
     accuracy: Annotated[bool, typer.Option("--accuracy", help="Compare logits with the numpy device's.")] = False,
 ) -> None:
     """Measure decode, and split each token's time into device, dispatch, readback and host."""
-    counts = _counts(users)
+    cases = list(product(_counts("--prompt-tokens", prompt_tokens), _counts("--users", users)))
     settings = replace(settings, trace=not no_trace, prefix_cache=False, speculate=settings.speculate or 0)
+    if accuracy and profile:
+        raise RingmillError("--accuracy times nothing, so it cannot be combined with --profile")
     if accuracy:
-        _compare(settings, as_json)
-    else:
-        _time(settings, counts, prompt_tokens, new_tokens, as_json)
+        return _compare(settings, as_json)
+    if profile:
+        check_folder(profile)
+    with closing(Core(settings, progress=True)) as core:
+        _time(core, cases, new_tokens, as_json, profile)
 
 
-def _time(settings: Settings, counts: list[int], prompt_tokens: int, new_tokens: int, as_json: bool) -> None:
-    console, core = Console(markup=False, highlight=False), Core(settings, progress=True)
-    try:
-        check_case(core, max(counts), prompt_tokens, new_tokens)
-        device = core.device
-        if not as_json:
-            weights = f"{format_size(core.weight_bytes)} of {settings.weights} weights"
-            console.print(f"{core.name} on {device.name}, {device.threads} threads, {weights}\n", soft_wrap=True)
-        measure(core, 1, min(prompt_tokens, settings.max_step_tokens), 2)  # touches the buffers for the first time
-        for users in counts:
-            t = measure(core, users, prompt_tokens, new_tokens)
-            if as_json:
-                case = {
-                    "users": users,
-                    "prompt_tokens": prompt_tokens,
-                    "new_tokens": new_tokens,
-                    "traced": settings.trace,
-                    "speculate": settings.speculate,
-                }
-                machine = {"device": device.name, "threads": device.threads, "weight_bytes": core.weight_bytes}
-                _print_json(settings, machine | case | vars(t))
-                continue
-            who = "1 user" if users == 1 else f"{users} users"
-            console.print(split_table(t, f"{who}: {t.device_tsu:.2f} t/s/u on the device, {t.e2e_tsu:.2f} end to end"))
-            console.print(
-                f"  decode {users * (t.e2e_tsu or 0):.1f} tokens/s in all; prefill {t.prefill_tps:.0f} tokens/s; "
-                f"{t.zero_dispatch_speedup:.3f}x with no dispatch\n"
-            )
-    finally:
-        core.close()
+def _time(core: Core, cases: list[tuple[int, int]], new_tokens: int, as_json: bool, profile: Path | None) -> None:
+    settings, device, notes = core.settings, core.device, Console(stderr=True, markup=False, highlight=False)
+    for prompt_tokens, users in cases:
+        check_case(core, users, prompt_tokens, new_tokens)
+    if not as_json:
+        weights = f"{format_size(core.weight_bytes)} of {settings.weights} weights"
+        print(f"{core.name} on {device.name}, {device.threads} threads, {weights}\n")
+    profiler = Profiler(core, profile) if profile else None
+    measure(core, 1, min(cases[0][0], settings.max_step_tokens), 2)  # touches the buffers for the first time
+    recorder = profiler.start(_MOST_KERNELS) if profiler else None
+    for number, (prompt_tokens, users) in enumerate(cases, 1):
+        name = f"{users} user{'s' * (users > 1)} at {prompt_tokens} tokens"
+        if recorder:
+            recorder.case = name
+        # Drawn once: a spinner's thread would take the GIL, and show up in the figures.
+        with (
+            Live(f"case {number} of {len(cases)}: {name}...", console=notes, auto_refresh=False, transient=True)
+            if notes.is_terminal
+            else nullcontext()
+        ):
+            batch = measure(core, users, prompt_tokens, new_tokens)
+        timings, spread = batch.watch.timings(), np.percentile(batch.gaps_ms, [10, 50, 90]).tolist()
+        if as_json:
+            machine = {"device": device.name, "threads": device.threads, "weight_bytes": core.weight_bytes}
+            case = {"users": users, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
+            modes = {"traced": settings.trace, "speculate": settings.speculate}
+            percentiles = dict(zip(("e2e_p10_ms", "e2e_median_ms", "e2e_p90_ms"), spread, strict=True))
+            _print_json(settings, machine | case | modes | vars(timings) | percentiles)
+        else:
+            _print_case(name, users, timings, spread)
+    if profiler and recorder:
+        profiler.write(recorder)
+        cut = ", up to its limit of a million kernels" if recorder.full else ""
+        notes.print(f"wrote the profile to {profile}{cut}; open report.html, or run ringmill report", soft_wrap=True)
+
+
+def _print_case(name: str, users: int, t: Timings, spread: list[float]) -> None:
+    title = f"{name}: {t.device_tsu:.2f} t/s/u on the device, {t.e2e_tsu:.2f} end to end"
+    Console(markup=False, highlight=False).print(split_table(t, title))
+    print("  a token takes {1:.3f} ms at the median; 80% take {0:.3f} to {2:.3f}".format(*spread))
+    print(
+        f"  decode {users * (t.e2e_tsu or 0):.1f} tokens/s in all; prefill {t.prefill_tps:.0f} tokens/s; "
+        f"{t.zero_dispatch_speedup:.3f}x with no dispatch\n",
+        flush=True,
+    )
 
 
 def _compare(settings: Settings, as_json: bool) -> None:
@@ -97,10 +124,10 @@ def _print_json(settings: Settings, fields: dict[str, Any]) -> None:
     print(json.dumps(head | fields), flush=True)
 
 
-def _counts(users: str) -> list[int]:
-    parts = [part.strip() for part in users.split(",")]
+def _counts(flag: str, text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
     if not all(part.isascii() and part.isdigit() and 0 < len(part.lstrip("0")) < 9 for part in parts):
-        raise RingmillError(f"--users is {users!r}; give whole numbers above 0, such as 1,8,32")
+        raise RingmillError(f"{flag} is {text!r}; give whole numbers above 0, such as 1,8,32")
     return [int(part) for part in parts]
 
 

@@ -1,5 +1,7 @@
 """The time split, for a terminal."""
 
+import re
+
 from rich import box
 from rich.table import Table
 
@@ -12,6 +14,12 @@ _PARTS = {
     "host": "scheduling, inputs, text",
     "other": "unaccounted for",
 }
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Words from a model or a file must not drive the terminal."""
+    return _CONTROL.sub("", text)
 
 
 def split_table(timings: Timings, title: str) -> Table:

@@ -10,7 +10,7 @@ from ..device.tensor import ceil_div
 from ..ops import PAGE
 from .core import Core, Stepped
 from .sampling import Sampling
-from .timing import Stopwatch, Timings
+from .timing import Stopwatch
 
 
 def check_case(core: Core, users: int, prompt_tokens: int, new_tokens: int) -> None:
@@ -39,6 +39,7 @@ class Batch:
             core.scheduler.add(choice)
 
         self._core, self._users, self.watch = core, users, Stopwatch(time.monotonic_ns())
+        self.gaps_ms: list[float] = []  # per token, for each decode step
         while not choices[-1].generated:
             stepped = _step(core)
             for choice, _ in stepped.outcomes:
@@ -52,16 +53,17 @@ class Batch:
         stepped = _step(self._core)
         self.watch.record(stepped.time, computed=stepped.rows, tokens=len(stepped.outcomes) / self._users)
         self.watch.record_draft(stepped.rows - self._users, len(stepped.outcomes) - self._users)
+        self.gaps_ms.append(self.watch.gap / 1e6)
         return stepped
 
 
-def measure(core: Core, users: int, prompt_tokens: int, new_tokens: int) -> Timings:
+def measure(core: Core, users: int, prompt_tokens: int, new_tokens: int) -> Batch:
     batch = Batch(core, users, prompt_tokens, new_tokens)
     while len(core.scheduler.running) == users:  # with speculation, some finish sooner than others
         batch.step()
     for choice in list(core.scheduler.running):
         core.scheduler.remove(choice)
-    return batch.watch.timings()
+    return batch
 
 
 def _step(core: Core) -> Stepped:

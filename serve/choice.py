@@ -37,6 +37,7 @@ class Choice(Sequence):
         )
         self.guide = guide
         self.stopwatch = Stopwatch(time.monotonic_ns())
+        self.timed_throughout = False  # each step's last piece gets the timings so far
         self.logits: list[Array] | None = None  # make it a list to collect the logits of every output row
         # The prompt's place in a batch is left out, so that it gets the same answers alone.
         seed = secrets.randbits(64) if sampling.seed is None else sampling.seed

@@ -24,6 +24,7 @@ from .choice import Choice
 from .defaults import read_defaults
 from .errors import RequestError, blamed_on
 from .grammar import Grammar, Guides
+from .profile.recorder import Recorder
 from .results import Piece
 from .runner import Runner
 from .sampling import Sampling
@@ -68,6 +69,7 @@ class Core:
         self.weight_bytes = loader.weight_bytes
         self._guides = Guides(self.tokenizer, self.config.vocab)
         self.scheduler: Scheduler[Choice] = Scheduler(self.capacity, settings.prefix_cache)
+        self.recorder: Recorder | None = None
         self.drafted = self.accepted = 0  # tokens, since the start
         self._unbilled = 0  # host time after the last step's tokens were made, which the next tokens wait for
 
@@ -153,6 +155,8 @@ class Core:
         chunks = self.scheduler.schedule()
         if not chunks:
             return None
+        recorder = self.recorder  # another thread may take it away
+        self.device.times_workers = recorder is not None
         job = self.runner.prepare(chunks)
         before_launch()
         timeline = job.run()
@@ -173,11 +177,14 @@ class Core:
         for (choice, start, _, stop), own in zip(chunks, outcomes, strict=True):
             pieces = [outcome for outcome in own if isinstance(outcome, Piece)]
             choice.stopwatch.record(spent, stop - start, sum(len(piece.token_ids) for piece in pieces))
-            if pieces and pieces[-1].finish_reason:
+            if pieces and (pieces[-1].finish_reason or choice.timed_throughout):
                 pieces[-1].timings = choice.stopwatch.timings()
         made = [(chunk.sequence, outcome) for chunk, own in zip(chunks, outcomes, strict=True) for outcome in own]
         stepped = Stepped(spent, sum(c.stop - c.start for c in chunks), job.bucket.workload, timeline, made)
         after(stepped)
+        if recorder:
+            more = any(not choice.paused for choice in self.scheduler.running)
+            recorder.record(chunks, len(made), spent, job.bucket.workload, timeline, more)
         self._unbilled = time.monotonic_ns() - ended
         return stepped
 

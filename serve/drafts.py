@@ -3,20 +3,20 @@
 from array import array
 
 _SUFFIXES = (6, 2)  # lengths to look for, the more telling first
-_LEAST_DOUBT, _MOST_DOUBT = 2, 16
+_LEAST_DOUBT, _FIRST_DOUBT, _MOST_DOUBT = -2, 2, 16
 _TOKEN_BYTES = array("i").itemsize
 
 
 class Drafter:
     """Follows one earlier place in the text for as long as the answer repeats it. Following is free, and only a draft
-    costs rows, so a draft is as long as the match has lasted beyond some doubt, which grows with every miss."""
+    costs rows, so a draft is as long as the match has lasted beyond some doubt, which a miss raises and a hit lowers."""
 
     def __init__(self, most: int) -> None:
         self._most = most
         self._text = bytearray()
         self._next = 0  # the token after the match
         self._matched = 0
-        self._doubt = _LEAST_DOUBT
+        self._doubt = _FIRST_DOUBT
 
     def draft(self, tokens: list[int]) -> list[int]:
         """`tokens` is the prompt and the answer so far."""
@@ -26,12 +26,16 @@ class Drafter:
         self._text += array("i", tokens[len(self._text) // _TOKEN_BYTES :]).tobytes()
         if self._matched < _SUFFIXES[0]:
             self._search(tokens)
+        if not self._matched:
+            return []
         period = len(tokens) - self._next  # a match that reaches the end of the text is a loop
         return [tokens[self._next + i % period] for i in range(min(self._most, self._matched - self._doubt))]
 
     def learn(self, drafted: int, accepted: int) -> None:
-        change = -1 if accepted == drafted else 2 if accepted == 0 else 0
-        self._doubt = min(max(self._doubt + change, _LEAST_DOUBT), _MOST_DOUBT)
+        if accepted == drafted:
+            self._doubt = max(self._doubt - 1, _LEAST_DOUBT)
+        elif accepted == 0:
+            self._doubt = min(self._doubt + 2, _MOST_DOUBT)
 
     def _search(self, tokens: list[int]) -> None:
         for length in _SUFFIXES:

@@ -1,6 +1,6 @@
 """The cpu device: picks a kernel set, owns the worker pool, and binds ops to native kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,13 +9,14 @@ from ..base import Matrix
 from ..errors import RingmillError
 from ..host import HostDevice, read_slices
 from ..tensor import TILE, Array, ShardSpec, Storage, Tensor, ceil_div
-from ..workload import Op
+from ..workload import Bound, Op, Timeline
 from . import _kernels, memory
 from .lower import Call, lower, plain_view
 from .packing import NATIVE_TYPES, Layout
 
 
 class CpuDevice(HostDevice):
+    has_probe = True
     codes_bf16 = True  # in 12 bits, where a panel and the kernel set gain by it
 
     def __init__(self, kernel_set: str | None, threads: int | None) -> None:
@@ -35,6 +36,7 @@ class CpuDevice(HostDevice):
         block = self._allocate_weights(layout.most_bytes)
         offsets = block[: layout.table_bytes].view(np.int64)
         offsets[:1] = layout.table_bytes
+        unused = Timeline.starting(1)
         for expert, start, rows in read_slices(matrix, self.threads):
             first = expert * layout.shape[1] + start // TILE
             address = block.ctypes.data + (0 if len(offsets) else first * layout.strides[1])
@@ -45,9 +47,8 @@ class CpuDevice(HostDevice):
                     address, layout.kind, (ceil_div(len(rows), TILE), layout.shape[2]), layout.strides[1:]
                 ),
             }
-            self._program([("pack", views, {"first_panel": first, "coded": self.codes_bf16})])(
-                np.empty((1, 2), np.int64)
-            )
+            numbers: dict[str, float] = {"first_panel": first, "coded": self.codes_bf16}
+            self._program([("pack", views, numbers)])(unused.spans, unused.workers)
         if len(offsets):
             block = self._heap.trim(block, int(offsets[shape[0] * layout.shape[1]]))
         # One tile to a shard, whatever the thread count: small items balance best.
@@ -69,15 +70,15 @@ class CpuDevice(HostDevice):
     def _allocate_weights(self, nbytes: int) -> Array:
         return self._heap.take(nbytes)
 
-    def _bind(self, ops: Sequence[Op]) -> Callable[[Array], None]:
+    def _bind(self, ops: Sequence[Op]) -> Bound:
         return self._program([lower(op) for op in ops])
 
-    def _program(self, calls: Sequence[Call]) -> Callable[[Array], None]:
+    def _program(self, calls: Sequence[Call]) -> Bound:
         try:
             program = _kernels.Program(self._kernel_set, calls)
         except ValueError as error:
             raise RingmillError(str(error)) from None
-        return lambda spans: self._pool.run(program, spans)
+        return lambda spans, workers: self._pool.run(program, spans, workers)
 
 
 def _choose(wanted: str | None) -> str:

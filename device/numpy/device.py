@@ -1,7 +1,7 @@
 """Runs the definitions in kernels.py."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from ..base import Matrix
 from ..errors import RingmillError
 from ..host import HostDevice, read_slices, view
 from ..tensor import FLOAT32, Array, Tensor
-from ..workload import Op
+from ..workload import Bound, Op
 from .kernels import KERNELS
 from .quantise import quantised
 
@@ -28,18 +28,19 @@ class NumpyDevice(HostDevice):
     def _allocate(self, nbytes: int) -> Array:
         return np.zeros(nbytes, np.uint8)
 
-    def _bind(self, ops: Sequence[Op]) -> Callable[[Array], None]:
+    def _bind(self, ops: Sequence[Op]) -> Bound:
         for op in ops:
             if op.kind not in KERNELS:
                 raise RingmillError(f"the numpy device has no kernel for the op {op.kind}")
 
-        def launch(spans: Array) -> None:
-            for op, span in zip(ops, spans, strict=True):
+        def launch(spans: Array, workers: Array) -> None:
+            for op, span, worker in zip(ops, spans, workers, strict=True):
                 arrays = {name: _live_rows(tensor) for name, tensor in op.tensors.items() if name != "live"}
                 span[0] = time.monotonic_ns()
                 with np.errstate(all="ignore"):
                     KERNELS[op.kind](**arrays, **op.numbers)
                 span[1] = time.monotonic_ns()
+                worker[:] = *span, span[1] - span[0]
 
         return launch
 

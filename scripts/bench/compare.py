@@ -63,8 +63,8 @@ class Ours:
             top = config.experts_per_token if experts > 1 else 1
             nbytes += count * tensors["w"].storage.nbytes * (1 - (1 - top / experts) ** live)  # if routes are even
             flops += 2 * count * live * top * depth * width
-        bits = {"exact": 16, "q8": 8, "q4": 4}[self.core.settings.weights]
-        self.shares.append((nbytes / seconds / self.limits.bandwidth(), flops / seconds / self.limits.flops(bits)))
+        peak = self.limits.flops(self.core.settings.weights.replace("exact", "bfloat16"))
+        self.shares.append((nbytes / seconds / self.limits.bandwidth(), flops / seconds / peak))
         return seconds
 
 

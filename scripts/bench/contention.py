@@ -47,7 +47,7 @@ def busy_neighbour() -> Iterator[None]:
 
 
 def _rate(core: Core) -> float:
-    return measure(core, users=1, prompt_tokens=32, new_tokens=48).e2e_tsu or 0
+    return measure(core, users=1, prompt_tokens=32, new_tokens=48).watch.timings().e2e_tsu or 0
 
 
 if __name__ == "__main__":

@@ -60,7 +60,9 @@ def tensor_shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         layer |= {f"block_sparse_moe.experts.{e}.w{i + 1}": mlp[i] for e in range(8) for i in range(3)}
     else:
         layer |= {f"mlp.{name}_proj": size for name, size in zip(("gate", "down", "up"), mlp, strict=True)}
-    shapes = {f"model.layers.{i}.{name}": size for i in range(config["num_hidden_layers"]) for name, size in layer.items()}
+    shapes = {
+        f"model.layers.{i}.{name}": size for i in range(config["num_hidden_layers"]) for name, size in layer.items()
+    }
     shapes |= {"model.embed_tokens": (vocab, hidden), "model.norm": (hidden,), "lm_head": (vocab, hidden)}
     return {f"{name}.weight": size for name, size in shapes.items()}
 

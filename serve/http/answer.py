@@ -74,6 +74,8 @@ class Answer(Response):
         self._prompts = choices[:: choices[0].sampling.n]  # a prompt is counted once, however many choices it has
         self._prompt_tokens = sum(choice.prompt_length for choice in self._prompts)
         self._tokens = 0
+        for choice in choices:
+            choice.timed_throughout = bool(self._options.continuous_timings)
         self._news = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -135,7 +137,7 @@ class Answer(Response):
         if self._options.continuous_usage_stats:
             event["usage"] = self._usage()
         if not last:
-            return [_event(event)]
+            return [_event(event | _timings(piece) if piece.timings and self._options.continuous_timings else event)]
         if not self._options.include_usage:
             return [_event(event | _timings(piece))]
         return [_event(event), _event(self._head | {"choices": [], "usage": self._usage()} | _timings(piece))]

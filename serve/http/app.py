@@ -4,18 +4,22 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from fastapi import Depends, FastAPI, HTTPException, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ..errors import RequestError
 from ..loop import Loop
+from ..profile.profiler import Profiler
 from ..tools import FORMATS, detect_format
-from . import chat, completions, errors, guards, replies, tokens
+from . import chat, completions, errors, guards, profiling, replies, tokens
 from .answer import Answer, Doorbell
 from .requests import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 
@@ -30,6 +34,7 @@ class Options:
     cors_origins: Sequence[str] = ()
     tool_format: str | None = None  # by default, whichever the chat template speaks of
     aliases: Sequence[str] = ()  # further names that the model answers to
+    profiler: Profiler | None = None
 
 
 def create_app(loop: Loop, options: Options) -> FastAPI:
@@ -38,12 +43,14 @@ def create_app(loop: Loop, options: Options) -> FastAPI:
         version=version("ringmill"),
         responses=_FAILURES,
         redoc_url=None,
-        static_url=guards.STATIC,
+        static_url=f"{guards.STATIC}/docs",
         # Only tells the OpenAPI page about the key. RequireKey checks it, before the body is read.
         dependencies=[Depends(HTTPBearer(auto_error=False))] if options.api_key else [],
     )
     errors.install(app)
     _add_routes(app, loop, options)
+    profiling.add_routes(app, options.profiler)
+    _add_page(app)
     app.add_middleware(guards.LimitBody)
     if options.api_key:
         app.add_middleware(guards.RequireKey, key=options.api_key)
@@ -51,6 +58,16 @@ def create_app(loop: Loop, options: Options) -> FastAPI:
         allowed = list(options.cors_origins)
         app.add_middleware(CORSMiddleware, allow_origins=allowed, allow_methods=["GET", "POST"], allow_headers=["*"])
     return app
+
+
+def _add_page(app: FastAPI) -> None:
+    folder = Path(__file__).with_name("page")
+    app.mount(f"{guards.STATIC}/page", StaticFiles(directory=folder))
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        policy = "default-src 'self'; img-src data:; frame-ancestors 'none'"
+        return FileResponse(folder / "index.html", headers={"content-security-policy": policy})
 
 
 def _add_routes(app: FastAPI, loop: Loop, options: Options) -> None:

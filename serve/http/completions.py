@@ -16,7 +16,9 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 def plan(core: Core, body: CompletionRequest) -> tuple[list[Choice], Format]:
-    sampling = body.sampling(core.defaults, logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None)
+    sampling = body.sampling(
+        core.defaults, logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None
+    )
     given, special = body.prompts(), body.add_special_tokens is not False
     prompts = [core.encode(p, special=special) if isinstance(p, str) else p for p in given]
     if sampling.max_tokens is None and not core.default_length:

@@ -15,7 +15,7 @@ MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
 STATIC = "/static"
 
-_OPEN_PATHS = ("/health", "/docs", "/openapi.json")
+_OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
 _STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 

@@ -49,6 +49,7 @@ class Body(BaseModel):
 class StreamOptions(Body):
     include_usage: bool | None = Field(None, description="End with an event that has `usage` and no choices.")
     continuous_usage_stats: bool | None = Field(None, description="Put `usage` in every event.")
+    continuous_timings: bool | None = Field(None, description="Put the `timings` so far in each step's last event.")
 
 
 class JsonSchema(Body):

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 

@@ -117,3 +117,6 @@ def test_misses_shorten_drafts_and_hits_restore_them():
         drafter.learn(1, accepted)
         lengths.append(len(drafter.draft(text)))
     assert lengths == [4, 2, 0, 1, 2]
+    for _ in range(20):
+        drafter.learn(1, 1)
+    assert drafter.draft([*text, 99]) == []  # however well it has gone, a draft needs a match

@@ -128,7 +128,7 @@ def test_a_shared_step_counts_whole_for_each_user_and_a_queue_counts_for_none(ti
 def test_the_benchmark_times_only_steps_in_which_all_decode(tiny, monkeypatch):
     pause_before(monkeypatch, "sample", inside_ms=DELAY_MS)
     core = Core(Settings(tiny(), device="cpu", max_step_tokens=16, prefix_cache=False))
-    runs = [measure(core, users=4, prompt_tokens=16, new_tokens=3) for _ in range(4)]
+    runs = [measure(core, users=4, prompt_tokens=16, new_tokens=3).watch.timings() for _ in range(4)]
     core.close()
     assert least(runs)["device_ms"] >= DELAY_MS > 4 * least(runs)["other_ms"]
     for timings in runs:

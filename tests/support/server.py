@@ -19,6 +19,7 @@ from ringmill.serve.core import Core
 from ringmill.serve.http.app import Options, create_app
 from ringmill.serve.http.server import Server, bind, url_of
 from ringmill.serve.loop import Loop
+from ringmill.serve.profile.profiler import Profiler
 from ringmill.serve.settings import Settings
 
 PATIENCE = 15  # seconds; only a failing test waits this long
@@ -111,10 +112,11 @@ class Client:
 
 
 @contextmanager
-def serving(model, max_queue=None, options=None, **settings):
+def serving(model, max_queue=None, options=None, profile=None, **settings):
     """A client of a server in this process. Its `loop` is the engine."""
     loop = Loop(Core(Settings(model, **{"threads": 1, "kv_memory": "4MiB"} | settings)), max_queue)
-    server = Server(create_app(loop, options or Options()), loop, drain_seconds=0)
+    options = options or Options(profiler=profile and Profiler(loop.core, profile))
+    server = Server(create_app(loop, options), loop, drain_seconds=0)
     with bind("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)  # or the kernel hides megabytes of a stall
         client = Client(url_of(listener), model)

@@ -50,14 +50,19 @@ NB_MODULE(_kernels, module) {
   nb::class_<BoundProgram>(module, "Program").def(nb::init<const std::string&, const std::vector<RawCall>&>());
 
   using Spans = nb::ndarray<std::int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
+  using Shifts = nb::ndarray<std::int64_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>;
   nb::class_<Pool>(module, "Pool")
       .def(nb::init<int>())
       .def(
           "run",
-          [](Pool& pool, const BoundProgram& program, const Spans& spans) {
+          [](Pool& pool, const BoundProgram& program, const Spans& spans, const Shifts& shifts) {
             if (spans.shape(0) != program.kernels.size()) throw std::invalid_argument("spans needs a row per kernel");
+            if (shifts.size() && shifts.size() != 3 * program.kernels.size() * pool.workers()) {
+              throw std::invalid_argument("shifts needs an entry per kernel and worker, or none");
+            }
             const nb::gil_scoped_release unlocked;
-            pool.run(program.kernels, reinterpret_cast<Span*>(spans.data()));
+            pool.run(program.kernels, reinterpret_cast<Span*>(spans.data()),
+                     shifts.size() ? reinterpret_cast<Shift*>(shifts.data()) : nullptr);
           },
-          nb::arg("program"), nb::arg("spans").noconvert());
+          nb::arg("program"), nb::arg("spans").noconvert(), nb::arg("shifts").noconvert());
 }

@@ -58,7 +58,7 @@ void Pool::stop() {
   for (auto& thread : threads_) thread.join();
 }
 
-void Pool::run(const Program& program, Span* spans) {
+void Pool::run(const Program& program, Span* spans, Shift* shifts) {
   const std::lock_guard only(one_run_);
   Index shared_bytes = 0, own_bytes = 0;
   for (const auto& kernel : program) {
@@ -69,6 +69,7 @@ void Pool::run(const Program& program, Span* spans) {
   for (Worker& worker : workers_) worker.scratch.reserve(own_bytes);
   program_ = &program;
   spans_ = spans;
+  shifts_ = shifts;
   kernel_ = phase_ = 0;
   finished_ = false;
   advance(0);
@@ -90,19 +91,28 @@ void Pool::serve(int worker, const std::atomic<bool>& until) {
 // claimed here belongs to the same one.
 void Pool::work(int worker) {
   Index done = 0;
+  std::int64_t start = 0;
   for (int i = 0; i < count_; ++i) {
     for (Index item, run_end; claim(workers_[(worker + i) % count_].unclaimed, i == 0, item, run_end); ++done) {
       if (std::int64_t unset = 0; done == 0 && started_.load(std::memory_order_relaxed) == 0) {
         started_.compare_exchange_strong(unset, now(), std::memory_order_relaxed);
       }
+      if (done == 0 && shifts_) start = now();
       const Context context{shared_.data(), workers_[worker].scratch.data(), i == 0 && done > 0, run_end};
       (*program_)[kernel_]->run(phase_, item, context);
     }
   }
+  if (start) note_shift(worker, start);
   if (done > 0 && unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) {
     finish_phase();
     advance(worker);
   }
+}
+
+void Pool::note_shift(int worker, std::int64_t start) const {
+  Shift& shift = shifts_[kernel_ * count_ + worker];
+  const std::int64_t end = now();
+  shift = {shift.start ? shift.start : start, end, shift.busy + end - start};
 }
 
 void Pool::finish_phase() {
@@ -136,7 +146,9 @@ void Pool::advance(int worker) {
     }
     if (items == 1) {
       if (started_.load(std::memory_order_relaxed) == 0) started_.store(now(), std::memory_order_relaxed);
+      const std::int64_t start = shifts_ ? now() : 0;
       kernel.run(phase_, 0, {shared_.data(), workers_[worker].scratch.data(), false, 1});
+      if (start) note_shift(worker, start);
     }
     finish_phase();
   }

@@ -18,6 +18,11 @@ struct Span {
   std::int64_t start, end;
 };
 
+// One worker's part in one kernel. `busy` leaves out its waits between the kernel's phases.
+struct Shift {
+  std::int64_t start, end, busy;
+};
+
 using Program = std::vector<std::unique_ptr<Kernel>>;
 
 class Pool {
@@ -26,7 +31,9 @@ class Pool {
   ~Pool();
 
   // Runs the kernels in order and fills one span for each. The calling thread is worker 0.
-  void run(const Program& program, Span* spans);
+  // `shifts`, if given, is [kernels, workers] of zeros.
+  void run(const Program& program, Span* spans, Shift* shifts = nullptr);
+  int workers() const { return count_; }
 
  private:
   class Buffer {
@@ -49,6 +56,7 @@ class Pool {
   void serve(int worker, const std::atomic<bool>& until);
   void work(int worker);
   void advance(int worker);
+  void note_shift(int worker, std::int64_t start) const;
   void finish_phase();
   void prefetch_upcoming(int worker) const;
   void wait_for_news(std::uint32_t seen);
@@ -63,6 +71,7 @@ class Pool {
   // Where the program stands. Written only between phases; a worker may read it while it holds an item.
   alignas(2 * kCacheLine) const Program* program_ = nullptr;
   Span* spans_ = nullptr;
+  Shift* shifts_ = nullptr;
   std::size_t kernel_ = 0;
   int phase_ = 0;
 

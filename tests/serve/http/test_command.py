@@ -97,7 +97,14 @@ def test_chat_remembers_clears_and_survives_a_long_line(tiny):
 
 
 def test_names_and_template_from_flags(tiny):
-    flags = "--served-model-name", "mill", "--served-model-name", "alias", "--chat-template", "{{ messages[0].content }}"
+    flags = (
+        "--served-model-name",
+        "mill",
+        "--served-model-name",
+        "alias",
+        "--chat-template",
+        "{{ messages[0].content }}",
+    )
     with command(tiny(), *flags) as server:
         assert [card.id for card in server.sdk.models.list()] == ["mill", "alias"]
         assert server.post(model=server.model, prompt="a").status_code == 404

@@ -27,7 +27,7 @@ def test_the_key_guards_all_but_health_and_static_files(locked):
     for path, methods in paths.items():
         for method in methods:
             assert locked.http.request(method, path).status_code == (200 if path == "/health" else 401)
-    assert {locked.http.get(path).status_code for path in ("/docs", "/static/swagger-ui.css")} == {200}
+    assert {locked.http.get(path).status_code for path in ("/docs", "/static/docs/swagger-ui.css")} == {200}
 
 
 @pytest.mark.parametrize("header", [b"Bearer", b"Bearer sesam", b"Bearer sesame2", b"Basic sesame", b"Bearer \xe9"])

@@ -107,7 +107,7 @@ class EmulatedDevice(CpuDevice):
             words += len(numbers), *(f"{name} {float(value)!r}" for name, value in numbers.items())
         [program] = self._ask("bind", *words)
 
-        def run(spans):
+        def run(spans, _):
             spans.flat = [int(reading) for reading in self._ask("run", program)]
 
         return run

@@ -13,6 +13,7 @@ class Probe final : public Kernel {
   void run(int, Index item, const Context&) const override {
     const Index rounds = multiplies_ / out_.shape[0] / (kAccumulators * kLanes);
     out_.integer(item) = memory_       ? read(memory_.at(item), memory_.stride[0])
+                         : bits_ == 32 ? multiply<F32>(rounds)
                          : bits_ == 16 ? multiply<Bf16Pair>(rounds)
                          : bits_ == 8  ? multiply_bytes<true>(rounds)
                                        : multiply_bytes<false>(rounds);

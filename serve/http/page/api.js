@@ -1,0 +1,47 @@
+// The server's API, as the page uses it.
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export function setKey(key) {
+  sessionStorage.setItem("key", key); // gone with the tab
+}
+
+export async function call(route, options = {}) {
+  const key = sessionStorage.getItem("key");
+  const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
+  const response = await fetch(route, { ...options, headers });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  throw new Refusal(response.status, body?.error?.message ?? `the server answered ${response.status}`);
+}
+
+// Yields the events of one answer. A stream that ends without [DONE] was cut.
+export async function* streamChat(messages, signal) {
+  const body = JSON.stringify({ messages, stream: true, stream_options: { continuous_timings: true } });
+  const response = await call("v1/chat/completions", { method: "POST", body, signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (rest + read.value).split("\n\n");
+    rest = lines.pop();
+    for (const line of lines) {
+      if (line === "data: [DONE]") return;
+      const event = JSON.parse(line.slice("data: ".length));
+      if (event.error) throw new Error(event.error.message);
+      yield event;
+    }
+  }
+  throw new Error("the answer was cut off");
+}
+
+// Prometheus samples by name, without the prefix and the labels.
+export async function readMetrics() {
+  const text = await (await call("metrics")).text();
+  const samples = text.matchAll(/^ringmill:(\w+)\{.*\} (\S+)$/gm);
+  return Object.fromEntries([...samples].map(([, name, value]) => [name, Number(value)]));
+}

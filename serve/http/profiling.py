@@ -1,0 +1,47 @@
+"""The routes that record a profile. They take no body, so no client chooses a path or a size."""
+
+import threading
+
+from fastapi import FastAPI, HTTPException
+from typing_extensions import TypedDict
+
+from ...device import RingmillError
+from ..errors import EngineError
+from ..profile.profiler import Profiler
+
+MOST_KERNELS = 100_000
+
+
+class ProfileStatus(TypedDict):
+    recording: bool
+    steps: int
+    truncated: bool
+
+
+def add_routes(app: FastAPI, profiler: Profiler | None) -> None:
+    turn = threading.Lock()  # held while a dump is written, so that one recording at most is in memory
+
+    def given() -> Profiler:
+        if profiler is None:
+            raise HTTPException(400, "profiling is off; start the server with --profile DIR")
+        return profiler
+
+    @app.post("/start_profile")
+    def start_profile() -> ProfileStatus:
+        """Record every step from now on."""
+        with turn:
+            if given().recording:
+                raise HTTPException(400, "a profile is being recorded; POST /stop_profile first")
+            given().start(MOST_KERNELS)
+        return {"recording": True, "steps": 0, "truncated": False}
+
+    @app.post("/stop_profile")
+    def stop_profile() -> ProfileStatus:
+        """Write the recorded steps to the server's --profile folder, in place of the dump that is there."""
+        with turn:
+            if (recorder := given().stop()) is None:
+                raise HTTPException(400, "no profile is being recorded; POST /start_profile first")
+            try:
+                return {"recording": False, "steps": given().write(recorder), "truncated": recorder.full}
+            except RingmillError as error:
+                raise EngineError(str(error)) from None

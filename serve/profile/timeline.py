@@ -1,0 +1,33 @@
+"""trace.json: Chrome's trace format, with a lane for the host, one for the kernels, and one for each worker."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .kernels import GAP_NS, KERNEL_NS, START_NS
+from .recorder import Recorded
+
+_HOST, _KERNELS, _FIRST_WORKER = 1, 2, 3
+
+
+def lane_events(workers: int) -> Iterator[dict[str, Any]]:
+    yield {"ph": "M", "name": "process_name", "pid": 1, "args": {"name": "ringmill"}}
+    for lane, name in enumerate(["host", "kernels", *(f"worker {worker}" for worker in range(workers))], _HOST):
+        yield {"ph": "M", "name": "thread_name", "pid": 1, "tid": lane, "args": {"name": name}}
+
+
+def step_events(number: int, step: Recorded, rows: Sequence[dict[str, Any]], origin: int) -> Iterator[dict[str, Any]]:
+    time, timeline = step.time, step.timeline
+    edges = time.began, timeline.submitted, timeline.finished, timeline.finished + time.readback, time.ended
+    for name, start, end in zip(("schedule", step.phase, "readback", "text"), edges, edges[1:], strict=False):
+        yield _slice(name, _HOST, start - origin, end - origin) | {"args": {"step": number, "case": step.case}}
+    for row, workers in zip(rows, timeline.workers.tolist(), strict=True):
+        args = {"layer": row["LAYER"], "rows": row["ROWS"], "bytes": row["BYTES"], "gap_ns": row[GAP_NS]}
+        yield _slice(row["NAME"], _KERNELS, row[START_NS], row[START_NS] + row[KERNEL_NS]) | {"args": args}
+        for lane, (start, end, busy) in enumerate(workers, _FIRST_WORKER):
+            if busy:
+                yield _slice(row["NAME"], lane, start - origin, end - origin)
+
+
+def _slice(name: str, lane: int, start: int, end: int) -> dict[str, Any]:
+    # A viewer rounds microseconds back to nanoseconds, and drops a slice that then overlaps the next. Hence the 2 ns.
+    return {"ph": "X", "name": name, "pid": 1, "tid": lane, "ts": start / 1000, "dur": max(end - start - 2, 0) / 1000}

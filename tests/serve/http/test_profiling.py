@@ -1,0 +1,46 @@
+import json
+
+from ringmill.serve.http import profiling
+from ringmill.serve.profile.dump import read_dump
+from support.server import command, events, refusal, serving
+
+ANSWER = {"max_tokens": 6, "ignore_eos": True, "temperature": 1, "seed": 1}
+
+
+def test_a_server_records_between_start_and_stop(tiny, tmp_path):
+    with command(tiny(), "--profile", tmp_path / "dump", "--speculate", "0") as server:
+        assert "start_profile" in refusal(server.post("/stop_profile"))["message"]
+        unrecorded = server.complete(**ANSWER)
+        assert server.post("/start_profile", path=str(tmp_path / "elsewhere")).json()["recording"]
+        assert "stop_profile" in refusal(server.post("/start_profile"))["message"]
+        assert server.complete("A secret", **ANSWER) and server.complete(**ANSWER).choices == unrecorded.choices
+        assert server.post("/stop_profile").json() == {"recording": False, "steps": 12, "truncated": False}
+
+        server.post("/start_profile")
+        assert server.post("/stop_profile").json()["steps"] == 0  # which leaves the dump as it is
+    files = {path.name: path.read_text() for path in tmp_path.rglob("*") if path.is_file()}
+    assert files.keys() == {"ops.csv", "trace.json", "report.html", "profile.json"}
+    assert "secret" not in json.dumps(files)
+    assert [step.phase for step in read_dump(tmp_path / "dump").steps] == (["prefill"] + ["decode"] * 5) * 2
+
+
+def test_a_recording_stops_growing(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(profiling, "MOST_KERNELS", 100)
+    with serving(tiny(), profile=tmp_path) as server:
+        server.post("/start_profile")
+        assert server.complete(**ANSWER | {"max_tokens": 50}).usage.completion_tokens == 50
+        assert server.post("/stop_profile").json()["truncated"]
+    dump = read_dump(tmp_path)
+    assert dump.truncated and 50 < sum(len(step.kernels) for step in dump.steps) <= 100
+
+
+def test_without_the_flag_there_is_no_profiling(server):
+    for route in ("/start_profile", "/stop_profile"):
+        assert "--profile" in refusal(server.post(route))["message"]
+
+
+def test_timings_can_come_with_every_step(server):
+    options = {"continuous_timings": True}
+    first, *later = events(server.post(prompt="Hi", stream=True, stream_options=options, **ANSWER).text)
+    assert first["timings"]["ttft_ms"] > 0 and first["timings"]["e2e_ms"] is None
+    assert len(later) == 5 and all(event["timings"]["device_ms"] > 0 for event in later)
