@@ -26,7 +26,7 @@ sanitize: .venv/installed .venv/test-tools
 		-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 	$(BIN)/cmake --build build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=tests $(BIN)/pytest -p support.sanitized --capture=sys -m "not full" \
+		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 PYTHONPATH=tests $(BIN)/pytest -p support.sanitized --capture=sys -m "not full" \
 		tests/ops tests/serve/test_speculation.py tests/serve/http/test_completions.py -k "not trained and not numpy"
 	$(BIN)/pytest tests/sanitize
 

@@ -29,6 +29,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         problem = f"line {error.lineno}, column {error.colno}: {error.msg}"
         raise RingmillError(f"{path} is not valid JSON ({problem}); fix it or download it again") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RingmillError(f"{path} is not valid JSON (line {line} is not UTF-8); save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise RingmillError(f"{path} is not valid JSON ({error}); fix it or download it again") from None
     if not isinstance(value, dict):
@@ -52,6 +55,7 @@ class Fields:
 
     def count(self, key: str) -> int:
         value = self.values.get(key)
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
         if type(value) is not int or not 0 < value < 2**31:
             self.refuse(key, f"it must be a whole number from 1 to {2**31 - 1}")
         return value

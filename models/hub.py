@@ -95,6 +95,7 @@ def _explain(error: Exception, repo: str, revision: str | None) -> str:
         return f"{repo} is neither a folder nor a model on the hub; check the spelling, or if it is private, {log_in}"
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{repo} has no revision {revision!r}; give one of its branches, tags or commits"
+    repo += f" at revision {revision!r}" if revision else ""
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
     if isinstance(cause, errors.OfflineModeIsEnabled):
         return f"{repo} is not a folder or wholly in the cache, and HF_HUB_OFFLINE is set; unset it to download"

@@ -14,7 +14,7 @@ from ..serve import Engine
 from ..serve.core import Core
 from ..serve.errors import RequestError
 from ..serve.loop import Loop
-from ..serve.profile.comparison import compare
+from ..serve.profile.comparison import compare, judged
 from ..serve.profile.dump import read_dump
 from ..serve.profile.profiler import Profiler, check_folder
 from ..serve.settings import Settings, format_size
@@ -45,7 +45,8 @@ def serve(
     host: Annotated[str, typer.Option(help="Address to listen on; 0.0.0.0 for all.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     served_model_name: Annotated[
-        list[str] | None, typer.Option(help="The model's name in the API; repeat it for aliases.", show_default="MODEL")
+        list[str] | None,
+        typer.Option(help="The model's name in the API; further ones are aliases.", show_default="MODEL"),
     ] = None,
     api_key: Annotated[str | None, typer.Option(envvar="RINGMILL_API_KEY", help="Clients must send this key.")] = None,
     cors_origin: Annotated[
@@ -83,6 +84,8 @@ def serve(
             server = Server(create_app(loop, options), loop, drain_seconds)
             _summarise(loop.core, url_of(listener))
             server.run([listener])
+            if profiler and (recorder := profiler.stop()) and profiler.write(recorder):
+                print(f"wrote the open recording to {profile}", file=sys.stderr)
         finally:
             loop.close()
 
@@ -93,7 +96,8 @@ def generate(
     settings: Settings,
     prompt: Annotated[str, typer.Option(help="The text to continue.")],
     max_tokens: Annotated[
-        int | None, typer.Option(min=1, help="The longest answer.", show_default=f"{_DEFAULT_MAX_TOKENS}, or what fits")
+        int | None,
+        typer.Option(min=1, help="The longest answer.", show_default=f"the model's, or {_DEFAULT_MAX_TOKENS}"),
     ] = None,
     temperature: Temperature = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
@@ -104,7 +108,7 @@ def generate(
         given = engine.chat_prompt([{"role": "user", "content": prompt}]) if chat else prompt
         stream = partial(engine.stream, given, temperature=temperature, seed=seed)
         try:
-            pieces = stream(max_tokens=max_tokens or _DEFAULT_MAX_TOKENS)
+            pieces = stream(max_tokens=max_tokens or (None if engine._core.default_length else _DEFAULT_MAX_TOKENS))
         except RequestError as error:
             if error.code != "context_length_exceeded":
                 raise
@@ -147,14 +151,12 @@ def report(
     earlier = read_dump(against)
     comparisons = compare(earlier, dump)
     print_comparison(earlier, dump, comparisons)
-    if fail_over is not None:
-        gated = [c for c in comparisons if c.after.decode] or comparisons
-        if (worst := max(gated, key=lambda c: c.percent)).percent > fail_over:
-            print(
-                f"ringmill: {worst.after.title} is {worst.percent:.1f}% slower (--fail-over {fail_over:g})",
-                file=sys.stderr,
-            )
-            raise typer.Exit(3)
+    worst = max(judged(comparisons), key=lambda comparison: comparison.percent)
+    if fail_over is not None and worst.percent > fail_over:
+        print(
+            f"ringmill: {worst.after.title} is {worst.percent:.1f}% slower (--fail-over {fail_over:g})", file=sys.stderr
+        )
+        raise typer.Exit(3)
 
 
 def _summarise(core: Core, url: str) -> None:
@@ -163,17 +165,28 @@ def _summarise(core: Core, url: str) -> None:
     context = f"{capacity.context:,}" + (
         f" of {core.config.max_positions:,}; raise --kv-memory for more" if limited else ""
     )
+    defaults = core.defaults | {"max_tokens": core.default_length}
     lines = {
         "model": core.name if core.name == core.settings.model else f"{core.settings.model} as {core.name}",
         "device": f"{core.device.name}, {core.device.threads} threads",
         "weights": f"{format_size(core.weight_bytes)}, {core.settings.weights}",
         "KV cache": f"{capacity.pages * PAGE:,} tokens; context {context}",
-        "sampling": ", ".join(f"{name} {value}" for name, value in core.defaults.items()),
+        "defaults": ", ".join(f"{name} {value}" for name, value in defaults.items() if value is not None),
         "chat": core.template.problem,
         "serving": url,
     }
     print("\n".join(f"{name:9}{value}" for name, value in lines.items() if value), file=sys.stderr, flush=True)
 
 
+def _one_name_per_flag(words: list[str]) -> list[str]:
+    """vLLM's `serve MODEL --served-model-name A B`, in the form that the parser takes."""
+    flag, spelled = "--served-model-name", words[:3]
+    for word in words[3:]:
+        another = spelled[-2] == flag and not word.startswith("-") and not words[2].startswith("-")
+        spelled += [flag, word] if another else [word]
+    return spelled
+
+
 def main() -> None:
+    sys.argv = _one_name_per_flag(sys.argv)
     run(app, "ringmill")

@@ -1,7 +1,9 @@
 """The decode-bench command."""
 
 import json
-from contextlib import closing, nullcontext
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -57,7 +59,7 @@ def decode_bench(
 
 
 def _time(core: Core, cases: list[tuple[int, int]], new_tokens: int, as_json: bool, profile: Path | None) -> None:
-    settings, device, notes = core.settings, core.device, Console(stderr=True, markup=False, highlight=False)
+    settings, device = core.settings, core.device
     for prompt_tokens, users in cases:
         check_case(core, users, prompt_tokens, new_tokens)
     if not as_json:
@@ -65,31 +67,43 @@ def _time(core: Core, cases: list[tuple[int, int]], new_tokens: int, as_json: bo
         print(f"{core.name} on {device.name}, {device.threads} threads, {weights}\n")
     profiler = Profiler(core, profile) if profile else None
     measure(core, 1, min(cases[0][0], settings.max_step_tokens), 2)  # touches the buffers for the first time
-    recorder = profiler.start(_MOST_KERNELS) if profiler else None
-    for number, (prompt_tokens, users) in enumerate(cases, 1):
-        name = f"{users} user{'s' * (users > 1)} at {prompt_tokens} tokens"
-        if recorder:
-            recorder.case = name
-        # Drawn once: a spinner's thread would take the GIL, and show up in the figures.
-        with (
-            Live(f"case {number} of {len(cases)}: {name}...", console=notes, auto_refresh=False, transient=True)
-            if notes.is_terminal
-            else nullcontext()
-        ):
-            batch = measure(core, users, prompt_tokens, new_tokens)
-        timings, spread = batch.watch.timings(), np.percentile(batch.gaps_ms, [10, 50, 90]).tolist()
-        if as_json:
-            machine = {"device": device.name, "threads": device.threads, "weight_bytes": core.weight_bytes}
-            case = {"users": users, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
-            modes = {"traced": settings.trace, "speculate": settings.speculate}
-            percentiles = dict(zip(("e2e_p10_ms", "e2e_median_ms", "e2e_p90_ms"), spread, strict=True))
-            _print_json(settings, machine | case | modes | vars(timings) | percentiles)
-        else:
-            _print_case(name, users, timings, spread)
-    if profiler and recorder:
-        profiler.write(recorder)
-        cut = ", up to its limit of a million kernels" if recorder.full else ""
-        notes.print(f"wrote the profile to {profile}{cut}; open report.html, or run ringmill report", soft_wrap=True)
+    with _recording(profiler) if profiler else nullcontext():
+        for number, (prompt_tokens, users) in enumerate(cases, 1):
+            name = f"{users} user{'s' * (users > 1)} at {prompt_tokens} tokens"
+            if core.recorder:
+                core.recorder.case = name
+            with _status(f"case {number} of {len(cases)}: {name}..."):
+                batch = measure(core, users, prompt_tokens, new_tokens)
+            timings, spread = batch.watch.timings(), np.percentile(batch.gaps_ms, [10, 50, 90]).tolist()
+            if as_json:
+                machine = {"device": device.name, "threads": device.threads, "weight_bytes": core.weight_bytes}
+                case = {"users": users, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
+                modes = {"traced": settings.trace, "speculate": settings.speculate}
+                percentiles = dict(zip(("e2e_p10_ms", "e2e_median_ms", "e2e_p90_ms"), spread, strict=True))
+                _print_json(settings, machine | case | modes | vars(timings) | percentiles)
+            else:
+                _print_case(name, users, timings, spread)
+
+
+@contextmanager
+def _recording(profiler: Profiler) -> Iterator[None]:
+    """An interrupted sweep still writes what it has."""
+    recorder = profiler.start(_MOST_KERNELS)
+    try:
+        yield
+    except BaseException:
+        recorder.truncated = True
+        raise
+    finally:
+        if steps := profiler.write(recorder):
+            which = f"only the first {steps} steps" if recorder.truncated else "the profile"
+            print(f"wrote {which} to {profiler.folder}; open report.html, or run ringmill report", file=sys.stderr)
+
+
+def _status(text: str) -> AbstractContextManager[object]:
+    """Drawn once: a spinner's thread would take the GIL, and show up in the figures."""
+    console = Console(stderr=True, markup=False, highlight=False)
+    return Live(text, console=console, auto_refresh=False, transient=True) if console.is_terminal else nullcontext()
 
 
 def _print_case(name: str, users: int, t: Timings, spread: list[float]) -> None:

@@ -1,13 +1,13 @@
 """Profiles, for a terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from ..serve.profile.analysis import Section, describe, sections
-from ..serve.profile.comparison import Comparison
+from ..serve.profile.comparison import Change, Comparison, largest_change, unpaired
 from ..serve.profile.dump import Dump
 from .tables import printable
 
@@ -34,35 +34,34 @@ def print_report(dump: Dump) -> None:
 
 
 def print_comparison(before: Dump, after: Dump, comparisons: list[Comparison]) -> None:
-    console, first = _console(), comparisons[0]
-    top = first.changes[0]
-    lines = [f"Largest change: {top.name}, {top.ms:+.3f} ms per token (noise {top.noise:.3f}) in {first.after.title}"]
-    console.print(
-        printable("\n".join([*lines, f"before: {describe(before)}", f"after:  {describe(after)}"])), soft_wrap=True
-    )
+    console, lines = _console(), ["No change stands out from the noise"]
+    if largest := largest_change(comparisons):
+        c, top = largest
+        lines = [f"Largest change: {top.name}, {top.ms:+.3f} ms per token (noise {_noise(top)}) in {c.after.title}"]
+    lines += f"before: {describe(before)}", f"after:  {describe(after)}"
+    lines += (f"not compared, because only one has it: {title}" for title in unpaired(before, after))
+    console.print(printable("\n".join(lines)), soft_wrap=True)
     for c in comparisons:
-        unit, total = c.after.unit, c.total
-        rates = f"{1000 / total.before:.2f} to {1000 / total.after:.2f} {unit}"
-        heading = (
-            f"\n{c.after.title}: {rates}; time per token {c.percent:+.1f}% (noise {total.noise / total.before:.1%})"
-        )
+        unit = c.after.unit
+        heading = f"\n{c.after.title}: {c.before.rate:.2f} to {c.after.rate:.2f} {unit}; median token {c.percent:+.1f}%"
         console.print(printable(heading), style="bold", soft_wrap=True)
-        rows = [
-            (x.name, f"{x.before:.3f}", f"{x.after:.3f}", f"{x.ms:+.3f}", f"{x.noise:.3f}", "*" * (abs(x.ms) > x.noise))
-            for x in c.changes
-        ]
-        console.print(_table(["median ms/token", "before", "after", "change", "noise", "clear"], rows))
+        console.print(
+            _table(["median ms/token", "before", "after", "change", "noise", "clear"], map(_row, [*c.changes, c.total]))
+        )
         gains = [
-            (
-                loss.name,
-                f"{loss.ms:.3f}",
-                f"{-x.ms:.3f}",
-                f"{loss.rate_without:.2f}",
-                f"{c.before.rate_after(x.ms):.2f}",
-            )
-            for loss, x in c.predictions
+            (loss.name, f"{loss.ms:.3f}", f"{ms:.3f}", f"{loss.rate_without:.2f}", f"{c.before.rate_after(-ms):.2f}")
+            for loss, ms in c.predictions
         ]
         console.print(_table(["earlier loss", "ms predicted", "ms gained", f"{unit} predicted", "achieved"], gains))
+
+
+def _row(change: Change) -> tuple[str, ...]:
+    clear = "" if change.noise is None or change.is_noise else "*"
+    return change.name, f"{change.before:.3f}", f"{change.after:.3f}", f"{change.ms:+.3f}", _noise(change), clear
+
+
+def _noise(change: Change) -> str:
+    return "unknown" if change.noise is None else f"{change.noise:.3f}"
 
 
 def _ops_table(section: Section) -> Table:
@@ -76,7 +75,7 @@ def _ops_table(section: Section) -> Table:
     return _table(["op", "ms/token", "GB/s", "GFLOP/s", "of roof", "imbalance"], rows)
 
 
-def _table(headings: list[str], rows: Sequence[Sequence[str]]) -> Table:
+def _table(headings: list[str], rows: Iterable[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True)
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="right" if index else "left", no_wrap=True)

@@ -153,9 +153,11 @@ class Core:
         """
         began = time.monotonic_ns()
         chunks = self.scheduler.schedule()
-        if not chunks:
-            return None
         recorder = self.recorder  # another thread may take it away
+        if not chunks:
+            if recorder:
+                recorder.idle()
+            return None
         self.device.times_workers = recorder is not None
         job = self.runner.prepare(chunks)
         before_launch()

@@ -9,7 +9,7 @@ _TOKEN_BYTES = array("i").itemsize
 
 class Drafter:
     """Follows one earlier place in the text for as long as the answer repeats it. Following is free, and only a draft
-    costs rows, so a draft is as long as the match has lasted beyond some doubt, which a miss raises and a hit lowers."""
+    costs rows, so a draft is as long as the match, less some doubt that a miss raises and a hit lowers."""
 
     def __init__(self, most: int) -> None:
         self._most = most

@@ -31,6 +31,9 @@ class Settings:
     def __post_init__(self) -> None:
         if self.weights not in WEIGHTS:
             raise RingmillError(f"weights is {self.weights!r}; choose one of {', '.join(WEIGHTS)} (--weights)")
+        for name, kind in (("revision", (str,)), ("chat_template", (str, os.PathLike))):
+            if (given := getattr(self, name)) is not None and not isinstance(given, kind):
+                raise RingmillError(f"{name} is {given!r:.40}; it must be text")
         for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
             if not (isinstance(value, int) and least <= value <= most) and value is not getattr(Settings, name):

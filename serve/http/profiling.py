@@ -42,6 +42,6 @@ def add_routes(app: FastAPI, profiler: Profiler | None) -> None:
             if (recorder := given().stop()) is None:
                 raise HTTPException(400, "no profile is being recorded; POST /start_profile first")
             try:
-                return {"recording": False, "steps": given().write(recorder), "truncated": recorder.full}
+                return {"recording": False, "steps": given().write(recorder), "truncated": recorder.truncated}
             except RingmillError as error:
                 raise EngineError(str(error)) from None

@@ -87,6 +87,10 @@ class Section:
     def typical_step(self) -> Step:
         return self.steps[int(np.argsort(self.samples)[len(self.steps) // 2])]
 
+    def mean_of(self, name: str) -> float:
+        """Of an op or a part."""
+        return (self.parts | {op.name: op.ms for op in self.ops}).get(name, 0.0)
+
     def rate_after(self, change_ms: float) -> float:
         return 1000 / max(self.ms + change_ms, 1e-6)
 
@@ -126,4 +130,4 @@ def describe(dump: Dump) -> str:
     traced = "traced" if settings["trace"] else "untraced"
     text = "{model}, {weights} weights, {device}, {threads} threads, ".format(**settings) + traced
     text += f"; {dump.hardware.get('processor')}" + (f", {dump.bandwidth / 1e9:.1f} GB/s" if dump.bandwidth else "")
-    return text + ("; the recording filled up and stopped early" if dump.truncated else "")
+    return text + ("; the recording stopped early" if dump.truncated else "")

@@ -9,7 +9,8 @@ from ...device.tensor import Array
 from .analysis import Loss, Section, sections
 from .dump import Dump
 
-_ABSENT = np.zeros(1)
+_FEWEST_STEPS = 3  # to say anything about noise
+_ABSENT = np.zeros(_FEWEST_STEPS)
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,17 @@ class Change:
     name: str
     before: float
     after: float
-    noise: float  # half of each run's interquartile range, added in quadrature
+    noise: float | None  # half of each run's interquartile range, added in quadrature
 
     @classmethod
     def of(cls, name: str, before: Array, after: Array) -> "Change":
         (b1, b2, b3), (a1, a2, a3) = (np.percentile(samples, [25, 50, 75]) for samples in (before, after))
-        return cls(name, float(b2), float(a2), float(np.hypot(b3 - b1, a3 - a1) / 2))
+        noise = float(np.hypot(b3 - b1, a3 - a1) / 2) if min(len(before), len(after)) >= _FEWEST_STEPS else None
+        return cls(name, float(b2), float(a2), noise)
+
+    @property
+    def is_noise(self) -> bool:
+        return self.noise is not None and abs(self.ms) <= self.noise
 
     @property
     def ms(self) -> float:
@@ -41,10 +47,27 @@ class Comparison:
         return 100 * self.total.ms / self.total.before
 
     @property
-    def predictions(self) -> list[tuple[Loss, Change]]:
-        """The losses that the earlier report put first, each with what became of it."""
-        by_name = {change.name: change for change in self.changes}
-        return [(loss, by_name[loss.name]) for loss in self.before.losses[:3]]
+    def predictions(self) -> list[tuple[Loss, float]]:
+        """The losses that the earlier report put first, each with the ms gained on it. Like a loss, that is a mean."""
+        return [
+            (loss, self.before.mean_of(loss.name) - self.after.mean_of(loss.name)) for loss in self.before.losses[:3]
+        ]
+
+
+def judged(comparisons: list[Comparison]) -> list[Comparison]:
+    """Decode decides, where there is any: a prefill is often a single step."""
+    return [comparison for comparison in comparisons if comparison.after.decode] or comparisons
+
+
+def largest_change(comparisons: list[Comparison]) -> tuple[Comparison, Change] | None:
+    """As a share of its case's token, among those that noise does not explain."""
+    found = [(c, change) for c in judged(comparisons) for change in c.changes if change.ms and not change.is_noise]
+    return max(found, key=lambda pair: abs(pair[1].ms) / pair[0].total.before, default=None)
+
+
+def unpaired(before: Dump, after: Dump) -> list[str]:
+    earlier, later = ({f"{step.case}, {step.phase}" for step in dump.steps} for dump in (before, after))
+    return sorted(earlier ^ later)
 
 
 def compare(before: Dump, after: Dump) -> list[Comparison]:

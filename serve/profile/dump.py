@@ -57,11 +57,16 @@ def read_dump(folder: Path) -> Dump:
         limits = run["limits"]
         bandwidth = limits["bytes_per_s"] and float(limits["bytes_per_s"])
         flops = {name: float(rate) for name, rate in limits["flops"].items()}
-        experts = {key: [list(map(int, row)) for row in rows] for key, rows in run["expert_rows"].items()}
+        experts = {
+            key: [[_amount(count) for count in (row[0], *row[1:])] for row in rows]
+            for key, rows in run["expert_rows"].items()
+        }
         dump = Dump(dict(run["settings"]), dict(run["hardware"]), bandwidth, flops, run["truncated"], steps, experts)
         path = folder / "ops.csv"
         with path.open(newline="", encoding="utf-8-sig") as file:
-            for row in csv.DictReader(file):
+            delimiter = ";" if file.read(8).lstrip('"').startswith("STEP;") else ","  # as some spreadsheets save it
+            file.seek(0)
+            for row in csv.DictReader(file, delimiter=delimiter):
                 steps[int(row["STEP"])].kernels.append(_kernel(row))
         if not steps or counts != [len(step.kernels) for step in steps]:
             raise ValueError(f"profile.json lists {sum(counts)} kernels")
@@ -74,14 +79,25 @@ def read_dump(folder: Path) -> Dump:
     return dump
 
 
+def _amount(value: Any) -> int:
+    """A spreadsheet may have written it as 1.2E+11."""
+    if not 0 <= (number := float(str(value).replace(",", "."))) < 2**53:
+        raise ValueError(f"{value!r:.30} is out of range")
+    return int(number)
+
+
 def _step(step: dict[str, Any]) -> Step:
-    tokens, e2e, parts = float(step["tokens"]), int(step["e2e_ns"]), {part: int(step[f"{part}_ns"]) for part in PARTS}
-    if not (tokens > 0 and e2e > 0 and parts["device"] > 0):
+    tokens, e2e, parts = (
+        float(step["tokens"]),
+        _amount(step["e2e_ns"]),
+        {part: _amount(step[f"{part}_ns"]) for part in PARTS},
+    )
+    if not (0 < tokens < 2**31 and e2e > 0 and parts["device"] > 0):
         raise ValueError("a step has no tokens or took no time")
     return Step(str(step["case"]), str(step["phase"]), tokens, e2e, parts, [])
 
 
 def _kernel(row: dict[str, str]) -> Kernel:
-    start, ns, gap, nbytes, flops = (int(row[name]) for name in (START_NS, KERNEL_NS, GAP_NS, "BYTES", "FLOPS"))
-    imbalance = float(row["WORKER IMBALANCE"])
+    start, ns, gap, nbytes, flops = (_amount(row[name]) for name in (START_NS, KERNEL_NS, GAP_NS, "BYTES", "FLOPS"))
+    imbalance = float(row["WORKER IMBALANCE"].replace(",", "."))
     return Kernel(row["NAME"], row["LAYER"], start, ns, gap, imbalance, nbytes, flops, row["MULTIPLY"])

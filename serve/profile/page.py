@@ -34,7 +34,7 @@ def _strips(section: Section) -> Iterator[dict[str, Any]]:
     """A step of median length, and then its middle layer, enlarged."""
     kernels = section.typical_step.kernels
     layers = [list(group) for layer, group in groupby(kernels, lambda kernel: kernel.layer) if layer]
-    yield _strip("The whole step", kernels)
+    yield _strip("From submit to the last kernel", kernels)
     if layers:
         middle = layers[(len(layers) - 1) // 2]
         yield _strip(f"Layer {middle[0].layer}", middle)

@@ -61,7 +61,7 @@ class Profiler:
             self.folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.folder, prefix=".writing") as name:
                 staging = Path(name)
-                (staging / "profile.json").write_text(json.dumps(self._describe(steps, recorder.full)))
+                (staging / "profile.json").write_text(json.dumps(self._describe(steps, recorder.truncated)))
                 _write_kernels(staging, steps, self._core.device.threads)
                 (staging / "report.html").write_text(render_page(read_dump(staging)), "utf-8", "replace")
                 for file in FILES:

@@ -32,7 +32,7 @@ class Recorder:
     def __init__(self, most_kernels: int) -> None:
         self.steps: list[Recorded] = []
         self.case: str | None = None  # by default, steps are grouped by how many users they served
-        self.full = False
+        self.truncated = False
         self._room = most_kernels
         self._watched: dict[int, list[Tensor]] = {}
         self._waiting_since: int | None = None
@@ -48,8 +48,8 @@ class Recorder:
     ) -> None:
         """`made` counts the new tokens, and `more` says that someone is waiting for the next step."""
         self._room -= len(workload.ops)
-        self.full = self._room < 0
-        if self.full:
+        self.truncated = self._room < 0
+        if self.truncated:
             return
         decoding = {chunk.start >= chunk.sequence.prompt_length for chunk in chunks}
         phase = "mixed" if len(decoding) == 2 else "decode" if True in decoding else "prefill"
@@ -61,6 +61,10 @@ class Recorder:
         integers = {tensor.storage: tensor.numpy() for tensor in self._watch(workload)}
         self.steps.append(Recorded(case, phase, tokens or 1, time, e2e, workload, timeline, integers))
         self._waiting_since = time.ended if more else None
+
+    def idle(self) -> None:
+        """Whoever was waiting has left."""
+        self._waiting_since = None
 
     def _watch(self, workload: Workload) -> list[Tensor]:
         if id(workload) not in self._watched:

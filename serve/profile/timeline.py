@@ -17,9 +17,19 @@ def lane_events(workers: int) -> Iterator[dict[str, Any]]:
 
 def step_events(number: int, step: Recorded, rows: Sequence[dict[str, Any]], origin: int) -> Iterator[dict[str, Any]]:
     time, timeline = step.time, step.timeline
-    edges = time.began, timeline.submitted, timeline.finished, timeline.finished + time.readback, time.ended
-    for name, start, end in zip(("schedule", step.phase, "readback", "text"), edges, edges[1:], strict=False):
-        yield _slice(name, _HOST, start - origin, end - origin) | {"args": {"step": number, "case": step.case}}
+    edges = (
+        time.ended - step.e2e_ns,
+        time.began,
+        timeline.submitted,
+        timeline.finished,
+        timeline.finished + time.readback,
+        time.ended,
+    )
+    for name, start, end in zip(
+        ("between steps", "schedule", step.phase, "readback", "text"), edges, edges[1:], strict=False
+    ):
+        if end > start:
+            yield _slice(name, _HOST, start - origin, end - origin) | {"args": {"step": number, "case": step.case}}
     for row, workers in zip(rows, timeline.workers.tolist(), strict=True):
         args = {"layer": row["LAYER"], "rows": row["ROWS"], "bytes": row["BYTES"], "gap_ns": row[GAP_NS]}
         yield _slice(row["NAME"], _KERNELS, row[START_NS], row[START_NS] + row[KERNEL_NS]) | {"args": args}

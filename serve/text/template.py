@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -83,7 +84,10 @@ class ChatTemplate:
 
 def _given(override: str) -> str:
     inline = ("{{" in override or "{%" in override) and not os.path.isfile(override)
-    return override if inline else _read(Path(override).expanduser())
+    source = override if inline or not override else _read(Path(override).expanduser())
+    if not source.strip() or re.match(r'\s*\{\s*"', source):
+        raise RingmillError(f"{override!r:.80} is empty or JSON; give a Jinja template")
+    return source
 
 
 def _find_sources(folder: Path) -> dict[str, str]:

@@ -101,7 +101,9 @@ def _load(path: Path) -> tokenizers.Tokenizer:
             "transformers' AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
         )
     try:
-        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(
+            (data := path.read_bytes()).decode(json.detect_encoding(data))
+        )
     except Exception as error:  # the library raises nothing narrower
         read_json(path)  # has a better message for a cut-off file or a Git LFS pointer
         raise RingmillError(

@@ -129,6 +129,23 @@ def test_a_slowed_kernel_leads_the_comparison_and_fails_the_gate(command, profil
     assert name == "Attention" and min(float(predicted), float(gained)) > 39  # two layers
 
 
+def test_a_kernel_slowed_in_a_later_case_leads_too(command, tiny, tmp_path):
+    flags = "--prompt-tokens", 8, "--new-tokens", 9, "--profile"
+    command("decode-bench", tiny(), "--users", "1,2", *flags, tmp_path / "before")
+    after = shutil.copytree(tmp_path / "before", tmp_path / "after")
+    assert command("ringmill", "report", after, "--against", tmp_path / "before").stdout.startswith("No change")
+    rows = kernels(after)
+    with (after / "ops.csv").open("w", newline="", encoding="utf-8-sig") as file:  # as a spreadsheet might save it
+        writer = csv.DictWriter(file, rows[0], delimiter=";")
+        writer.writeheader()
+        writer.writerows(r | {KERNEL: "1,5E+07"} if (r["NAME"], r["ROWS"]) == ("Rope", "2") else r for r in rows)
+    first = command("ringmill", "report", after, "--against", tmp_path / "before").stdout.splitlines()[0]
+    assert first.startswith("Largest change: Rope, +") and "2 users" in first
+
+    command("decode-bench", tiny(), "--users", "1", *flags, after)
+    assert "only one has it: 2 users" in command("ringmill", "report", after, "--against", tmp_path / "before").stdout
+
+
 def test_a_dump_of_format_1_opens(command):
     done = command("ringmill", "report", STORED)
     assert done.returncode == 0 and "1 user at 4 tokens, decode" in done.stdout and "Expert load" in done.stdout
@@ -140,6 +157,8 @@ def test_a_dump_of_format_1_opens(command):
         ("profile.json", lambda text: text[:100], "profile.json is damaged"),
         ("profile.json", lambda text: "[]", "profile.json is damaged"),
         ("profile.json", lambda text: text.replace('"format_version": 1', '"format_version": 9'), "version 9"),
+        ("profile.json", lambda text: text.replace('"tokens": 4', '"tokens": Infinity'), "profile.json is damaged"),
+        ("profile.json", lambda text: text.replace("[[", "[[], [-1], ["), "profile.json is damaged"),
         ("ops.csv", lambda text: text[: len(text) // 2], "ops.csv is damaged"),
         ("ops.csv", lambda text: text.replace("FLOPS", "x"), "ops.csv is damaged"),
     ],

@@ -39,7 +39,7 @@ def test_recommended_values_apply_unless_the_request_has_its_own(tiny, recommend
 
 
 def test_do_sample_false_is_greedy(tiny, recommending):
-    folder = recommending(do_sample=False, temperature=0.9, max_new_tokens=12)
+    folder = recommending(do_sample=False, temperature=0.9, top_k=50.0, max_new_tokens=12.0)
     assert tokens(folder) == tokens(tiny(), temperature=0, max_tokens=12)
 
 
@@ -49,7 +49,9 @@ def test_a_recommended_length_gives_way(recommending):
     assert len(tokens(recommending(max_new_tokens=3), max_tokens=7)) == 7
 
 
-@pytest.mark.parametrize("values", [{"temperature": "hot"}, {"top_p": 7}, {"max_new_tokens": -1}], ids=str)
+@pytest.mark.parametrize(
+    "values", [{"temperature": "hot"}, {"top_p": 7}, {"max_new_tokens": 0}, {"do_sample": "false"}], ids=str
+)
 def test_a_bad_recommendation_names_its_file_and_key(recommending, values):
     with pytest.raises(RingmillError, match=rf"generation_config\.json: {next(iter(values))} is .*must be"):
         Engine(recommending(**values))
@@ -63,7 +65,10 @@ def test_a_chat_template_from_a_file_or_inline(tiny, tmp_path):
             assert engine.chat_prompt(HELLO) == engine._core.encode("Hello!", special=False)
 
 
-@pytest.mark.parametrize(("given", "mention"), [("no-such.jinja", "no-such.jinja"), ("{% if %}", "line 1")])
+@pytest.mark.parametrize(
+    ("given", "mention"),
+    [("no-such.jinja", "no-such.jinja"), ("{% if %}", "line 1"), ('{"a": "{{ x }}"}', "JSON"), ("", "empty")],
+)
 def test_a_bad_chat_template_stops_the_start(tiny, given, mention):
     with pytest.raises(RingmillError, match=rf"{mention}.*--chat-template"):
         Engine(tiny(), chat_template=given)

@@ -1,9 +1,10 @@
 // The server's API, as the page uses it.
 
 export class Refusal extends Error {
-  constructor(status, message) {
+  constructor(status, message, code) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
@@ -17,7 +18,7 @@ export async function call(route, options = {}) {
   const response = await fetch(route, { ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.error?.message ?? `the server answered ${response.status}`);
+  throw new Refusal(response.status, body?.error?.message ?? `the server answered ${response.status}`, body?.error?.code);
 }
 
 // Yields the events of one answer. A stream that ends without [DONE] was cut.

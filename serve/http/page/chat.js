@@ -49,6 +49,11 @@ function setRunning(controller) {
   if (onButton) $("message").focus();
 }
 
+function explain(error) {
+  if (error instanceof TypeError) return "The server cannot be reached.";
+  return error.code === "context_length_exceeded" ? `${error.message}. New chat starts afresh.` : error.message;
+}
+
 async function ask(content) {
   const conversation = messages;
   const card = $("answer").content.firstElementChild.cloneNode(true);
@@ -71,7 +76,7 @@ async function ask(content) {
     }
   } catch (error) {
     if (error.name === "AbortError") note = "stopped";
-    else following(() => Object.assign(problem, { hidden: false, textContent: error.message }));
+    else following(() => Object.assign(problem, { hidden: false, textContent: explain(error) }));
     if (error.status === 401) $("unlock").showModal();
   }
   if (text.textContent) conversation.push({ role: "user", content }, { role: "assistant", content: text.textContent });
@@ -121,7 +126,8 @@ $("message").addEventListener("keydown", (event) => {
   $("ask").requestSubmit();
 });
 document.addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
-$("stop").addEventListener("click", () => running?.abort());
+// Stop takes Send's place, and must not get the second half of a double click.
+$("stop").addEventListener("click", (event) => event.detail < 2 && running?.abort());
 $("clear").addEventListener("click", () => {
   running?.abort();
   messages = [];

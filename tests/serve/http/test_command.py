@@ -100,7 +100,6 @@ def test_names_and_template_from_flags(tiny):
     flags = (
         "--served-model-name",
         "mill",
-        "--served-model-name",
         "alias",
         "--chat-template",
         "{{ messages[0].content }}",

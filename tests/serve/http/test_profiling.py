@@ -1,8 +1,9 @@
 import json
+import time
 
 from ringmill.serve.http import profiling
 from ringmill.serve.profile.dump import read_dump
-from support.server import command, events, refusal, serving
+from support.server import command, events, held, refusal, serving, wait_for
 
 ANSWER = {"max_tokens": 6, "ignore_eos": True, "temperature": 1, "seed": 1}
 
@@ -32,6 +33,29 @@ def test_a_recording_stops_growing(tiny, tmp_path, monkeypatch):
         assert server.post("/stop_profile").json()["truncated"]
     dump = read_dump(tmp_path)
     assert dump.truncated and 50 < sum(len(step.kernels) for step in dump.steps) <= 100
+
+
+def test_time_after_a_hang_up_is_no_loss(tiny, tmp_path):
+    with serving(tiny(), profile=tmp_path) as server:
+        server.post("/start_profile")
+        with held(server) as steps, server.send(prompt="Hi", stream=True, max_tokens=500, ignore_eos=True):
+            steps.release(2)
+            wait_for(lambda: server.load() == (1, 0))
+        server.wait_until_idle()
+        time.sleep(0.5)
+        server.complete(**ANSWER)
+        server.post("/stop_profile")
+    last_prefill = [step for step in read_dump(tmp_path).steps if step.phase == "prefill"][-1]
+    assert last_prefill.e2e == sum(last_prefill.parts.values())
+
+
+def test_a_server_that_stops_keeps_its_recording(tiny, tmp_path):
+    with command(tiny(), "--profile", tmp_path) as server:
+        server.post("/start_profile")
+        server.complete(**ANSWER)
+        server.process.terminate()
+        assert server.process.wait() == 0
+    assert read_dump(tmp_path).steps
 
 
 def test_without_the_flag_there_is_no_profiling(server):
