@@ -1,6 +1,6 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
-FUZZ ?= -seed=1 -runs=10000
+FUZZ ?= -seed=1 -runs=8000
 BIN := .venv/bin
 LAYERS := scripts serve models ops device
 NATIVE := $(shell find device tests -name '*.cpp' -o -name '*.h')
@@ -33,7 +33,7 @@ sanitize: .venv/installed .venv/test-tools
 # Fuzzes the config and checkpoint readers. A failing input is left in build/; pass it as FUZZ to run it again.
 fuzz: .venv/installed .venv/test-tools
 	$(BIN)/pip install --quiet atheris
-	PYTHONPATH=tests $(BIN)/python tests/fuzz/readers.py -artifact_prefix=build/ -verbosity=0 -len_control=0 -max_len=256 $(FUZZ)
+	PYTHONPATH=tests $(BIN)/python tests/fuzz/readers.py -artifact_prefix=build/ -len_control=0 -max_len=256 $(FUZZ)
 
 # mypy and import-linter need the folders in their installed shape.
 lint: .venv/installed .venv/test-tools

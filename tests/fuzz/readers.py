@@ -3,6 +3,7 @@
 Each input damages one file of a good tiny model, as bytes or by replacing values in its JSON, and then loads it.
 """
 
+import inspect
 import json
 import sys
 import tempfile
@@ -10,15 +11,13 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["ringmill"]):
-    from ringmill.device import RingmillError
-    from ringmill.models.checkpoint import Checkpoint
-    from ringmill.models.config import read_config
-    from ringmill.models.precision import Precision
-    from ringmill.serve.capacity import plan_capacity
-    from ringmill.serve.defaults import read_defaults
-    from ringmill.serve.settings import Settings
-
+from ringmill.device import RingmillError
+from ringmill.models.checkpoint import Checkpoint
+from ringmill.models.config import read_config
+from ringmill.models.precision import Precision
+from ringmill.serve.capacity import plan_capacity
+from ringmill.serve.defaults import read_defaults
+from ringmill.serve.settings import Settings
 from support.tiny import write_tiny
 
 NUMBERS = [0, 1, -1, 2, 16, 72, 2**31 - 1, 2**31, 2**64, 10**400, 0.5, 1e-320, 1e308, float("nan"), float("inf")]
@@ -78,7 +77,18 @@ def load(folder):
             matrix.read(max(matrix.experts, 1) - 1, matrix.outputs - 1, matrix.outputs)
 
 
+def instrument():
+    """atheris' import hook does not reach an editable install, so the functions are instrumented in place."""
+    for name in ("models.checkpoint", "models.config", "models.files", "models.rope", "serve.defaults"):
+        module = sys.modules[f"ringmill.{name}"]
+        for owner in (module, *(value for value in vars(module).values() if inspect.isclass(value))):
+            for function in filter(inspect.isfunction, vars(owner).values()):
+                if function.__code__.co_filename == module.__file__:
+                    atheris.instrument_func(function)
+
+
 def main(root):
+    instrument()
     folders = [
         write_tiny(root / "llama", "llama", rope_scaling=LLAMA3),
         write_tiny(root / "mixtral", "mixtral", sharded=True, rope_scaling=YARN),
