@@ -64,6 +64,8 @@ class Fields:
         value = self.values.get(key)
         if isinstance(value, bool) or not isinstance(value, int | float) or not above < value <= sys.float_info.max:
             self.refuse(key, f"it must be a finite number above {above:g}")
+        if not 1e-30 <= value <= 1e30:
+            self.refuse(key, "it must be from 1e-30 to 1e30, since the arithmetic is float32")
         return float(value)
 
     def flag(self, key: str) -> bool:

@@ -5,9 +5,11 @@ import torch
 from ringmill.models.hub import resolve
 from ringmill.scripts.accuracy import sample_text
 from ringmill.serve import Engine
+from support.devices import NATIVE
 from support.models import SMOL_135M, TINY_PAGE_BYTES, log_softmax, random_tokens
 from support.tiny import reference_model, write_tiny
 
+FP32_DEVICE = next(name for name in NATIVE if name != "cpu:avx512")  # that one rounds activations to bf16
 LLAMA_3_1 = {
     "max_position_embeddings": 131072,
     "rope_theta": 5e5,
@@ -38,7 +40,7 @@ def test_the_context_is_what_the_pool_holds(long_model):
 
 def test_an_8000_token_prompt(long_model):
     tokens = random_tokens(8000)
-    with Engine(long_model, device="cpu") as engine:
+    with Engine(long_model, device=FP32_DEVICE) as engine:
         ours = log_softmax(engine.logits(tokens)[-16:])
 
     def kl(logits):
@@ -50,7 +52,7 @@ def test_an_8000_token_prompt(long_model):
 
 @pytest.mark.full
 def test_an_8000_token_prompt_on_a_trained_model():
-    with Engine(SMOL_135M, device="cpu") as engine:
+    with Engine(SMOL_135M, device=FP32_DEVICE) as engine:
         words = sample_text().split()
         shuffled = (" ".join(np.random.default_rng(seed).permutation(words)) for seed in range(20))
         prompt = engine._core.tokenizer.encode("\n".join([*shuffled, sample_text()[:1000]]))[-8000:]
@@ -58,4 +60,4 @@ def test_an_8000_token_prompt_on_a_trained_model():
     assert len(prompt) == 8000
     expected = log_softmax(last_logits(resolve(SMOL_135M), prompt + result.token_ids[:-1], 8))
     for entry, row in zip(result.logprobs, expected, strict=True):
-        np.testing.assert_allclose([value for _, value in entry.top], row[[token for token, _ in entry.top]], atol=0.05)
+        np.testing.assert_allclose([value for _, value in entry.top], row[[token for token, _ in entry.top]], atol=0.02)

@@ -67,6 +67,8 @@ def test_matches_transformers(tmp_path, keys, head_dim):
         ({"rope_scaling": YARN | {"factor": 0}}, "factor is 0"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1.0}}, "high_freq_factor is 1.0"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1e4}}}, "one rope for all layers"),
+        ({"rope_scaling": YARN | {"factor": 1e-320}}, "factor is 1e-320"),
+        ({"rope_theta": 1e300}, "rope_theta is 1e\\+300"),
         ({"rope_theta": 1}, "rope_theta is 1;"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ({"rope_parameters": {"partial_rotary_factor": 0.25}}, "partial_rotary_factor is 0.25"),
