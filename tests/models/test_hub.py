@@ -165,7 +165,8 @@ def test_a_misspelled_id():
 
 
 @pytest.mark.parametrize(
-    ("failure", "message"), [((404, "RevisionNotFound"), "no revision 'v9'"), ((503, ""), "503 for owner/model; try")]
+    ("failure", "message"),
+    [((404, "RevisionNotFound"), "no revision 'v9'"), ((503, ""), "503 for owner/model at revision 'v9'; try")],
 )
 def test_other_answers(hub, failure, message):
     hub.failures["listing"] = failure

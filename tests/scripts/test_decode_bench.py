@@ -30,7 +30,8 @@ def bench(command, tiny):
 
 
 def test_the_table_accounts_for_the_gap_between_device_and_end_to_end(bench):
-    tables = re.findall(r"(\d+) users?: (\S+) t/s/u on the device, (\S+) end to end(.*?)decode ", bench(*SHORT), re.S)
+    title = r"(\d+) users? at \d+ tokens: (\S+) t/s/u on the device, (\S+) end to end"
+    tables = re.findall(title + "(.*?)decode ", bench(*SHORT), re.S)
     assert [users for users, *_ in tables] == ["1", "8", "32"]
     for _, device_tsu, e2e_tsu, table in tables:
         rows = re.findall(r"^ +(end to end|\w+) .* (\S+) +(\S+)% +(\S+) *$", table, re.M)
