@@ -42,3 +42,5 @@ inline __m512i maskz_cvtepu16_epi32(std::uint16_t mask, __m256i halves) {
 #define _mm512_maskz_cvtph_ps emulated::maskz_cvtph_ps
 #undef _mm512_maskz_cvtps_ph
 #define _mm512_maskz_cvtps_ph(mask, values, rounding) emulated::maskz_cvtps_ph<rounding>(mask, values)
+#undef _mm512_madd_epi16  // SIMDe has it, but its alias takes the masked form's arguments
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
