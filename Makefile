@@ -15,8 +15,8 @@ test: lint
 	$(BIN)/pytest -m "not full"
 
 test-full: .venv/installed .venv/test-tools
-	$(BIN)/pytest -m full --ignore tests/sanitize
-	$(MAKE) sanitize fuzz
+	$(BIN)/pytest -m full
+	$(MAKE) fuzz
 
 # The op suite and a short serving run under ASan and UBSan, then the worker pool under TSan.
 sanitize: .venv/installed .venv/test-tools
