@@ -6,6 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ..device.tensor import ceil_div
 from ..serve.profile.analysis import Section, describe, sections
 from ..serve.profile.comparison import Change, Comparison, largest_change, unpaired
 from ..serve.profile.dump import Dump
@@ -30,7 +31,7 @@ def print_report(dump: Dump) -> None:
             most = max(*map(max, s.expert_rows), 1)
             console.print(f"  Expert load: a line for each layer, a mark for each expert; the tallest is {most} rows.")
             for layer, rows in enumerate(s.expert_rows):
-                console.print(f"  {layer:3} " + "".join(_SHADES[-(-8 * count // most)] for count in rows))
+                console.print(f"  {layer:3} " + "".join(_SHADES[ceil_div(8 * count, most)] for count in rows))
 
 
 def print_comparison(before: Dump, after: Dump, comparisons: list[Comparison]) -> None:

@@ -7,10 +7,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from .choice import Choice
 from .core import Core, Stepped
 from .results import Piece
+from .timing import PARTS
 
 _SECONDS = [base * 10.0**power for power in range(-3, 4) for base in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [base * 10**power for power in range(6) for base in (1, 2, 5)]
-_PARTS = ("device", "dispatch", "readback", "host")
 
 
 class Metrics:
@@ -40,7 +40,7 @@ class Metrics:
         ended = self._family("request_success", "Answers that ended", "finished_reason")
         self._ended = {reason: ended.labels(core.name, reason) for reason in ("stop", "length", "abort", "error")}
         parts = self._family("step_seconds", "Time spent in steps, by part of the split", "part")
-        self._parts = {part: parts.labels(core.name, part) for part in _PARTS}
+        self._parts = {part: parts.labels(core.name, part) for part in PARTS}
 
         self._step_tokens = self._histogram("iteration_tokens_total", "Tokens in a step")
         self._prompt_lengths = self._histogram("request_prompt_tokens", "Tokens in a prompt")

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import ops
 from ..device import Device, Tensor
-from ..device.tensor import INT32, Array
+from ..device.tensor import INT32, Array, ceil_div
 from ..device.workload import Timeline, Workload
 from ..models.decoder import Decoder
 from ..models.step import Step
@@ -55,7 +55,7 @@ class Runner:
         self.cache = [
             ops.Pages.allocate(device, capacity.pages, config.kv_heads, config.head_dim) for _ in range(config.layers)
         ]
-        self._page_table = device.empty((capacity.users, -(-capacity.context // PAGE)), INT32)
+        self._page_table = device.empty((capacity.users, ceil_div(capacity.context, PAGE)), INT32)
         self._rules = RuleWriter(device, capacity, config.vocab)
         # Kernels skip the rows that only fill a bucket, so a few widely spaced ones are enough.
         sizes = [size for size in (1, 8, 64, 512) if size < capacity.step_tokens] + [capacity.step_tokens]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+PARTS = ("device", "dispatch", "readback", "host")  # the measured fields of StepTime
+
 
 class StepTime(NamedTuple):
     """Clock readings of one step, in nanoseconds. Each part has its own; none is what the others leave."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base import ALIGNMENT
 from ..quantisation import BLOCK, packed_bytes
 from ..tensor import BFLOAT16, FLOAT16, FLOAT32, INT32, TILE, Shape, ceil_div, round_up
 
@@ -15,7 +16,6 @@ from ..tensor import BFLOAT16, FLOAT16, FLOAT32, INT32, TILE, Shape, ceil_div, r
 NATIVE_TYPES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, INT32: 3}
 _BF16_PAIR = 4
 _QUANTISED = {4: 5, 5: 6, 6: 7, 8: 8}
-_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Layout:
     @property
     def table_bytes(self) -> int:
         """bf16 panels differ in size, so an int64 offset for each, and one for the end, comes before them."""
-        return round_up(8 * (self.shape[0] * self.shape[1] + 1), _LINE) if self.kind == _BF16_PAIR else 0
+        return round_up(8 * (self.shape[0] * self.shape[1] + 1), ALIGNMENT) if self.kind == _BF16_PAIR else 0
 
     @property
     def most_bytes(self) -> int:

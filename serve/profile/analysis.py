@@ -7,7 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from ...device.tensor import Array
-from .dump import PARTS, Dump, Kernel, Step
+from ..timing import PARTS
+from .dump import Dump, Kernel, Step
 
 _OUTSIDE_KERNELS = {
     "dispatch": "the gaps between kernels",
@@ -45,7 +46,7 @@ class Section:
 
     def __init__(self, dump: Dump, steps: list[Step]) -> None:
         self._dump, self.steps = dump, steps
-        self.title, self.decode = f"{steps[0].case}, {steps[0].phase}", steps[0].phase == "decode"
+        self.title, self.decode = steps[0].title, steps[0].phase == "decode"
         self.unit = "t/s/u" if self.decode else "tokens/s"
         self.expert_rows = dump.expert_rows.get(self.title)
         self._tokens = np.array([step.tokens for step in steps])

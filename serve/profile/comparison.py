@@ -66,7 +66,7 @@ def largest_change(comparisons: list[Comparison]) -> tuple[Comparison, Change] |
 
 
 def unpaired(before: Dump, after: Dump) -> list[str]:
-    earlier, later = ({f"{step.case}, {step.phase}" for step in dump.steps} for dump in (before, after))
+    earlier, later = ({step.title for step in dump.steps} for dump in (before, after))
     return sorted(earlier ^ later)
 
 

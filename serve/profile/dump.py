@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ...device import RingmillError
+from ..timing import PARTS
 from .kernels import GAP_NS, KERNEL_NS, START_NS
 
 FORMAT_VERSION = 1
-PARTS = ("device", "dispatch", "readback", "host")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Step:
     e2e: int
     parts: dict[str, int]
     kernels: list[Kernel]
+
+    @property
+    def title(self) -> str:
+        return f"{self.case}, {self.phase}"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ import numpy as np
 from ...device import Device, RingmillError, machine
 from ...device.limits import MULTIPLIES, Limits
 from ..core import Core
-from .dump import FORMAT_VERSION, PARTS, read_dump
+from ..timing import PARTS
+from .dump import FORMAT_VERSION, read_dump
 from .kernels import COLUMNS, kernel_rows
 from .page import render_page
 from .recorder import Recorded, Recorder
