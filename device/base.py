@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .errors import RingmillError
+from .formula import fuse
 from .quantisation import BITS
-from .tensor import FLOAT32, FLOATS, INT32, Array, Shape, ShardSpec, Storage, Tensor
+from .tensor import FLOAT16, FLOAT32, FLOATS, INT32, Array, Shape, ShardSpec, Storage, Tensor, dense_strides
 from .workload import Bound, Op, Timeline, Trace, Workload
 
 ALIGNMENT = 64
@@ -37,6 +38,8 @@ class Device(ABC):
 
     name: str
     threads: int
+    members = 1  # of a mesh
+    computes = True  # the mock does not
     has_probe = False  # whether limits.py can measure it
     times_workers = False  # set it to fill Timeline.workers
 
@@ -67,6 +70,31 @@ class Device(ABC):
     def _bind(self, ops: Sequence[Op]) -> Bound:
         """Resolve the ops' kernels and arguments."""
 
+    # What a mesh changes.
+
+    @property
+    def reporter(self) -> Device:
+        """The member whose kernels a timeline describes."""
+        return self
+
+    def cache(self, shape: Shape) -> Tensor:
+        """Allocate float16 [pages, heads, ...]. A mesh shards it by head."""
+        return self.empty(shape, FLOAT16)
+
+    def largest_share(self, count: int) -> float:
+        """Of this many heads, experts or tiles, the share that has to fit in `free_memory`."""
+        return 1.0
+
+    def lead(self) -> None:  # noqa: B027
+        """Say that every workload is recorded. Under MPI only rank 0 returns: the others work for it, then exit."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Say that the caller has failed for good, so that no other process waits for it."""
+
+    def _arrange(self, ops: Sequence[Op], scratch: Collection[Storage]) -> Sequence[Op]:
+        """The ops as they will run. Nobody reads `scratch` after them."""
+        return ops
+
     # Memory.
 
     def weights(self, matrix: Matrix, bits: int | None = None) -> Tensor:
@@ -92,11 +120,10 @@ class Device(ABC):
             raise RingmillError(f"a tensor cannot have shape {shape} and hold {dtype}")
         spec = None if shards is None else ShardSpec.of(shape, shards)
         stored = (*shape[:-1], spec.padded_width) if spec else shape
-        strides = tuple(math.prod(stored[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
         storage = Storage(math.prod(stored) * dtype.itemsize)
         if self._recording is None:
             storage.memory = self._allocate(storage.nbytes)
-        return Tensor(self, storage, tuple(shape), dtype, strides, shard_spec=spec)
+        return Tensor(self, storage, tuple(shape), dtype, dense_strides(stored, dtype), shard_spec=spec)
 
     def tensor(self, values: ArrayLike, shards: int | None = None, pad: float = 0.0) -> Tensor:
         """Copy an array to the device, optionally sharded on its last axis, with `pad` in the padding."""
@@ -117,12 +144,14 @@ class Device(ABC):
         self._check_host_access("write")
         if tensor.packed or array.shape != tensor.shape:
             raise RingmillError(f"an array of shape {array.shape} cannot be written to {tensor}")
+        _check_exists(tensor)
         self._write(tensor, array)
 
     def read(self, tensor: Tensor) -> Array:
         self._check_host_access("read")
         if tensor.packed:
             raise RingmillError(f"{tensor} is packed for matmul, and cannot be read back")
+        _check_exists(tensor)
         return self._read(tensor)
 
     # Running.
@@ -135,7 +164,9 @@ class Device(ABC):
                 raise RingmillError(f"{op.code}: {name} is on another device; make all its tensors with the same one")
             tensor.check_bounds()
         if self._recording is None:
-            self.run(Workload([op]))
+            for tensor in op.tensors.values():
+                _check_exists(tensor)
+            self.run(Workload([*self._arrange([op], ())]))
         else:
             self._recording.ops.append(op)
 
@@ -149,17 +180,21 @@ class Device(ABC):
             workload.outputs = function(*inputs)
         finally:
             self._recording = None
+        outputs = {tensor.storage for tensor in workload.outputs}
+        workload.ops = fuse(workload.ops, outputs)
         offsets, size = workload.plan_memory(ALIGNMENT)
         arena = self._allocate(size)
         for storage, offset in offsets.items():
             storage.memory = arena[offset : offset + storage.nbytes]
+        scratch = {storage for storage in offsets if not storage.kept} - outputs
+        workload.ops = [*self._arrange(workload.ops, scratch)]
         return workload
 
     def run(self, workload: Workload, *arrays: Array) -> Timeline:
         """Launch the workload's kernels one by one."""
         self._check_host_access("run")
         workload.load(arrays)
-        timeline = Timeline.starting(len(workload.ops), self.threads * self.times_workers)
+        timeline = Timeline.starting(len(workload.ops), self.reporter.threads * self.times_workers)
         for index, op in enumerate(workload.ops):
             self._bind([op])(timeline.spans[index : index + 1], timeline.workers[index : index + 1])
         return timeline
@@ -167,11 +202,12 @@ class Device(ABC):
     def compile(self, workload: Workload) -> Trace:
         """Bind the workload's kernels once, so that they replay in one call."""
         self._check_open()
-        bound, count = self._bind(workload.ops), len(workload.ops)
+        ops = tuple(workload.ops)  # `launch` holds them, and so the memory whose addresses the kernels have
+        bound = self._bind(ops)
 
         def launch() -> Timeline:
             self._check_host_access("replay")
-            timeline = Timeline.starting(count, self.threads * self.times_workers)
+            timeline = Timeline.starting(len(ops), self.reporter.threads * self.times_workers)
             bound(timeline.spans, timeline.workers)
             return timeline
 
@@ -194,6 +230,11 @@ class Device(ABC):
         self._check_open()
         if self._recording is not None:
             raise RingmillError(f"a host {verb} during capture would be frozen into the trace; do it before or after")
+
+
+def _check_exists(tensor: Tensor) -> None:
+    if tensor.storage.memory is None and 0 not in tensor.shape:
+        raise RingmillError(f"{tensor} was a temporary of a capture; return it from the captured function to keep it")
 
 
 def _device_typed(array: Array) -> Array:

@@ -3,12 +3,20 @@
 import numpy as np
 
 from .base import Device
-from .tensor import INT32, Tensor
-from .workload import Op, Workload
+from .tensor import BFLOAT16, INT32, Array, Tensor
+from .workload import Op, Trace, Workload
 
 _READ_BYTES = 1 << 30  # far more than any cache
 _MULTIPLIES_PER_THREAD = 1 << 31
+_MATMUL, _MATMUL_REPEATS = (32, 2048), 16  # rows, and the side of a square matrix
 MULTIPLIES = {"float32": 32, "bfloat16": 16, "q8": 8, "q4": 4}
+
+
+class _Noise:
+    experts, outputs, inputs, dtype = 0, _MATMUL[1], _MATMUL[1], BFLOAT16
+
+    def read(self, expert: int, start: int, stop: int) -> Array:
+        return np.random.default_rng(start).standard_normal((stop - start, self.inputs), np.float32).astype(self.dtype)
 
 
 class Limits:
@@ -20,6 +28,7 @@ class Limits:
         words = min(_READ_BYTES, device.free_memory() // 4) // self._items // 4096 * 1024
         self._memory = device.empty((self._items, words), INT32)
         device.write(self._memory, np.broadcast_to(np.int32(1), self._memory.shape))  # or it would be one zero page
+        self._matmuls: dict[str, Trace] = {}
 
     def bandwidth(self) -> float:
         """Bytes per second from memory, read as matmul reads its weights."""
@@ -29,6 +38,16 @@ class Limits:
         """Operations per second, two to a multiply-add, of the instructions that meet such weights."""
         multiplies = _MULTIPLIES_PER_THREAD * self._device.threads
         return 2 * multiplies / self._seconds({}, multiplies=multiplies, bits=MULTIPLIES[weights])
+
+    def sustained_flops(self, weights: str) -> float:
+        """What the matmul itself reaches on many rows, with exact, q8 or q4 weights that are in cache."""
+        if weights not in self._matmuls:
+            device, (rows, size) = self._device, _MATMUL
+            tensors = {"x": device.tensor(np.ones((rows, size))), "out": device.empty((rows, size))}
+            tensors["w"] = device.weights(_Noise(), {"q8": 8, "q4": 4}.get(weights))
+            op = Op("matmul", "Matmul", tensors, {"scale": 1, "activation": 0})
+            self._matmuls[weights] = device.compile(Workload([op] * _MATMUL_REPEATS))
+        return 2 * _MATMUL_REPEATS * _MATMUL[0] * _MATMUL[1] ** 2 / (self._matmuls[weights].launch().device_ns / 1e9)
 
     def _seconds(self, tensors: dict[str, Tensor], **numbers: float) -> float:
         out = self._device.empty((self._items,), INT32)

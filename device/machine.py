@@ -4,6 +4,8 @@ import math
 import os
 import platform
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path("/")
@@ -22,6 +24,38 @@ def physical_cores(root: Path = ROOT) -> int:
             # Rounded down: threads that overdraw a quota are all frozen until its next period.
             limits.append(max(math.floor(int(quota[0]) / int(quota[1])), 1))
     return min(limits)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a mesh's member runs."""
+
+    cpus: frozenset[int] | None  # those of one NUMA node; None where there is no choice to make
+    cores: int  # its share of them
+
+    @contextmanager
+    def pinned(self) -> Iterator[None]:
+        """Keep the calling thread there. Threads that it starts meanwhile stay for good."""
+        if self.cpus is None:
+            yield
+            return
+        before = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, self.cpus)
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, before)
+
+
+def places(members: int, root: Path = ROOT) -> list[Place]:
+    """Share this process's cores among members, each within one NUMA node. Neighbours in the ring share a node."""
+    allowed, cores = frozenset(os.sched_getaffinity(0)), physical_cores(root)
+    lists = root.glob("sys/devices/system/node/node*/cpulist")
+    nodes = sorted(filter(None, (allowed & _cpu_list(_text(path)) for path in lists)), key=min)
+    if members == 1 or len(nodes) < 2:
+        return [Place(None, max(cores // members, 1))] * members
+    homes = [nodes[member * len(nodes) // members] for member in range(members)]
+    return [Place(home, max(cores * len(home) // len(allowed) // homes.count(home), 1)) for home in homes]
 
 
 def describe(root: Path = ROOT) -> dict[str, str | int]:
@@ -55,6 +89,12 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
         if not controllers or controller in controllers.split(","):
             mount, group = root / "sys/fs/cgroup" / (controller if controllers else ""), Path(path.lstrip("/"))
             yield from (mount / ancestor for ancestor in (group, *group.parents))
+
+
+def _cpu_list(text: str) -> set[int]:
+    """From the kernel's form, such as 0-3,8."""
+    runs = (run.split("-") for run in text.split(",") if run)
+    return {cpu for run in runs for cpu in range(int(run[0]), int(run[-1]) + 1)}
 
 
 def _text(path: Path) -> str:

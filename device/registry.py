@@ -1,21 +1,56 @@
 """Device names."""
 
+import re
+from types import ModuleType
+
 from .base import Device
 from .cpu import CpuDevice
 from .errors import RingmillError
+from .mesh import LocalMesh
+from .mock import MockMesh
 from .numpy import NumpyDevice
 
 MAX_THREADS = 1024
+MAX_MEMBERS = 64
+NAMES = "auto, cpu, cpu:KERNEL_SET, mesh:N, mpi, mock, mock:N or numpy"
 
 
 def open_device(name: str = "auto", threads: int | None = None) -> Device:
-    """Open auto, cpu, cpu:KERNEL_SET or numpy. `threads` defaults to the physical cores this process may use."""
+    """Open one of NAMES. `threads` is for this process in all, and defaults to the physical cores that it may use."""
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
         raise RingmillError(f"threads is {threads!r}; it must be a whole number from 1 to {MAX_THREADS} (--threads)")
     if name in ("auto", "cpu"):
         return CpuDevice(None, threads)
     if name.startswith("cpu:"):
         return CpuDevice(name.removeprefix("cpu:"), threads)
+    if name.partition(":")[0] == "mesh":
+        return LocalMesh(members_of(name), threads)
+    if name.partition(":")[0] == "mock":
+        return MockMesh(members_of(name))
+    if name == "mpi":
+        mesh: Device = _mpi().MpiMesh(threads)
+        return mesh
     if name == "numpy":
         return NumpyDevice()
-    raise RingmillError(f"there is no device {name!r}; choose auto, cpu, cpu:KERNEL_SET or numpy (--device)")
+    raise RingmillError(f"there is no device {name!r}; choose {NAMES} (--device)")
+
+
+def members_of(name: str) -> int:
+    kind, _, count = ("mock:1" if name == "mock" else name).partition(":")
+    if not (re.fullmatch("[0-9]{1,2}", count) and 1 <= int(count) <= MAX_MEMBERS):
+        raise RingmillError(f"the device {name!r} needs 1 to {MAX_MEMBERS} members, as in {kind}:2 (--device)")
+    return int(count)
+
+
+def only_follows(name: str) -> bool:
+    """Whether this process would be a member of that device, and take its orders from another."""
+    return name == "mpi" and _mpi().rank() > 0
+
+
+def _mpi() -> ModuleType:
+    try:
+        from .mesh import mpi  # importing it starts MPI
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise RingmillError(f"--device mpi needs the mpi extra ({reason}); run pip install '.[mpi]'") from None
+    return mpi

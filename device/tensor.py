@@ -32,6 +32,10 @@ def round_up(a: int, b: int) -> int:
     return ceil_div(a, b) * b
 
 
+def dense_strides(shape: Shape, dtype: np.dtype[Any]) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+
+
 @dataclass(frozen=True)
 class ShardSpec:
     """The last axis, cut into `shards` equal runs of whole tiles. The last ones may be partly or wholly padding."""
@@ -117,6 +121,17 @@ class Tensor:
     def unsqueeze(self, axis: int) -> Tensor:
         shape, strides = self.shape, self.strides
         return self._view((*shape[:axis], 1, *shape[axis:]), (*strides[:axis], 0, *strides[axis:]), self.offset)
+
+    def expand(self, shape: Shape) -> Tensor:
+        """Repeat the axes of size 1, and add axes in front, with stride 0."""
+        added = len(shape) - self.ndim
+        if added < 0 or any(have not in (1, want) for have, want in zip(self.shape, shape[added:], strict=True)):
+            raise RingmillError(f"{self} cannot be broadcast to {shape}; only axes of size 1 can grow")
+        kept = (
+            stride * (have == want) for stride, have, want in zip(self.strides, self.shape, shape[added:], strict=True)
+        )
+        view = self._view(shape, (*(0,) * added, *kept), self.offset)
+        return view.with_live(None) if added else view
 
     def flatten(self, start: int, stop: int) -> Tensor:
         """Merge the axes from `start` up to `stop` into one. Merging none inserts an axis of size 1."""

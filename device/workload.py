@@ -5,15 +5,28 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from .errors import RingmillError
-from .tensor import Array, Storage, Tensor, round_up
+from .tensor import Array, Shape, Storage, Tensor, round_up
 
 REDUCTIONS = ("sum", "max", "prod", "replace")
+ACTIVATIONS = (None, "silu", "relu")
+ALL_GATHER = "all_gather"  # the kind of op that moves data between a mesh's members
 
 Bound = Callable[[Array, Array], None]  # runs some ops, and fills in a Timeline's spans and workers for them
+
+
+class Term(NamedTuple):
+    """One function of a formula. If its result is kept, that is the op's tensor "N.out", for term number N."""
+
+    function: str
+    operands: tuple[str | int | float, ...]  # the name of a tensor, the number of an earlier term, or a constant
+    shape: Shape  # of its operands
+    axis: int | None  # that it reduces
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,7 @@ class Op:
     code: str  # what a profile calls it
     tensors: dict[str, Tensor]
     numbers: dict[str, float]
+    terms: tuple[Term, ...] = ()  # of a formula
 
 
 @dataclass(frozen=True)
@@ -39,7 +53,7 @@ class Timeline:
 
     @property
     def finished(self) -> int:
-        return int(self.spans[-1, 1])
+        return int(self.spans[-1, 1]) if len(self.spans) else self.submitted
 
     @property
     def device_ns(self) -> int:
@@ -47,7 +61,7 @@ class Timeline:
 
     @property
     def dispatch_ns(self) -> int:
-        return int(self.spans[0, 0] - self.submitted + (self.spans[1:, 0] - self.spans[:-1, 1]).sum())
+        return int((self.spans[:1, 0] - self.submitted).sum() + (self.spans[1:, 0] - self.spans[:-1, 1]).sum())
 
 
 @dataclass
@@ -57,6 +71,14 @@ class Workload:
     ops: list[Op] = field(default_factory=list)
     inputs: Sequence[Tensor] = ()
     outputs: Sequence[Tensor] = ()
+
+    @cached_property
+    def _collectives(self) -> Array:
+        return np.flatnonzero([op.kind == ALL_GATHER for op in self.ops])
+
+    def collective_ns(self, timeline: Timeline) -> int:
+        """The part of a run's device time that went on exchanging data, waits for other members included."""
+        return int(np.diff(timeline.spans[self._collectives]).sum()) if len(self._collectives) else 0
 
     def load(self, arrays: Sequence[Array]) -> None:
         given = [(array.shape, array.dtype) for array in arrays]

@@ -1,6 +1,7 @@
 """Turns what the user typed, a folder or a hub id, into a folder."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,23 @@ def resolve(model: str | os.PathLike[str], *, revision: str | None = None, progr
     A cached copy is used without asking the hub for a newer one, so a restart needs no network and serves the same
     weights as before. `hf download` updates it.
     """
+    return _folder(model, revision, lambda repo: _cached(repo, revision) or _download(repo, revision, progress))
+
+
+def resolve_config(model: str | os.PathLike[str], *, revision: str | None = None) -> Path:
+    """The same, but of a hub id only config.json is downloaded."""
+
+    def fetch(repo: str) -> Path:
+        config = try_to_load_from_cache(repo, "config.json", revision=revision)
+        if not isinstance(config, str):
+            model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_S)  # fails at once without a network
+            config = hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_NoBar)
+        return Path(config).parent
+
+    return _folder(model, revision, fetch)
+
+
+def _folder(model: str | os.PathLike[str], revision: str | None, fetch: Callable[[str], Path]) -> Path:
     name = os.fspath(model)
     if not name.strip():
         raise RingmillError("the model name is empty; give a folder or a hub id such as owner/name")
@@ -45,7 +63,7 @@ def resolve(model: str | os.PathLike[str], *, revision: str | None = None, progr
     if not isinstance(model, str) or name.startswith(("/", ".", "~")):
         raise RingmillError(f"the folder {name!r} does not exist; check the path, or give a hub id such as owner/name")
     try:
-        return _cached(name, revision) or _download(name, revision, progress)
+        return fetch(name)
     except (HTTPError, OSError, RuntimeError, errors.HFValidationError, errors.XetDownloadError) as error:
         raise RingmillError(_explain(error, name, revision)) from error
 

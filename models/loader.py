@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from .. import ops
 from ..device import Device, Tensor
 from .checkpoint import Checkpoint
+from .outline import Outline
 from .precision import Precision
 
 
 @dataclass
 class Loader:
     device: Device
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | Outline
     precision: Precision
     on_read: Callable[[int], None] = lambda nbytes: None
     weight_bytes: int = 0  # as they lie on the device

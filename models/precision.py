@@ -1,8 +1,10 @@
 """How many bits each matrix gets under each --weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..device.quantisation import packed_bytes
+from ..device.tensor import TILE, ceil_div
 from .checkpoint import Checkpoint
 from .config import Config
 
@@ -20,13 +22,17 @@ class Precision:
             return None
         return 8 if self.weights == "q8" else self._q4_bits(name, layer)
 
-    def bytes_for(self, checkpoint: Checkpoint) -> int:
-        """What the weights will take. A device may keep exact ones in less, but that is known only afterwards."""
+    def bytes_for(self, checkpoint: Checkpoint, share: Callable[[int], float] = lambda count: 1.0) -> int:
+        """What the weights will take, given the device's share of some experts or tiles.
+
+        A device may keep exact ones in less, but that is known only afterwards.
+        """
         total = checkpoint.nbytes
         for (name, layer), matrix in checkpoint.matrices().items():
-            if bits := self.bits(name, layer):
-                stored = matrix.inputs * matrix.outputs * matrix.dtype.itemsize
-                total += max(matrix.experts, 1) * (packed_bytes(matrix.inputs, matrix.outputs, bits) - stored)
+            stored, bits = matrix.inputs * matrix.outputs * matrix.dtype.itemsize, self.bits(name, layer)
+            packed = packed_bytes(matrix.inputs, matrix.outputs, bits) if bits else stored
+            held = share(matrix.experts if matrix.experts > 1 else ceil_div(matrix.outputs, TILE))
+            total += max(matrix.experts, 1) * (round(packed * held) - stored)
         return total
 
     def _q4_bits(self, name: str, layer: int | None) -> int:

@@ -1,9 +1,10 @@
 """The ops that models are wired from. Each checks its arguments, allocates its result and submits one kernel."""
 
 from .attention import PAGE, Pages, attention, update_cache
+from .formula import add, broadcast, divide, exp, multiply, reduce, sqrt, subtract
 from .matmul import Norm, matmul, swiglu
 from .moe import Routes, expert_matmul, expert_swiglu, moe_combine, route
-from .reshuffle import pick_rows, reshuffle
+from .reshuffle import embedding_backward, pick_rows, reshuffle
 from .rows import embedding, rms_norm, rope, rope_angles
 from .sample import MAX_LOGPROBS, Rules, sample
 
@@ -14,19 +15,28 @@ __all__ = [
     "Pages",
     "Routes",
     "Rules",
+    "add",
     "attention",
+    "broadcast",
+    "divide",
     "embedding",
+    "embedding_backward",
+    "exp",
     "expert_matmul",
     "expert_swiglu",
     "matmul",
     "moe_combine",
+    "multiply",
     "pick_rows",
+    "reduce",
     "reshuffle",
     "rms_norm",
     "rope",
     "rope_angles",
     "route",
     "sample",
+    "sqrt",
+    "subtract",
     "swiglu",
     "update_cache",
 ]

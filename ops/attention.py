@@ -19,8 +19,7 @@ class Pages:
 
     @classmethod
     def allocate(cls, device: Device, pages: int, kv_heads: int, dim: int) -> "Pages":
-        keys = device.empty((pages, kv_heads, dim, PAGE), FLOAT16)
-        return cls(keys, device.empty((pages, kv_heads, PAGE, dim), FLOAT16))
+        return cls(device.cache((pages, kv_heads, dim, PAGE)), device.cache((pages, kv_heads, PAGE, dim)))
 
 
 def update_cache(cache: Pages, keys: Tensor, values: Tensor, slots: Tensor) -> None:

@@ -14,7 +14,7 @@ def expect(
     what: str,
     tensor: Tensor | None,
     shape: Sequence[int | None] | None = None,
-    dtypes: Sequence[np.dtype[Any]] = (FLOAT32,),
+    dtypes: Sequence[np.dtype[Any]] | None = (FLOAT32,),
     *,
     strided: bool = False,
     packed: bool = False,
@@ -24,7 +24,7 @@ def expect(
         return
     if not isinstance(tensor, Tensor):
         raise RingmillError(f"{what} is a {type(tensor).__name__}; put it on the device with device.tensor()")
-    if tensor.dtype not in dtypes:
+    if dtypes and tensor.dtype not in dtypes:
         raise RingmillError(f"{what} is {tensor.dtype}; it must be {' or '.join(map(str, dtypes))}")
     if shape is not None and (
         len(shape) != tensor.ndim

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..device import RingmillError, Tensor
 from ..device.tensor import FLOATS, INT32
+from ..device.workload import ACTIVATIONS
 from .launch import expect, launch
 
 
@@ -26,9 +27,16 @@ def matmul(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     scale: float = 1.0,
+    activation: str | None = None,
 ) -> Tensor:
-    """`residual + scale * (x @ w + bias)`, for float32 x [..., K] and w [K, N], or [1, ..., K, N]."""
-    return project("Matmul", x, w, norm=norm, bias=bias, residual=residual, scale=scale)
+    """`residual + scale * activation(x @ w + bias)`, for float32 x [..., K] and w [K, N], or [1, ..., K, N].
+
+    `activation` is silu, relu or None.
+    """
+    if activation not in ACTIVATIONS:
+        raise RingmillError(f"matmul: activation is {activation!r}; choose silu, relu or None")
+    code = {None: "Matmul", "silu": "MatmulSiLU", "relu": "MatmulReLU"}[activation]
+    return project(code, x, w, norm=norm, bias=bias, residual=residual, scale=scale, activation=activation)
 
 
 def swiglu(
@@ -55,6 +63,7 @@ def project(
     gate_bias: Tensor | None = None,
     residual: Tensor | None = None,
     scale: float = 1.0,
+    activation: str | None = None,
     gather: Tensor | None = None,
     offsets: Tensor | None = None,
 ) -> Tensor:
@@ -94,7 +103,8 @@ def project(
         "gather": gather,
         "offsets": offsets,
     }
-    launch("matmul", f"RMSNorm{code}" if norm else code, rows, tensors, scale=scale, eps=eps)
+    numbers = {"scale": scale, "eps": eps, "activation": ACTIVATIONS.index(activation)}
+    launch("matmul", f"RMSNorm{code}" if norm else code, rows, tensors, **numbers)
     return out
 
 

@@ -1,8 +1,11 @@
-"""Row reshuffle: the one scatter behind the KV update and the MoE combine."""
+"""Row reshuffle: the one scatter behind the KV update, the MoE combine and the embedding's gradient."""
+
+from numbers import Integral
 
 from ..device import RingmillError, Tensor
 from ..device.tensor import FLOATS, INT32
 from ..device.workload import REDUCTIONS
+from .formula import clear
 from .launch import expect, launch
 
 
@@ -25,6 +28,20 @@ def reshuffle(
     return into
 
 
+def embedding_backward(grad: Tensor, ids: Tensor, vocab: int) -> Tensor:
+    """The gradient of a [vocab, width] table, float32, from that of its rows: grad [..., width] for ids [...].
+
+    An id outside the table, such as -100 for padding, adds nothing.
+    """
+    expect("embedding_backward: ids", ids, dtypes=[INT32])
+    expect("embedding_backward: grad", grad, [*ids.shape, None], FLOATS, strided=True)
+    if not (isinstance(vocab, Integral) and 0 < vocab < 2**31):
+        raise RingmillError(f"embedding_backward: vocab is {vocab!r}; it must be a whole number from 1 to {2**31 - 1}")
+    table = clear(grad.device.empty((int(vocab), grad.shape[-1])))
+    scatter("EmbeddingBackward", grad.rows(), ids.flatten(0, ids.ndim), as_blocks(table), "sum")
+    return table
+
+
 def pick_rows(x: Tensor, index: Tensor, capacity: int, live: Tensor) -> Tensor:
     """A new [capacity, width] tensor in which row i of x is row `index[i]`. Masked rows are dropped."""
     out = x.device.empty((capacity, x.shape[1]))
@@ -42,6 +59,11 @@ def scatter(code: str, source: Tensor, index: Tensor, into: Tensor, reduce: str,
     expect(f"{code}: scale", scale, source.shape[:1])
     if any(other and other.storage is into.storage for other in (source, scale)):
         raise RingmillError(f"{code}: into shares its memory with another argument; give it a tensor of its own")
+    if (
+        any(size > 1 and stride == 0 for size, stride in zip(into.shape, into.strides, strict=True))
+        and into.storage.nbytes
+    ):
+        raise RingmillError(f"{code}: into is a broadcast, whose elements share memory; give it a tensor of its own")
     tensors = {"source": source, "index": index, "into": into, "scale": scale}
     launch("reshuffle", code, source, tensors, reduce=REDUCTIONS.index(reduce))
 

@@ -11,7 +11,7 @@ def embedding(ids: Tensor, table: Tensor, scale: float = 1.0) -> Tensor:
     expect("embedding: table", table, [1, None, None], FLOATS, packed=True)
     _, width, vocab = table.shape
     out = ids.device.empty((*ids.shape, width)).with_live(ids.live)
-    launch("embedding", "Embedding", ids, {"ids": ids, "w": table, "out": out}, vocab=vocab, scale=scale)
+    launch("embedding", "Embedding", ids, {"ids": ids, "w": table, "out": out}, first=0, vocab=vocab, scale=scale)
     return out
 
 

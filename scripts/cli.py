@@ -1,6 +1,7 @@
 """The ringmill command."""
 
 import math
+import signal
 import sys
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,7 @@ from .chat import converse
 from .command import loads_model, run
 from .entry import exit_on_interrupt
 from .report import print_comparison, print_report
-from .tables import split_line
+from .tables import describe_device, split_line
 
 _DEFAULT_MAX_TOKENS = 128
 
@@ -82,6 +83,7 @@ def serve(
             profiler = Profiler(loop.core, profile) if profile else None
             options = Options(api_key, cors_origin or (), tool_format, aliases, profiler)
             server = Server(create_app(loop, options), loop, drain_seconds)
+            signal.signal(signal.SIGTERM, server.handle_exit)  # for good: under MPI another rank may pass one on late
             _summarise(loop.core, url_of(listener))
             server.run([listener])
             if profiler and (recorder := profiler.stop()) and profiler.write(recorder):
@@ -168,7 +170,7 @@ def _summarise(core: Core, url: str) -> None:
     defaults = core.defaults | {"max_tokens": core.default_length}
     lines = {
         "model": core.name if core.name == core.settings.model else f"{core.settings.model} as {core.name}",
-        "device": f"{core.device.name}, {core.device.threads} threads",
+        "device": describe_device(core.device),
         "weights": f"{format_size(core.weight_bytes)}, {core.settings.weights}",
         "KV cache": f"{capacity.pages * PAGE:,} tokens; context {context}",
         "defaults": ", ".join(f"{name} {value}" for name, value in defaults.items() if value is not None),

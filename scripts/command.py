@@ -11,6 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from ..device import RingmillError
+from ..device.registry import NAMES, only_follows
+from ..serve.core import Core
 from ..serve.errors import EngineError
 from ..serve.settings import DEFAULT_SPECULATE, Settings
 
@@ -25,8 +27,10 @@ _MODEL_FLAGS = {
     "model": Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder of safetensors.")],
     "revision": _flag(str | None, "A branch, tag or commit of a hub model.", show_default="main"),
     "chat_template": _flag(str | None, "A Jinja file, or the template itself.", show_default="the model's"),
-    "device": _flag(str, "auto, cpu, cpu:avx512, cpu:avx2, cpu:neon, cpu:portable or numpy."),
-    "threads": _flag(int | None, "Worker threads.", show_default="physical cores"),
+    "device": _flag(str, f"{NAMES}. A kernel set is avx512, avx2, neon or portable."),
+    "threads": _flag(
+        int | None, "Worker threads in this process; a mesh's members share them.", show_default="physical cores"
+    ),
     "weights": _flag(str, "exact keeps the checkpoint's values; q8 and q4 quantise them as they load."),
     "max_users": _flag(int, "Answers in progress at once; more wait their turn."),
     "max_context": _flag(int | None, "Tokens in a prompt and its answer.", show_default="the model's"),
@@ -45,7 +49,10 @@ def loads_model(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_flags(**arguments: Any) -> None:
-        command(Settings(**{name: arguments.pop(name) for name in _MODEL_FLAGS}), **arguments)
+        settings = Settings(**{name: arguments.pop(name) for name in _MODEL_FLAGS})
+        if only_follows(settings.device):
+            Core(settings)  # loads this rank's shards, works for rank 0, and exits
+        command(settings, **arguments)
 
     keyword = inspect.Parameter.KEYWORD_ONLY
     own = [parameter.replace(kind=keyword) for parameter in list(inspect.signature(command).parameters.values())[1:]]

@@ -25,7 +25,8 @@ from ..serve.settings import Settings, format_size
 from ..serve.text import Tokenizer
 from .accuracy import agreement, sample_text
 from .command import loads_model, run
-from .tables import split_table
+from .prediction import Bandwidth, Link, LinkLatency, MultiplyRate, Stated, is_mock, predictions
+from .tables import case_name, describe_device, split_table
 
 FORMAT_VERSION = 1
 _MOST_KERNELS = 1_000_000
@@ -44,10 +45,22 @@ def decode_bench(
     profile: Annotated[Path | None, typer.Option(metavar="DIR", help="Write per-op dumps and a report here.")] = None,
     no_trace: Annotated[bool, typer.Option("--no-trace", help="Launch the kernels one by one.")] = False,
     accuracy: Annotated[bool, typer.Option("--accuracy", help="Compare logits with the numpy device's.")] = False,
+    bandwidth: Bandwidth = None,
+    multiply_rate: MultiplyRate = None,
+    link: Link = None,
+    link_latency: LinkLatency = None,
 ) -> None:
     """Measure decode, and split each token's time into device, dispatch, readback and host."""
     cases = list(product(_counts("--prompt-tokens", prompt_tokens), _counts("--users", users)))
     settings = replace(settings, trace=not no_trace, prefix_cache=False, speculate=settings.speculate or 0)
+    stated = Stated(bandwidth, multiply_rate, link, link_latency)
+    stated.check(settings.device)
+    if is_mock(settings.device):
+        if accuracy or profile or no_trace:
+            raise RingmillError("the mock runs no kernels, so it takes none of --accuracy, --profile and --no-trace")
+        for fields in predictions(settings, stated, cases, new_tokens, as_json):
+            _print_json(settings, fields)
+        return
     if accuracy and profile:
         raise RingmillError("--accuracy times nothing, so it cannot be combined with --profile")
     if accuracy:
@@ -64,19 +77,24 @@ def _time(core: Core, cases: list[tuple[int, int]], new_tokens: int, as_json: bo
         check_case(core, users, prompt_tokens, new_tokens)
     if not as_json:
         weights = f"{format_size(core.weight_bytes)} of {settings.weights} weights"
-        print(f"{core.name} on {device.name}, {device.threads} threads, {weights}\n")
+        print(f"{core.name} on {describe_device(device)}, {weights}\n")
     profiler = Profiler(core, profile) if profile else None
     measure(core, 1, min(cases[0][0], settings.max_step_tokens), 2)  # touches the buffers for the first time
     with _recording(profiler) if profiler else nullcontext():
         for number, (prompt_tokens, users) in enumerate(cases, 1):
-            name = f"{users} user{'s' * (users > 1)} at {prompt_tokens} tokens"
+            name = case_name(users, prompt_tokens)
             if core.recorder:
                 core.recorder.case = name
             with _status(f"case {number} of {len(cases)}: {name}..."):
                 batch = measure(core, users, prompt_tokens, new_tokens)
             timings, spread = batch.watch.timings(), np.percentile(batch.gaps_ms, [10, 50, 90]).tolist()
             if as_json:
-                machine = {"device": device.name, "threads": device.threads, "weight_bytes": core.weight_bytes}
+                machine = {
+                    "device": device.name,
+                    "members": device.members,
+                    "threads": device.threads,
+                    "weight_bytes": core.weight_bytes,
+                }
                 case = {"users": users, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
                 modes = {"traced": settings.trace, "speculate": settings.speculate}
                 percentiles = dict(zip(("e2e_p10_ms", "e2e_median_ms", "e2e_p90_ms"), spread, strict=True))

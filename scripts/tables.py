@@ -5,6 +5,7 @@ import re
 from rich import box
 from rich.table import Table
 
+from ..device import Device
 from ..serve import Timings
 
 _PARTS = {
@@ -22,6 +23,15 @@ def printable(text: str) -> str:
     return _CONTROL.sub("", text)
 
 
+def case_name(users: int, prompt_tokens: int) -> str:
+    return f"{users} user{'s' * (users > 1)} at {prompt_tokens} tokens"
+
+
+def describe_device(device: Device) -> str:
+    threads = f"{device.threads} thread{'s' * (device.threads > 1)}"
+    return f"mpi, {device.members} ranks, {threads} on rank 0" if device.name == "mpi" else f"{device.name}, {threads}"
+
+
 def split_table(timings: Timings, title: str) -> Table:
     """From device t/s/u down to end-to-end t/s/u, one part at a time."""
     table = Table("part", "what", title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=76)
@@ -32,6 +42,8 @@ def split_table(timings: Timings, title: str) -> Table:
         ms = getattr(timings, f"{part}_ms")
         so_far += ms
         table.add_row(part, meaning, f"{ms:.3f}", f"{ms / total:.1%}", f"{1000 / so_far:.2f}")
+        if part == "device" and (ms := timings.collective_ms):
+            table.add_row("", "of which all-gathers", f"{ms:.3f}", f"{ms / total:.1%}", "", style="dim")
     table.add_row("end to end", "", f"{total:.3f}", "100.0%", f"{timings.e2e_tsu:.2f}", style="bold")
     return table
 

@@ -20,8 +20,9 @@ class Capacity:
     outputs: int  # rows of logits in one step
 
 
-def plan_capacity(settings: Settings, config: Config, weight_bytes: int, free: int) -> Capacity:
-    page_bytes = 2 * config.layers * config.kv_heads * config.head_dim * PAGE * FLOAT16.itemsize
+def plan_capacity(settings: Settings, config: Config, weight_bytes: int, free: int, kv_share: float = 1.0) -> Capacity:
+    """Under MPI the bytes are those of the fullest rank, and `kv_share` is its share of the heads."""
+    page_bytes = 2 * config.layers * round(config.kv_heads * kv_share) * config.head_dim * PAGE * FLOAT16.itemsize
     left = free - weight_bytes
     if left < 2 * page_bytes:
         raise RingmillError(

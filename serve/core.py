@@ -10,7 +10,7 @@ from numbers import Integral
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress
 
-from ..device import open_device
+from ..device import RingmillError, open_device
 from ..device.tensor import Array
 from ..device.workload import Timeline, Workload
 from ..models.checkpoint import Checkpoint
@@ -52,19 +52,25 @@ class Core:
         self.settings, self.name = settings, name or os.fspath(settings.model)
         with ExitStack() as on_failure:
             self.device = on_failure.enter_context(open_device(settings.device, settings.threads))
+            if not self.device.computes:
+                raise RingmillError(
+                    f"{self.device.name} makes no tokens; decode-bench prints its prediction (--device)"
+                )
             folder = resolve(settings.model, revision=settings.revision, progress=progress)
             self.config, self.defaults = read_config(folder), read_defaults(folder)
             self.default_length: int | None = self.defaults.pop("max_tokens", None)
             with Checkpoint(folder, self.config) as checkpoint, _progress_bar(progress) as bar:
                 precision = Precision(settings.weights, self.config)
+                share, free = self.device.largest_share, self.device.free_memory()
                 self.capacity = plan_capacity(
-                    settings, self.config, precision.bytes_for(checkpoint), self.device.free_memory()
+                    settings, self.config, precision.bytes_for(checkpoint, share), free, share(self.config.kv_heads)
                 )
                 self.tokenizer = Tokenizer(folder)
                 self.template = ChatTemplate(folder, self.tokenizer, settings.chat_template)
                 task = bar.add_task("", total=checkpoint.nbytes)
                 loader = Loader(self.device, checkpoint, precision, lambda nbytes: bar.advance(task, nbytes))
                 self.runner = Runner(self.device, Decoder(self.config, loader), self.capacity, settings.trace)
+            self.device.lead()
             on_failure.pop_all()
         self.weight_bytes = loader.weight_bytes
         self._guides = Guides(self.tokenizer, self.config.vocab)
@@ -175,7 +181,8 @@ class Core:
         ended = time.monotonic_ns()
 
         host = self._unbilled + (timeline.submitted - began) + (ended - read)
-        spent = StepTime(began, ended, timeline.device_ns, timeline.dispatch_ns, read - timeline.finished, host)
+        parts = timeline.device_ns, timeline.dispatch_ns, read - timeline.finished, host
+        spent = StepTime(began, ended, *parts, job.bucket.workload.collective_ns(timeline))
         for (choice, start, _, stop), own in zip(chunks, outcomes, strict=True):
             pieces = [outcome for outcome in own if isinstance(outcome, Piece)]
             choice.stopwatch.record(spent, stop - start, sum(len(piece.token_ids) for piece in pieces))

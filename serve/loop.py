@@ -116,6 +116,7 @@ class Loop:
         except BaseException as error:
             log.exception("the engine died")
             self._stop(f"the engine died ({type(error).__name__}); see the server's log")
+            self.core.device.abandon()
         while not self._commands.empty():
             with suppress(Exception):  # whatever killed the engine may break a command too
                 self._obey()

@@ -15,6 +15,7 @@ class StepTime(NamedTuple):
     dispatch: int
     readback: int
     host: int
+    collective: int = 0  # a part of `device`
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Stopwatch:
         self.gap = 0.0  # per token of the latest step
         self._tokens = 0.0
         self._last = self._longest_gap = self._drafted = self._accepted = 0
-        self._device = self._dispatch = self._readback = self._host = 0
+        self._device = self._dispatch = self._readback = self._host = self._collective = 0
 
     def record(self, step: StepTime, computed: int, tokens: float) -> None:
         """Note a step that computed some of this user's rows and made `tokens` new ones."""
@@ -67,6 +68,7 @@ class Stopwatch:
             self._dispatch += step.dispatch
             self._readback += step.readback
             self._host += step.host
+            self._collective += step.collective
 
     def record_draft(self, drafted: int, accepted: int) -> None:
         self._drafted += drafted
@@ -97,6 +99,6 @@ class Stopwatch:
             "host_ms": host,
             "other_ms": e2e - device - dispatch - readback - host,
             "max_gap_ms": self._longest_gap / 1e6,
-            "collective_ms": 0.0,
+            "collective_ms": self._collective / self._tokens / 1e6,
             "zero_dispatch_speedup": e2e / (e2e - dispatch),
         }

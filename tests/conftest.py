@@ -7,6 +7,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--only-device", help="run the op suite on this device alone, such as mpi under mpirun")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny("mixtral") is the folder of a tiny random checkpoint, written once. Tests must not change it."""

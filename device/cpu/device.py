@@ -26,7 +26,7 @@ class CpuDevice(HostDevice):
         self.threads = threads or machine.physical_cores()
         self._heap = memory.WeightHeap()
         try:
-            self._pool = _kernels.Pool(self.threads)
+            self.pool = _kernels.Pool(self.threads)
         except RuntimeError as error:
             raise RingmillError(f"could not start {self.threads} threads: {error} (--threads)") from None
 
@@ -55,10 +55,14 @@ class CpuDevice(HostDevice):
         storage, spec = Storage(len(block), block), ShardSpec.of(shape, layout.shape[1])
         return Tensor(self, storage, shape, matrix.dtype, (0, 0, 0), shard_spec=spec, packed=True, bits=bits)
 
+    def program(self, ops: Sequence[Op], link: _kernels.Link) -> _kernels.Program:
+        """The kernels of a mesh's member, for its `pool` to run."""
+        return self._kernels_for([lower(op) for op in ops], link)
+
     def close(self) -> None:
         if not self._closed:
             super().close()
-            del self._pool, self._heap
+            del self.pool, self._heap
 
     def _allocate(self, nbytes: int) -> Array:
         return memory.allocate(nbytes)
@@ -74,11 +78,14 @@ class CpuDevice(HostDevice):
         return self._program([lower(op) for op in ops])
 
     def _program(self, calls: Sequence[Call]) -> Bound:
+        program = self._kernels_for(calls, None)
+        return lambda spans, workers: self.pool.run(program, spans, workers)
+
+    def _kernels_for(self, calls: Sequence[Call], link: _kernels.Link | None) -> _kernels.Program:
         try:
-            program = _kernels.Program(self._kernel_set, calls)
+            return _kernels.Program(self._kernel_set, calls, link)
         except ValueError as error:
             raise RingmillError(str(error)) from None
-        return lambda spans, workers: self._pool.run(program, spans, workers)
 
 
 def _choose(wanted: str | None) -> str:

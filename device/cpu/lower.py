@@ -1,5 +1,6 @@
 """Turns an op into the addresses, strides and numbers that its native kernel takes."""
 
+from ..formula import FUNCTIONS, as_rows, row_axis
 from ..tensor import TILE, Shape, Tensor, ceil_div
 from ..workload import Op
 from .packing import NATIVE_TYPES, Layout
@@ -11,12 +12,24 @@ _WEIGHTS = ("w", "gate")
 
 
 def lower(op: Op) -> Call:
+    if op.terms:
+        return op.kind, {name: _plain(t) for name, t in as_rows(op).items()}, _terms(op)
     views = {name: _panels(t) if name in _WEIGHTS else _plain(t) for name, t in op.tensors.items()}
     numbers = op.numbers
     if op.kind == "matmul":
         spec = op.tensors["out"].shard_spec
         numbers = numbers | {"shard_width": spec.shard_shape[1] if spec else TILE}
     return op.kind, views, numbers
+
+
+def _terms(op: Op) -> dict[str, float]:
+    numbers: dict[str, float] = {"terms": len(op.terms)}
+    for index, term in enumerate(op.terms):
+        numbers |= {f"{index}.function": FUNCTIONS.index(term.function), f"{index}.length": term.shape[row_axis(op)]}
+        for name, operand in zip("ab", term.operands, strict=False):
+            if not isinstance(operand, str):
+                numbers[f"{index}.{name}.term" if isinstance(operand, int) else f"{index}.{name}"] = operand
+    return numbers
 
 
 def plain_view(address: int, kind: int, shape: Shape, strides: Shape) -> View:

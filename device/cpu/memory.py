@@ -11,27 +11,26 @@ from ..tensor import Array, round_up
 
 HUGE_PAGE = 2 << 20
 SLACK = 128  # kernels read whole panels, also where a row ends inside one
-_SMALL = 64 << 10
 _HEAP_BYTES = 256 << 20
 
 
 def allocate(nbytes: int) -> Array:
-    """Zeroed bytes, which the system backs with memory as they are first written."""
+    """Zeroed bytes. Large blocks are backed by memory as they are first written; small ones reuse the heap's."""
     huge = nbytes >= HUGE_PAGE
     alignment = HUGE_PAGE if huge else ALIGNMENT
     size = nbytes + SLACK + alignment
-    block = np.zeros(size, np.uint8) if size < _SMALL else np.frombuffer(_map(size, huge), np.uint8)
+    block = np.frombuffer(_map(size), np.uint8) if huge else np.zeros(size, np.uint8)
     start = -block.ctypes.data % alignment
     return block[start : start + nbytes]
 
 
-def _map(size: int, huge: bool) -> mmap.mmap:
+def _map(size: int) -> mmap.mmap:
     try:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
         raise RingmillError(f"could not allocate {size / 2**30:.1f} GiB: {error}") from None
     with contextlib.suppress(OSError):  # a kernel built without huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+        pages.madvise(mmap.MADV_HUGEPAGE)
     return pages
 
 

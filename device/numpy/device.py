@@ -38,7 +38,7 @@ class NumpyDevice(HostDevice):
                 arrays = {name: _live_rows(tensor) for name, tensor in op.tensors.items() if name != "live"}
                 span[0] = time.monotonic_ns()
                 with np.errstate(all="ignore"):
-                    KERNELS[op.kind](**arrays, **op.numbers)
+                    KERNELS[op.kind](**arrays, **op.numbers, **({"terms": op.terms} if op.terms else {}))
                 span[1] = time.monotonic_ns()
                 worker[:] = *span, span[1] - span[0]
 

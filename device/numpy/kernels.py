@@ -1,12 +1,12 @@
 """What each op means. Arguments are views of device memory, without padding, and results are written in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from ..tensor import FLOAT16, FLOAT32, Array
-from ..workload import REDUCTIONS
+from ..workload import ACTIVATIONS, REDUCTIONS, Term
 from .sample import sample
 
 
@@ -15,6 +15,7 @@ def matmul(
     w: Array,  # [experts, K or more, N]
     out: Array,
     scale: float,
+    activation: int,
     gain: Array | None = None,
     eps: float = 0.0,
     bias: Array | float = 0.0,
@@ -30,9 +31,9 @@ def matmul(
         if start == stop:
             continue
         out[start:stop] = x[start:stop] @ w[expert, : x.shape[1]].astype(FLOAT32) + bias
+        out[start:stop] = _ACTIVATIONS[ACTIVATIONS[activation]](out[start:stop])
         if gate is not None:
-            gates = x[start:stop] @ gate[expert, : x.shape[1]].astype(FLOAT32) + gate_bias
-            out[start:stop] *= gates / (1 + np.exp(-gates))
+            out[start:stop] *= _silu(x[start:stop] @ gate[expert, : x.shape[1]].astype(FLOAT32) + gate_bias)
     out[:] = out * scale + residual
 
 
@@ -46,6 +47,19 @@ def reshuffle(source: Array, index: Array, into: Array, reduce: int, scale: Arra
             new = source[i].astype(FLOAT32).reshape(groups, columns) * (1 if scale is None else scale[i])
             value = combine(target.astype(FLOAT32), new)
             target[:] = np.clip(value, -65504, 65504) if into.dtype == FLOAT16 else value
+
+
+def formula(terms: Sequence[Term], **tensors: Array) -> None:
+    results: list[Array] = []
+    for index, (function, operands, shape, axis) in enumerate(terms):
+        found = (tensors[a] if isinstance(a, str) else results[a] if isinstance(a, int) else a for a in operands)
+        values = [np.broadcast_to(np.asarray(value, FLOAT32), shape) for value in found]
+        if axis is None:
+            results.append(getattr(np, function)(*values))
+        else:
+            results.append(getattr(np, function)(values[0].astype(np.float64), axis, keepdims=True).astype(FLOAT32))
+        if f"{index}.out" in tensors:
+            tensors[f"{index}.out"][...] = results[-1]
 
 
 def route(logits: Array, tokens: Array, shares: Array, offsets: Array, top: int) -> None:
@@ -76,7 +90,8 @@ def attention(
         out[row] = (_softmax(q[row].reshape(kv_heads, -1, dim) @ k * scale) @ v).ravel()
 
 
-def embedding(ids: Array, w: Array, out: Array, vocab: int, scale: float) -> None:
+def embedding(ids: Array, w: Array, out: Array, first: int, vocab: int, scale: float) -> None:
+    ids = ids - first
     known = (ids >= 0) & (ids < vocab)
     out[:] = 0
     out[known] = w[0][:, ids[known]].T.astype(FLOAT32) * scale
@@ -102,10 +117,30 @@ def _normalised(x: Array, gain: Array, eps: float) -> Array:
     return np.asarray(x / np.sqrt((x * x).mean(axis=1, keepdims=True) + eps) * gain)
 
 
+def _silu(x: Array) -> Array:
+    return np.asarray(x / (1 + np.exp(-x)))
+
+
 def _softmax(x: Array) -> Array:
     weights = np.exp(x - x.max(axis=-1, keepdims=True))
     return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
 
 
-_ALL: list[Callable[..., None]] = [matmul, reshuffle, route, attention, embedding, rms_norm, rope_angles, rope, sample]
+_ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
+    None: np.asarray,
+    "silu": _silu,
+    "relu": lambda x: x.clip(0),
+}
+_ALL: list[Callable[..., None]] = [
+    matmul,
+    reshuffle,
+    formula,
+    route,
+    attention,
+    embedding,
+    rms_norm,
+    rope_angles,
+    rope,
+    sample,
+]
 KERNELS = {kernel.__name__: kernel for kernel in _ALL}

@@ -77,7 +77,9 @@ class Section:
         """Time that the machine's limits do not call for, largest first."""
         found = [(part, what, self.parts[part]) for part, what in _OUTSIDE_KERNELS.items()]
         for op in self.ops:
-            if op.roof_ms is not None:
+            if op.name == "AllGather":
+                found.append((op.name, "all-gathers, with their waits for slower members", op.ms))
+            elif op.roof_ms is not None:
                 limit = "memory bandwidth" if op.bound == "memory" else "multiply rate"
                 what = f"{op.name} running at {op.roof_ms / max(op.ms, 1e-9):.0%} of the machine's {limit}"
                 found.append((op.name, what, op.ms - op.roof_ms))

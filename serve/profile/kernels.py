@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ...device.costs import Cost, cost_of, format_of, main_tensors
 from ...device.tensor import Tensor
 from ...device.workload import Op, Workload
-from .costs import Cost, cost_of, format_of, main_tensors
 from .recorder import Recorded
 
 KERNEL_NS, GAP_NS, START_NS = "DEVICE KERNEL DURATION [ns]", "OP TO OP LATENCY [ns]", "HOST START TS"
@@ -25,7 +25,7 @@ def kernel_rows(number: int, step: Recorded, origin: int) -> Iterator[dict[str, 
     for (op, layer, name), (start, end), times in zip(
         _named(step.workload), step.timeline.spans.tolist(), busy.tolist(), strict=True
     ):
-        cost, w = cost_of(op, step), op.tensors.get("w")
+        cost, w = cost_of(op, step.values), op.tensors.get("w")
         yield {
             "STEP": number,
             "CASE": step.case,

@@ -40,7 +40,7 @@ class Profiler:
     """Make it while no step runs: it measures the machine's limits on the core's device."""
 
     def __init__(self, core: Core, folder: Path) -> None:
-        self._core, self.folder, self._limits = core, folder, _measure_limits(core.device)
+        self._core, self.folder, self._limits = core, folder, _measure_limits(core.device.reporter)
 
     @property
     def recording(self) -> bool:
@@ -63,7 +63,7 @@ class Profiler:
             with tempfile.TemporaryDirectory(dir=self.folder, prefix=".writing") as name:
                 staging = Path(name)
                 (staging / "profile.json").write_text(json.dumps(self._describe(steps, recorder.truncated)))
-                _write_kernels(staging, steps, self._core.device.threads)
+                _write_kernels(staging, steps, self._core.device.reporter.threads)
                 (staging / "report.html").write_text(render_page(read_dump(staging)), "utf-8", "replace")
                 for file in FILES:
                     os.replace(staging / file, self.folder / file)
@@ -79,7 +79,8 @@ class Profiler:
             "format_version": FORMAT_VERSION,
             "ringmill": version("ringmill"),
             "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            "settings": settings | {"threads": core.device.threads, "weight_bytes": core.weight_bytes},
+            "settings": settings
+            | {"threads": core.device.threads, "members": core.device.members, "weight_bytes": core.weight_bytes},
             "hardware": machine.describe(),
             "limits": self._limits,
             "truncated": truncated,

@@ -1,6 +1,7 @@
 """Capture and replay, on every device."""
 
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-@pytest.fixture(params=["numpy", *NATIVE])
+@pytest.fixture(params=["numpy", *NATIVE, "mesh:2"])
 def device(request):
     with open_device(request.param, threads=3) as opened:
         yield opened
@@ -104,9 +105,17 @@ def test_capture_runs_nothing_and_each_replay_runs_once(device):
         trace.replay()
 
 
+def test_a_launch_keeps_its_tensors_alive(device, x):
+    workload = device.capture(stack(device), x)
+    launch, storage = device.compile(workload).launch, weakref.ref(workload.ops[0].tensors["w"].storage)
+    del workload
+    assert storage() is not None
+    launch()
+
+
 def test_more_layers_take_no_more_memory(device, x):
     def blocks(layers):
         workload = device.capture(stack(device, layers), x)
-        return len({out.storage.memory.ctypes.data for out in (op.tensors["out"] for op in workload.ops)})
+        return len({op.tensors["out"].storage.memory.ctypes.data for op in workload.ops if "out" in op.tensors})
 
     assert blocks(40) == blocks(4)

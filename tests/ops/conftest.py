@@ -4,7 +4,22 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from support.devices import EMULATED, NATIVE, open_named
+from support.devices import EMULATED, MESHES, NATIVE, open_named
+
+SAME_BITS = [*NATIVE, *MESHES, *EMULATED]
+DEVICES = {"device": ["numpy", *SAME_BITS], "one_and_three_threads": SAME_BITS}
+
+
+def pytest_generate_tests(metafunc):
+    only = metafunc.config.getoption("--only-device")
+    for fixture in DEVICES.keys() & set(metafunc.fixturenames):
+        metafunc.parametrize(fixture, [only] if only else DEVICES[fixture], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def _keep_to_the_only_device(request):
+    if request.config.getoption("--only-device") and not DEVICES.keys() & set(request.fixturenames):
+        pytest.skip("it picks its own device")
 
 
 @pytest.fixture(scope="session")
@@ -14,15 +29,16 @@ def opened():
         yield functools.cache(lambda name, threads: stack.enter_context(open_named(name, threads)))
 
 
-@pytest.fixture(params=["numpy", *NATIVE, *EMULATED])
+@pytest.fixture
 def device(request, opened):
-    return opened(request.param, 3)
+    return opened(request.param, 1 if request.param == "mpi" else 3)
 
 
-@pytest.fixture(params=[*NATIVE, *EMULATED])
+@pytest.fixture
 def one_and_three_threads(request, opened):
-    """Each kernel set twice over. They promise the same bits however the work is split, which numpy does not."""
-    return opened(request.param, 1), opened(request.param, 3)
+    """Each kernel set twice over, or cpu and a mesh. They promise the same bits however the work is split."""
+    name = request.param
+    return opened("cpu" if name.startswith(("mesh", "mpi")) else name, 1), opened(name, 1 if name == "mpi" else 3)
 
 
 @pytest.fixture

@@ -162,3 +162,43 @@ def test_bits_do_not_depend_on_sharding(one_and_three_threads, normal):
     whole = ops.matmul(one.tensor(x), one.tensor(w)).numpy()
     for shards in (1, 2, 24):
         assert_same_bits(ops.matmul(three.tensor(x, shards), three.tensor(w, shards)).numpy(), whole)
+
+
+SHAPES = [(32, 96, 64, 2), (352, 64, 64, 2), (1, 33, 7, 5)]
+LARGE_SHAPES = [
+    (32, 2048, 3584, 24),
+    (32, 3584, 2048, 24),
+    (32, 2048, 1280, 24),
+    (32, 7520, 8192, 42),
+    (96, 2304, 3840, 24),
+]
+
+
+def check_activations(device, m, k, n, cores, zero_padded):
+    """Sums of small multiples of 1/8 are exact in any order, so only the activation rounds."""
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(-2, 3, (1, 1, m, k), np.int8) / FLOAT32.type(8), rng.integers(-1, 2, (1, 1, k, n), np.int8)
+    sharded, w = device.tensor(x, cores, np.nan), w.astype(FLOAT32)
+    more = (sharded.shard_spec.padded_width - k) * zero_padded
+    weights, sums = device.tensor(np.pad(w, [(0, 0), (0, 0), (0, more), (0, 0)]), cores, np.nan), (x @ w).astype(float)
+    assert_within(ops.matmul(sharded, weights, activation="relu").numpy(), sums.clip(0), 0)
+    silu = sums / (1 + np.exp(-sums))
+    assert_within(ops.matmul(sharded, weights, activation="silu").numpy(), silu, (7 + abs(sums)) * ROUNDING * abs(silu))
+
+
+@pytest.mark.parametrize("zero_padded", [False, True])
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_fused_activations(device, shape, zero_padded):
+    check_activations(device, *shape, zero_padded)
+
+
+@pytest.mark.parametrize(("name", "zero_padded"), [("cpu", False), ("cpu", True), ("mesh:2", False)])
+@pytest.mark.parametrize("shape", LARGE_SHAPES, ids=str)
+def test_fused_activations_at_a_large_models_widths(opened, name, shape, zero_padded):
+    check_activations(opened(name, 3), *shape, zero_padded)
+
+
+def test_the_activation_comes_after_the_bias_and_before_the_scale_and_the_residual(device):
+    x, w, bias, residual = map(device.tensor, ([[1.0], [np.nan]], [[-3.0, 1.0]], [1.0, 1.0], [[-5.0, -5.0]] * 2))
+    y = ops.matmul(x, w, bias=bias, residual=residual, scale=-2, activation="relu")
+    np.testing.assert_array_equal(y.numpy(), [[-5, -9], [np.nan, np.nan]])

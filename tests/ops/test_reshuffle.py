@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 
 from ringmill import ops
 from ringmill.device.tensor import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT32
@@ -115,3 +116,29 @@ def test_pick_rows(device, normal):
     picked = ops.pick_rows(device.tensor(x), device.tensor([-1, 1, -1, -1, 0]), 3, live)
     assert (picked.shape, picked.live) == ((3, 20), live)
     assert_same_bits(picked.numpy()[:2], x[[4, 1]])
+
+
+@pytest.mark.parametrize("reduce", COMBINE)
+@pytest.mark.parametrize(("width", "rows"), [(1, 2), (37, 50), (200, 7)])
+def test_enough_rows_to_be_shared_out_by_target(device, rng, normal, reduce, width, rows):
+    source, index, into = 1 + normal(520, width) / 9, rng.integers(-2, rows + 2, 520), normal(rows, width)
+    result = ops.reshuffle(*map(device.tensor, (source, index, into)), reduce)
+    assert_same_bits(result.numpy(), expected(source, index, into, reduce))
+
+
+@pytest.mark.parametrize("shape", [(1,), (40,), (2, 3, 9)], ids=str)
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+def test_embedding_backward_matches_autograd(device, rng, normal, shape, dtype):
+    ids, grad, table = rng.integers(0, 11, shape), normal(*shape, 70, dtype=dtype), torch.zeros(13, 70).requires_grad_()
+    torch.nn.functional.embedding(torch.from_numpy(ids), table).backward(torch.from_numpy(grad.astype(FLOAT32)))
+    result = ops.embedding_backward(device.tensor(grad, shards=2, pad=np.nan), device.tensor(ids), 13)
+    assert_same_bits(result.numpy(), table.grad.numpy())
+
+
+def test_embedding_backward_starts_from_zero_in_each_replay_and_masks_padding(device):
+    grad, ids = device.tensor([[1.0], [2.0], [np.nan]]), device.empty((3,), INT32)
+    workload = device.capture(lambda ids: [ops.embedding_backward(grad, ids, 2)], ids)
+    trace = device.compile(workload)
+    for given, wanted in [([0, 0, -100], [[3], [0]]), ([1, 0, 2], [[2], [1]])]:
+        trace.replay(np.int32(given))
+        assert workload.outputs[0].numpy().tolist() == wanted

@@ -13,6 +13,7 @@ from ringmill.device.tensor import BFLOAT16
 from .emulator import MACHINES, EmulatedDevice
 
 NATIVE = [f"cpu:{name}" for name in _kernels.kernel_sets()]
+MESHES = ["mesh:2", "mesh:3", pytest.param("mesh:8", marks=pytest.mark.full)]
 EMULATED = [pytest.param(f"emulated:{name}", marks=pytest.mark.full) for name in MACHINES]
 if platform.machine() != "x86_64":
     EMULATED = []
@@ -27,6 +28,7 @@ def open_named(name, threads=None):
 
 def rounds_activations(name, packed_dtype):
     """Whether that device rounds activations to bfloat16 before they meet packed weights of that type."""
+    name = NATIVE[0] if name.startswith(("mesh", "mpi")) else name
     return name.endswith(":avx512") and packed_dtype == BFLOAT16
 
 

@@ -7,7 +7,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "pool.h"
+#include "mesh/all_gather.h"
+#include "mesh/team.h"
 
 namespace nb = nanobind;
 using namespace ringmill;
@@ -19,7 +20,7 @@ using RawCall = std::tuple<std::string, std::map<std::string, RawView>, std::map
 
 struct BoundProgram {
   BoundProgram(const BoundProgram&) = delete;
-  BoundProgram(const std::string& set, const std::vector<RawCall>& calls) {
+  BoundProgram(const std::string& set, const std::vector<RawCall>& calls, Link* link) {
     const auto sets = kernel_sets();
     const auto found = std::find_if(sets.begin(), sets.end(), [&](const auto& entry) { return entry.first == set; });
     if (found == sets.end()) throw std::invalid_argument("this processor cannot run the kernel set " + set);
@@ -29,12 +30,28 @@ struct BoundProgram {
         const auto& [address, type, shape, stride] = raw;
         call.tensors[name] = {reinterpret_cast<char*>(address), static_cast<Type>(type), shape, stride};
       }
-      kernels.push_back(found->second(call));
+      if (link && kind == "all_gather") {
+        kernels.push_back(std::make_unique<AllGather>(call, *link));
+      } else {
+        kernels.push_back(link && kind == "idle" ? std::make_unique<Idle>(call) : found->second(call));
+      }
     }
   }
 
   Program kernels;
 };
+
+using Spans = nb::ndarray<std::int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
+using Shifts = nb::ndarray<std::int64_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>;
+
+std::pair<Span*, Shift*> readings(const Pool& pool, const BoundProgram& program, const Spans& spans,
+                                  const Shifts& shifts) {
+  if (spans.shape(0) != program.kernels.size()) throw std::invalid_argument("spans needs a row per kernel");
+  if (shifts.size() && shifts.size() != 3 * program.kernels.size() * pool.workers()) {
+    throw std::invalid_argument("shifts needs an entry per kernel and worker, or none");
+  }
+  return {reinterpret_cast<Span*>(spans.data()), shifts.size() ? reinterpret_cast<Shift*>(shifts.data()) : nullptr};
+}
 
 }  // namespace
 
@@ -47,22 +64,37 @@ NB_MODULE(_kernels, module) {
     return names;
   });
 
-  nb::class_<BoundProgram>(module, "Program").def(nb::init<const std::string&, const std::vector<RawCall>&>());
+  nb::class_<Link>(module, "Link");
+  nb::class_<MemoryLink, Link>(module, "MemoryLink").def(nb::init<>()).def("follow", &MemoryLink::follow);
+  using Handle = MpiLink::Handle;
+  nb::class_<MpiLink, Link>(module, "MpiLink").def(nb::init<Handle, Handle, Handle, Handle, Handle, int, int>());
 
-  using Spans = nb::ndarray<std::int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
-  using Shifts = nb::ndarray<std::int64_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>;
+  nb::class_<BoundProgram>(module, "Program")
+      .def(nb::init<const std::string&, const std::vector<RawCall>&, Link*>(), nb::arg("kernel_set"), nb::arg("calls"),
+           nb::arg("link").none());
+
   nb::class_<Pool>(module, "Pool")
       .def(nb::init<int>())
       .def(
           "run",
           [](Pool& pool, const BoundProgram& program, const Spans& spans, const Shifts& shifts) {
-            if (spans.shape(0) != program.kernels.size()) throw std::invalid_argument("spans needs a row per kernel");
-            if (shifts.size() && shifts.size() != 3 * program.kernels.size() * pool.workers()) {
-              throw std::invalid_argument("shifts needs an entry per kernel and worker, or none");
-            }
+            const auto [span, shift] = readings(pool, program, spans, shifts);
             const nb::gil_scoped_release unlocked;
-            pool.run(program.kernels, reinterpret_cast<Span*>(spans.data()),
-                     shifts.size() ? reinterpret_cast<Shift*>(shifts.data()) : nullptr);
+            pool.run(program.kernels, span, shift);
           },
           nb::arg("program"), nb::arg("spans").noconvert(), nb::arg("shifts").noconvert());
+
+  nb::class_<Team>(module, "Team")
+      .def(nb::init<Pool&>(), nb::keep_alive<1, 2>())
+      .def("add", &Team::add, nb::keep_alive<1, 2>())
+      .def(
+          "run",
+          [](Team& team, const std::vector<const BoundProgram*>& programs, const Spans& spans, const Shifts& shifts) {
+            const auto [span, shift] = readings(team.first(), *programs.at(0), spans, shifts);
+            std::vector<const Program*> kernels;
+            for (const BoundProgram* program : programs) kernels.push_back(&program->kernels);
+            const nb::gil_scoped_release unlocked;
+            team.run(kernels, span, shift);
+          },
+          nb::arg("programs"), nb::arg("spans").noconvert(), nb::arg("shifts").noconvert());
 }

@@ -3,19 +3,7 @@
 namespace ringmill {
 namespace {
 
-// Waits inside a step are a few microseconds: spin. Waits between steps are a few hundred: offer the core to the HTTP
-// thread but stay awake, because waking from a sleep costs about as much. After that the server is idle.
-constexpr std::int64_t kSpinNs = 30'000;
-constexpr std::int64_t kYieldNs = 2'000'000;
 constexpr Index kPrefetchBytes = 8192;
-
-inline void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 // An owner takes its items from the front. Others take from the back, which leaves it what it has prefetched.
 bool claim(std::atomic<std::uint64_t>& unclaimed, bool owner, Index& item, Index& run_end) {
@@ -54,11 +42,11 @@ Pool::~Pool() { stop(); }
 
 void Pool::stop() {
   closed_ = true;
-  announce();
+  news_.announce();
   for (auto& thread : threads_) thread.join();
 }
 
-void Pool::run(const Program& program, Span* spans, Shift* shifts) {
+void Pool::reserve(const Program& program) {
   const std::lock_guard only(one_run_);
   Index shared_bytes = 0, own_bytes = 0;
   for (const auto& kernel : program) {
@@ -67,6 +55,11 @@ void Pool::run(const Program& program, Span* spans, Shift* shifts) {
   }
   shared_.reserve(shared_bytes);
   for (Worker& worker : workers_) worker.scratch.reserve(own_bytes);
+}
+
+void Pool::run(const Program& program, Span* spans, Shift* shifts) {
+  reserve(program);
+  const std::lock_guard only(one_run_);
   program_ = &program;
   spans_ = spans;
   shifts_ = shifts;
@@ -78,12 +71,12 @@ void Pool::run(const Program& program, Span* spans, Shift* shifts) {
 
 void Pool::serve(int worker, const std::atomic<bool>& until) {
   for (;;) {
-    const std::uint32_t seen = news_;
+    const std::uint32_t seen = news_.count();
     if (until) return;
     work(worker);
-    if (news_ != seen) continue;
+    if (news_.count() != seen) continue;
     prefetch_upcoming(worker);
-    wait_for_news(seen);
+    news_.wait(seen);
   }
 }
 
@@ -142,7 +135,7 @@ void Pool::advance(int worker) {
         // The phase may be over once its last item is on offer, and an empty range stored then would erase a new one.
         if (next < end) workers_[i].unclaimed.store(end << 32 | next, std::memory_order_release);
       }
-      return announce();
+      return news_.announce();
     }
     if (items == 1) {
       if (started_.load(std::memory_order_relaxed) == 0) started_.store(now(), std::memory_order_relaxed);
@@ -153,7 +146,7 @@ void Pool::advance(int worker) {
     finish_phase();
   }
   finished_ = true;
-  announce();
+  news_.announce();
 }
 
 // A prefetch never faults, so a stale address does no harm.
@@ -163,30 +156,6 @@ void Pool::prefetch_upcoming(int worker) const {
   for (Index offset = 0; offset < std::min(share, kPrefetchBytes); offset += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const char*>(start + worker * share + offset), 0, 2);
   }
-}
-
-void Pool::wait_for_news(std::uint32_t seen) {
-  const std::int64_t start = now();
-  for (std::int64_t waited = 0; waited < kYieldNs; waited = now() - start) {
-    for (int spin = 0; spin < 16; ++spin) {
-      if (news_ != seen) return;
-      relax();
-    }
-    if (waited > kSpinNs) std::this_thread::yield();
-  }
-  std::unique_lock lock(sleep_);
-  ++sleepers_;
-  wake_.wait(lock, [&] { return news_ != seen; });
-  --sleepers_;
-}
-
-void Pool::announce() {
-  ++news_;
-  if (sleepers_ == 0) return;
-  {
-    const std::lock_guard sleepers_are_waiting(sleep_);
-  }
-  wake_.notify_all();
 }
 
 }  // namespace ringmill

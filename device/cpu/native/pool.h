@@ -4,12 +4,7 @@
 // for unfinished work and never for a thread: a worker that has lost its core has its items taken by the others.
 #pragma once
 
-#include <atomic>
-#include <condition_variable>
-#include <mutex>
-#include <thread>
-
-#include "kernel.h"
+#include "news.h"
 
 namespace ringmill {
 
@@ -33,6 +28,8 @@ class Pool {
   // Runs the kernels in order and fills one span for each. The calling thread is worker 0.
   // `shifts`, if given, is [kernels, workers] of zeros.
   void run(const Program& program, Span* spans, Shift* shifts = nullptr);
+  // Allocates the scratch that the program needs, so that running it cannot fail.
+  void reserve(const Program& program);
   int workers() const { return count_; }
 
  private:
@@ -59,8 +56,6 @@ class Pool {
   void note_shift(int worker, std::int64_t start) const;
   void finish_phase();
   void prefetch_upcoming(int worker) const;
-  void wait_for_news(std::uint32_t seen);
-  void announce();
 
   const int count_;
   std::vector<Worker> workers_;
@@ -78,13 +73,10 @@ class Pool {
   alignas(2 * kCacheLine) std::atomic<Index> unfinished_{0};
   std::atomic<std::int64_t> started_{0};
 
-  alignas(2 * kCacheLine) std::atomic<std::uint32_t> news_{0};
-  std::atomic<bool> finished_{false}, closed_{false};
-  std::atomic<int> sleepers_{0};
+  alignas(2 * kCacheLine) std::atomic<bool> finished_{false}, closed_{false};
   std::atomic<const char*> upcoming_{nullptr};
   std::atomic<Index> upcoming_bytes_{0};
-  std::mutex sleep_;
-  std::condition_variable wake_;
+  News news_;
 };
 
 }  // namespace ringmill

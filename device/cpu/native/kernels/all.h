@@ -14,6 +14,7 @@
 #include "kernels/quantise.h"
 #include "kernels/attention.h"
 #include "kernels/reshuffle.h"
+#include "kernels/formula.h"
 #include "kernels/route.h"
 #include "kernels/sample.h"
 #include "kernels/pause.h"
@@ -25,6 +26,7 @@ std::unique_ptr<Kernel> make(const Call& call) {
   if (call.kind == "pack") return make_pack(call);
   if (call.kind == "attention") return Made(new Attention(call));
   if (call.kind == "reshuffle") return Made(new Reshuffle(call));
+  if (call.kind == "formula") return Made(new Formula(call));
   if (call.kind == "route") return Made(new Route(call));
   if (call.kind == "embedding") return make_for_weights<Embedding>(call);
   if (call.kind == "rms_norm") return Made(new RmsNorm(call));

@@ -1,4 +1,5 @@
-// The gather_in0 matmul: out = residual + scale * (x * w + bias), or silu(x * gate + gate_bias) * (x * w + bias).
+// The gather_in0 matmul: out = residual + scale * activation(x * w + bias), times silu(x * gate + gate_bias) if there
+// is a gate.
 //
 // Phase 0 gathers the activation's shards, normalises them if there is a `gain`, and puts them into the form that the
 // weight format multiplies by. In phase 1 an item is one weight shard times one block of rows. `offsets` says which
@@ -20,6 +21,7 @@ class Matmul final : public Kernel {
         offsets_(call.optional("offsets")),
         scale_(call.real("scale")),
         eps_(gain_ ? call.real("eps") : 0),
+        activation_(static_cast<Activation>(call.whole("activation"))),
         depth_(x_.shape[1]),
         panels_(w_.shape[1]),
         shard_panels_(call.whole("shard_width") / kPanel),
@@ -41,14 +43,16 @@ class Matmul final : public Kernel {
     // A narrow matrix has too few shards for the workers, so its rows are cut finer.
     const Index most = std::clamp<Index>(rows * shards_ / (4 * workers), 8, kBlockRows);
     blocks_.clear();
-    for (Index expert = 0, row = 0; expert < w_.shape[0]; ++expert) {
+    Index row =
+        offsets_ ? std::clamp<Index>(offsets_.integer(0), 0, rows) : 0;  // a mesh's member has only some experts
+    for (Index expert = 0; expert < w_.shape[0]; ++expert) {
       const Index end = offsets_ ? std::clamp<Index>(offsets_.integer(expert + 1), row, rows) : rows;
       if (end == row) continue;
       const Index size = round_up(ceil_div(end - row, ceil_div(end - row, most)), 8);
       for (; row < end; row += blocks_.back().rows) blocks_.push_back({expert, row, std::min(size, end - row)});
     }
     Index sources = gather_ ? 0 : rows;
-    for (Index row = 0; gather_ && row < rows; ++row) sources = std::max(sources, source_of(row) + 1);
+    for (row = 0; gather_ && row < rows; ++row) sources = std::max(sources, source_of(row) + 1);
     return ceil_div(sources, kGatherRows);
   }
 
@@ -68,6 +72,7 @@ class Matmul final : public Kernel {
   }
 
  private:
+  enum class Activation { kNone, kSilu, kRelu };  // in the order of ACTIVATIONS in workload.py
   static constexpr Index kGatherRows = 4;
   static constexpr Index kBlockRows = 128;
 
@@ -128,6 +133,8 @@ class Matmul final : public Kernel {
         const Index column = first + c, left = columns - c;
         Floats value = load(sums + r * kPanel + c);
         if (bias_) value += load_some(bias_.row(column), left);
+        if (activation_ == Activation::kSilu) value = silu(value);
+        if (activation_ == Activation::kRelu) value = larger(Floats{}, value);
         if (gate_) {
           Floats gate = load(gates + r * kPanel + c);
           if (gate_bias_) gate += load_some(gate_bias_.row(column), left);
@@ -142,6 +149,7 @@ class Matmul final : public Kernel {
 
   const View x_, w_, out_, gain_, bias_, gate_, gate_bias_, residual_, gather_, offsets_;
   const float scale_, eps_;
+  const Activation activation_;
   const Index depth_, panels_, shard_panels_, shards_, row_bytes_;
   std::vector<Block> blocks_;
 };

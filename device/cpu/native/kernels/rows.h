@@ -19,7 +19,8 @@ class RowKernel : public Kernel {
   Index rows_ = 0;
 };
 
-// Reads a column of a matmul's weights, so that tied embeddings are stored once. An id outside them gives zeros.
+// Reads a column of a matmul's weights, so that tied embeddings are stored once. Their first column is the id
+// `first`, and an id outside them gives zeros.
 template <class Format>
 class Embedding final : public RowKernel {
  public:
@@ -27,19 +28,20 @@ class Embedding final : public RowKernel {
       : RowKernel(call),
         ids_(call.tensor("ids")),
         table_(call.tensor("w")),
+        first_(call.whole("first")),
         vocab_(call.whole("vocab")),
         scale_(call.real("scale")) {}
 
  private:
   void make_row(Index row, float* out, Index width) const override {
-    const Index id = ids_.integer(row);
+    const Index id = ids_.integer(row) - first_;
     if (id < 0 || id >= vocab_) return std::fill(out, out + width, 0.0f);
     Format::read_column(panel_of(table_, 0, id / kPanel, width), id % kPanel, out);
     for (Index k = 0; k < width; ++k) out[k] *= scale_;
   }
 
   const View ids_, table_;
-  const Index vocab_;
+  const Index first_, vocab_;
   const float scale_;
 };
 

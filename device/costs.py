@@ -1,12 +1,12 @@
 """What an op had to do in one step: its live rows, the bytes it moved and the arithmetic it did."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ...device.tensor import BFLOAT16, Tensor
-from ...device.workload import Op
-from .recorder import Recorded
+from .tensor import BFLOAT16, Array, Tensor
+from .workload import Op
 
 _MAIN_TENSORS = {  # the first input, the second, and the output
     "matmul": ("x", "w", "out"),
@@ -35,25 +35,28 @@ def format_of(tensor: Tensor) -> str:
     return f"q{tensor.bits}" if tensor.bits else str(tensor.dtype)
 
 
-def cost_of(op: Op, step: Recorded) -> Cost:
+def cost_of(op: Op, values: Callable[[Tensor], Array]) -> Cost:
+    """`values` gives what an int32 tensor held in that step."""
     tensors, (first, _, out) = op.tensors, main_tensors(op)
-    rows = int(step.values(tensors["live"])[0]) if "live" in tensors else first.shape[0] if first else 0
+    rows = int(values(tensors["live"])[0]) if "live" in tensors else first.shape[0] if first else 0
     if op.kind == "reshuffle":
         source, into = tensors["source"], tensors["into"]
         return Cost(rows, rows * source.shape[1] * (source.dtype.itemsize + into.dtype.itemsize), 0, "float32")
+    if op.kind == "matmul" and "offsets" in tensors:  # a mesh's member has the rows of its own experts
+        rows = int(np.ptp(values(tensors["offsets"])))
     moved = rows * sum(int(np.prod(t.shape[1:])) * t.dtype.itemsize for t in (first, out) if t)
     if op.kind == "matmul":
         w, matrices = tensors["w"], [tensors[name] for name in ("w", "gate") if name in tensors]
         experts, depth, width = w.shape
-        used = np.count_nonzero(np.diff(step.values(tensors["offsets"]))) if "offsets" in tensors else min(rows, 1)
+        used = np.count_nonzero(np.diff(values(tensors["offsets"]))) if "offsets" in tensors else min(rows, 1)
         read = sum(matrix.storage.nbytes for matrix in matrices) * int(used) // experts
         multiply = {None: "bfloat16" if w.dtype == BFLOAT16 else "float32", 8: "q8"}.get(w.bits, "q4")
         return Cost(rows, moved + read, 2 * rows * depth * width * len(matrices), multiply)
     if op.kind == "attention":
         _, kv_heads, dim, _ = tensors["keys"].shape
         seen, users = (
-            step.values(tensors["positions"])[:rows].astype(np.int64) + 1,
-            step.values(tensors["users"])[:rows],
+            values(tensors["positions"])[:rows].astype(np.int64) + 1,
+            values(tensors["users"])[:rows],
         )
         seen = np.minimum(seen, int(op.numbers["window"])) if op.numbers["window"] else seen
         cached = int(seen[np.diff(users, append=-1) != 0].sum())  # a user's rows are together, and its last sees most

@@ -1,0 +1,71 @@
+"""mesh:N, whose members are cpu devices in this process."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from .. import machine
+from ..base import Device
+from ..cpu import CpuDevice, _kernels
+from ..errors import RingmillError
+from ..tensor import Array
+from ..workload import Bound
+from .device import Mesh, MeshOp, T
+from .memory import cut
+
+
+class LocalMesh(Mesh):
+    """Threads inherit the cores of the one that starts them, and memory comes from the node that first writes it."""
+
+    def __init__(self, members: int, threads: int | None) -> None:
+        self.name, self._places = f"mesh:{members}", machine.places(members)
+        self._cpus: list[CpuDevice] = []
+        shares = cut(threads or 0, members)
+        with ExitStack() as on_failure:
+            for member, place in enumerate(self._places):
+                own = max(shares[member + 1] - shares[member], 1) if threads else place.cores
+                with place.pinned():
+                    self._cpus.append(on_failure.enter_context(CpuDevice(None, own)))
+                    self._enlist(self._cpus[-1])
+            on_failure.pop_all()
+        super().__init__(members, dict(enumerate(self._cpus)))
+        self._links = [_kernels.MemoryLink() for _ in range(members)]
+        for member, link in enumerate(self._links):
+            link.follow(self._links[member - 1])
+
+    def free_memory(self) -> int:
+        return machine.free_memory()
+
+    def close(self) -> None:
+        if not self._closed:
+            del self._team
+            super().close()
+
+    def _enlist(self, member: CpuDevice) -> None:
+        if len(self._cpus) == 1:
+            self._team = _kernels.Team(member.pool)
+            return
+        try:
+            self._team.add(member.pool)
+        except RuntimeError as error:
+            raise RingmillError(f"could not start the threads of {self.name}: {error} (--device)") from None
+
+    def _on_each(self, function: Callable[[int, Device], T]) -> list[T]:
+        def pinned(member: int) -> T:
+            with self._places[member].pinned():
+                return function(member, self._cpus[member])
+
+        with ThreadPoolExecutor(self.members) as pool:
+            return list(pool.map(pinned, range(self.members)))
+
+    def _bind_steps(self, steps: Sequence[MeshOp]) -> Bound:
+        programs = [
+            member.program([step.parts[place] for step in steps], self._links[place])
+            for place, member in enumerate(self._cpus)
+        ]
+
+        def launch(spans: Array, workers: Array) -> None:
+            with self._places[0].pinned():
+                self._team.run(programs, spans, workers)
+
+        return launch

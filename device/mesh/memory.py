@@ -1,0 +1,54 @@
+"""What stands behind a mesh's tensor: a copy on every member, or a shard on each.
+
+Lists have an entry for each member in this process, which under MPI is one.
+"""
+
+from dataclasses import dataclass, replace
+
+from ..base import Device
+from ..errors import RingmillError
+from ..tensor import Storage, Tensor, ceil_div
+
+Bounds = tuple[int, ...]  # member m has those from bounds[m] up to bounds[m + 1]
+
+
+def cut(count: int, members: int, unit: int = 1) -> Bounds:
+    """Runs of whole units, as even as may be. Nothing is padded, a run may be empty, and none is above the first."""
+    units = ceil_div(count, unit)
+    return tuple(min(ceil_div(units * member, members) * unit, count) for member in range(members + 1))
+
+
+@dataclass(eq=False)
+class Copies:
+    """Activations and inputs. Every member has room for all of it, so an all-gather fills the gaps in place."""
+
+    storages: list[Storage]
+    serial: int | None = None  # the same on every rank
+
+    def __getitem__(self, part: slice) -> "Copies":
+        return Copies([Storage(part.stop - part.start, storage.memory[part]) for storage in self.storages])
+
+    def on(self, place: int, member: Device, tensor: Tensor) -> Tensor:
+        return replace(tensor, device=member, storage=self.storages[place], live=None)
+
+
+@dataclass(eq=False)
+class Shards:
+    """Packed weights, and the KV cache. A member has only its own part, which is None if that is empty."""
+
+    tensors: list[Tensor | None]
+    heads: int = 0  # of a cache, [pages, heads, ...]
+
+    def on(self, place: int, tensor: Tensor, axis: int | None) -> Tensor:
+        """A member's part of a view that is cut along `axis`."""
+        shard, heads = self.tensors[place], self.heads
+        assert shard, "a member with no part is idle"
+        if tensor.packed:
+            return replace(shard, label=tensor.label)
+        if axis is None or tensor.shape[axis] != heads or (heads > 1 and tensor.strides[axis] != shard.strides[1]):
+            raise RingmillError(f"{tensor} is a KV cache, which on a mesh only update_cache and attention can use")
+        own, page_bytes = shard.shape[1], heads * shard.strides[1]
+        page, within = divmod(tensor.offset, page_bytes)
+        shape = (*tensor.shape[:axis], own, *tensor.shape[axis + 1 :])
+        strides = tuple(stride // heads * own if stride >= page_bytes else stride for stride in tensor.strides)
+        return replace(shard, shape=shape, strides=strides, offset=page * shard.strides[0] + within)

@@ -1,0 +1,191 @@
+"""The mesh with one member for each MPI rank.
+
+At first every rank runs the same program, and so loads its own shards and records the same workloads. After `lead`,
+rank 0 alone decides: it sends the others what it wrote, and which of the recorded ops to run.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Collection, Sequence
+from itertools import count
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
+
+from mpi4py import MPI
+from mpi4py.run import set_abort_status
+
+from .. import machine
+from ..base import Device
+from ..cpu import CpuDevice, _kernels
+from ..errors import RingmillError
+from ..tensor import Array, Storage, Tensor, ceil_div
+from ..workload import Bound, Op, Timeline
+from .device import Mesh, MeshOp, T
+from .memory import Copies
+from .watch import Watch, wait_for
+
+_LAST_WORDS_SECONDS = 2  # between a failure and the end of the job, for errors to reach the log and the clients
+
+
+def rank() -> int:
+    return MPI.COMM_WORLD.rank
+
+
+class MpiMesh(Mesh):
+    name = "mpi"
+    _others_have_left = False
+
+    def __init__(self, threads: int | None) -> None:
+        if MpiMesh._others_have_left:
+            raise RingmillError("the other ranks ended with this job's first model; start a job for each (--device)")
+        # A rank that exits with its device open must not leave the others waiting.
+        self._abort_at_exit = weakref.finalize(self, set_abort_status, 1)
+        self._control, self._ring = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
+        self._ring.Set_errhandler(MPI.ERRORS_ARE_FATAL)
+        self._watch, self._rank, size = Watch(MPI.COMM_WORLD.Dup()), rank(), self._control.size
+        self._leading = self._in_step = self._failed = False
+        self._cpu = self._open_member(threads)
+        super().__init__(size, {self._rank: self._cpu})
+
+        library = ctypes.CDLL(MPI.__file__)
+        isend, irecv, test = (
+            ctypes.cast(library[f"MPI_{name}"], ctypes.c_void_p).value or 0 for name in ("Isend", "Irecv", "Test")
+        )
+        neighbours = (self._rank + 1) % size, (self._rank - 1) % size
+        self._link = _kernels.MpiLink(isend, irecv, test, self._ring.handle, MPI.BYTE.handle, *neighbours)
+        self._memory_serials = count()
+        self._memories: WeakValueDictionary[int, Copies] = WeakValueDictionary()
+        self._ops: WeakValueDictionary[int, MeshOp] = WeakValueDictionary()
+        self._bound: dict[range, _kernels.Program] = {}
+        self._writes: list[tuple[Any, ...]] = []  # that the other ranks have yet to hear of
+        self._checksum = 0  # of the norms' gains and all else that was written, which tells checkpoints apart
+
+    def _open_member(self, threads: int | None) -> CpuDevice:
+        """Ranks on the same cores share them out. All use one kernel set, or their routers could disagree."""
+        host, cores = MPI.Get_processor_name(), os.sched_getaffinity(0)
+        hosts, masks, sets = zip(*self._from_all("opening", [(host, cores, _kernels.kernel_sets())]), strict=True)
+        self._ranks_on_host = hosts.count(host)
+        sharing = [other for other, seat in enumerate(zip(hosts, masks, strict=True)) if seat == (host, cores)]
+        place = machine.places(len(sharing))[sharing.index(self._rank)]
+        os.sched_setaffinity(0, place.cpus or cores)
+        return CpuDevice(next(name for name in sets[0] if all(name in own for own in sets)), threads or place.cores)
+
+    def free_memory(self) -> int:
+        return min(self._from_all("measuring memory", [machine.free_memory() // self._ranks_on_host]))
+
+    def largest_share(self, count: int) -> float:
+        return ceil_div(count, self.members) / count
+
+    def lead(self) -> None:
+        self._from_all(f"starting with the checksum {self._checksum:08x}", [None])
+        if self._rank > 0:
+            self._follow()
+        self._leading = True
+
+    def abandon(self) -> None:
+        if self._closed or self._failed:
+            return
+        self._failed = True
+        if self.members > 1:
+            print(f"rank {self._rank} on {MPI.Get_processor_name()} has failed, which ends the job", file=sys.stderr)
+        timer = threading.Timer(_LAST_WORDS_SECONDS, MPI.COMM_WORLD.Abort, [1])
+        timer.daemon = True
+        timer.start()
+
+    def close(self) -> None:
+        if self._in_step:  # interrupted, and the others are waiting in a collective
+            self.abandon()
+        if not (self._closed or self._failed):
+            if self._leading:
+                self._tell(None)
+                MpiMesh._others_have_left = self.members > 1
+            self._watch.stop()
+            for communicator in (self._control, self._ring):
+                communicator.Free()
+            self._abort_at_exit.detach()
+        super().close()
+
+    def __exit__(self, *failure: object) -> None:
+        if any(failure):
+            self.abandon()
+        self.close()
+
+    def _on_each(self, function: Callable[[int, Device], T]) -> list[T]:
+        self._check_together()
+        return [function(self._rank, self._cpu)]
+
+    def _from_all(self, doing: str, values: list[T]) -> list[T]:
+        self._check_together()
+        wait_for(self._control.Ibarrier().Test)  # another rank may be downloading for an hour
+        jobs, found = zip(*self._control.allgather((doing, *values)), strict=True)
+        for other, job in enumerate(jobs):
+            if job != jobs[0]:
+                raise RingmillError(
+                    f"rank 0 is {jobs[0]} and rank {other} is {job}; give every rank the same model and flags"
+                )
+        return list(found)
+
+    def _check_together(self) -> None:
+        if self._leading:
+            raise RingmillError("the other ranks are following rank 0, and can only run what they have recorded")
+
+    def _allocate(self, nbytes: int) -> Copies:
+        self._check_together()
+        copies = super()._allocate(nbytes)
+        copies.serial = next(self._memory_serials)
+        self._memories[copies.serial] = copies
+        return copies
+
+    def _arrange(self, ops: Sequence[Op], scratch: Collection[Storage]) -> Sequence[MeshOp]:
+        self._check_together()
+        arranged = super()._arrange(ops, scratch)
+        self._ops |= {op.serial: op for op in arranged}
+        return arranged
+
+    def _write(self, tensor: Tensor, array: Array) -> None:
+        super()._write(tensor, array)
+        if self._leading:
+            view = tensor.shape, tensor.dtype, tensor.strides, tensor.offset
+            self._writes.append((tensor.storage.memory.serial, view, array.copy()))
+        else:
+            self._checksum = zlib.crc32(array.tobytes(), self._checksum)
+
+    def _bind_steps(self, steps: Sequence[MeshOp]) -> Bound:
+        program = self._cpu.program(steps, self._link)
+        run = range(steps[0].serial, steps[-1].serial + 1) if steps else range(0)
+        if len(run) > 1 and self._rank > 0:  # a trace
+            self._bound[run] = program
+
+        def launch(spans: Array, workers: Array) -> None:
+            self._in_step = True
+            if self._leading:
+                self._tell((self._writes, run))
+                self._writes = []
+            self._cpu.pool.run(program, spans, workers)
+            self._in_step = False
+
+        return launch
+
+    def _tell(self, order: object) -> None:
+        for other in range(1, self.members):
+            self._control.send(order, other)
+
+    def _follow(self) -> NoReturn:
+        # mpirun passes signals on to every rank. Rank 0 decides when to stop, and needs the others until then.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGTERM, lambda *_: self._watch.pass_on_sigterm())
+        while (order := wait_for(lambda: self._control.improbe(0)).recv()) is not None:
+            writes, run = order
+            for serial, view, array in writes:
+                self._cpu.write(Tensor(self._cpu, self._memories[serial].storages[0], *view), array)
+            program = self._bound.get(run) or self._cpu.program([self._ops[serial] for serial in run], self._link)
+            unread = Timeline.starting(len(run))
+            self._cpu.pool.run(program, unread.spans, unread.workers)
+        self.close()
+        sys.exit(0)

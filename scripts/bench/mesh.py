@@ -1,0 +1,59 @@
+"""What dividing a model costs: mesh:N and N MPI ranks, each beside cpu on the same cores. Start it with mpirun."""
+
+import re
+import statistics
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+import typer
+
+from ...device import RingmillError
+from ...serve.bench import Batch
+from ...serve.core import Core
+from ...serve.settings import Settings
+from ..command import loads_model, run
+from .figures import spread
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+@loads_model
+def mesh(settings: Settings, users: str = "1,32", rounds: int = 9, steps: int = 4) -> None:
+    """Print each device's rate over cpu's, as they take turns. Rank 0 runs the other devices too."""
+    if settings.device != "mpi":
+        raise RingmillError("start this as mpirun -n N python -m ringmill.scripts.bench.mesh --device mpi")
+    settings = replace(settings, prefix_cache=False, speculate=0)
+    with ExitStack() as stack:
+        cores = {"mpi": stack.enter_context(closing(Core(settings)))}
+        resident, ranks = _resident_bytes(), cores["mpi"].device
+        for name in (f"mesh:{ranks.members}", "cpu"):
+            own = replace(settings, device=name, threads=ranks.members * ranks.threads)
+            cores[name] = stack.enter_context(closing(Core(own)))
+        print(f"rank 0's whole process: {resident / cores['cpu'].weight_bytes:.0%} of the weights' bytes")
+
+        for count in sorted(map(int, users.split(",")), reverse=True):
+            batches = {name: Batch(core, count, 128, 1 + rounds * steps) for name, core in cores.items()}
+            turns = [{name: _turn(batch, steps) for name, batch in batches.items()} for _ in range(rounds)]
+            print(f"{count} users; cpu makes {1 / statistics.median(turn['cpu'] for turn in turns):.2f} t/s/u")
+            for name in list(cores)[:-1]:
+                timings = batches[name].watch.timings()
+                share = (timings.collective_ms or 0) / (timings.device_ms or 1)
+                ratios = spread([turn["cpu"] / turn[name] for turn in turns])
+                print(f"  {name:8}{ratios}; all-gathers take {share:.1%} of the device's time", flush=True)
+
+
+def _turn(batch: Batch, steps: int) -> float:
+    time.sleep(0.02)  # lets the last device's workers stop spinning
+    times = [batch.step().time for _ in range(steps)]
+    return statistics.median(step.ended - step.began for step in times) / 1e9
+
+
+def _resident_bytes() -> int:
+    return 1024 * int(re.findall(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+if __name__ == "__main__":
+    run(app, "mesh")

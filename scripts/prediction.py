@@ -1,0 +1,116 @@
+"""decode-bench on the mock device: its flags, and its predictions as tables or JSON fields."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..device import RingmillError
+from ..device.mock import Hardware
+from ..device.registry import members_of
+from ..models.hub import resolve_config
+from ..models.outline import Outline
+from ..serve.prediction import NETWORK_LATENCY, Prediction, hardware_for, predict
+from ..serve.settings import Settings, format_size
+from .tables import case_name
+
+_PANEL = "Prediction, with --device mock or mock:N"
+_MOST_USERS = 4096
+
+Bandwidth = Annotated[
+    float | None, typer.Option(help="A host's memory, in GB/s.", show_default="this one's", rich_help_panel=_PANEL)
+]
+MultiplyRate = Annotated[
+    float | None,
+    typer.Option(help="What a host's matmuls sustain, in GFLOP/s.", show_default="this one's", rich_help_panel=_PANEL),
+]
+Link = Annotated[
+    float | None,
+    typer.Option(help="Between hosts, in GB/s. Without it the members share one host.", rich_help_panel=_PANEL),
+]
+LinkLatency = Annotated[
+    float | None,
+    typer.Option(help="Of one hop, in µs.", show_default=f"{NETWORK_LATENCY * 1e6:g}", rich_help_panel=_PANEL),
+]
+
+
+@dataclass(frozen=True)
+class Stated:
+    """The flags, in their own units."""
+
+    bandwidth: float | None
+    multiply_rate: float | None
+    link: float | None
+    link_latency: float | None
+
+    def check(self, device: str) -> None:
+        for name, value in vars(self).items():
+            flag, least = f"--{name.replace('_', '-')}", 0 if name == "link_latency" else 1e-6
+            if value is not None and not is_mock(device):
+                raise RingmillError(f"{flag} describes hardware to predict for; add --device mock")
+            if value is not None and not (least <= value and math.isfinite(value * 1e9)):
+                raise RingmillError(f"{flag} is {value:g}; it must be a finite number above 0")
+
+    def hardware(self, settings: Settings, members: int) -> Hardware:
+        rates = [rate and rate * 1e9 for rate in (self.bandwidth, self.multiply_rate, self.link)]
+        return hardware_for(
+            settings, members, rates[0], rates[1], rates[2], self.link_latency and self.link_latency / 1e6
+        )
+
+
+def is_mock(device: str) -> bool:
+    return device.partition(":")[0] == "mock"
+
+
+def predictions(
+    settings: Settings, stated: Stated, cases: list[tuple[int, int]], new_tokens: int, as_json: bool
+) -> Iterator[dict[str, Any]]:
+    """Yields each case's JSON fields, or else prints it."""
+    members = members_of(settings.device)
+    if settings.speculate or max(users for _, users in cases) > _MOST_USERS:
+        raise RingmillError(f"the mock predicts plain decode, for up to {_MOST_USERS} users (--speculate, --users)")
+    outline = Outline(resolve_config(settings.model, revision=settings.revision))
+    hardware = stated.hardware(settings, members)
+    found = [
+        predict(outline, settings.weights, members, hardware, users, tokens, new_tokens) for tokens, users in cases
+    ]
+    if not as_json:
+        link = f", joined by {hardware.link / 1e9:.3g} GB/s at {hardware.link_latency * 1e6:g} µs" * (members > 1)
+        print(f"A PREDICTION, not a measurement: {settings.model} with {settings.weights} weights")
+        rates = f"{hardware.bandwidth / 1e9:.1f} GB/s and {hardware.multiply_rate / 1e9:.0f} GFLOP/s"
+        print(f"on {members} member{'s' * (members > 1)} of {rates}{link}\n")
+    for (prompt_tokens, users), prediction in zip(cases, found, strict=True):
+        if not as_json:
+            _print(case_name(users, prompt_tokens), prediction)
+            continue
+        step = prediction.step
+        yield {
+            "prediction": True,
+            "device": settings.device,
+            "members": members,
+            "weight_bytes": sum(prediction.weight_bytes),
+            "users": users,
+            "prompt_tokens": prompt_tokens,
+            "new_tokens": new_tokens,
+            **vars(prediction.timings),
+            "hardware": vars(hardware),
+            "per_member": {"weight_bytes": prediction.weight_bytes, "kv_bytes": prediction.kv_bytes}
+            | {"flops": step.flops, "read_bytes": step.read_bytes, "sent_bytes": step.sent_bytes},
+        }
+
+
+def _print(name: str, prediction: Prediction) -> None:
+    t, step = prediction.timings, prediction.step
+    table = Table(title=f"{name}: {t.e2e_tsu:.2f} t/s/u predicted", title_justify="left", box=box.SIMPLE_HEAD)
+    for heading in ("member", "weights", "KV cache", "GFLOP/step", "read/step", "sent/step"):
+        table.add_column(heading, justify="right")
+    columns = prediction.weight_bytes, prediction.kv_bytes, step.flops, step.read_bytes, step.sent_bytes
+    for member, (weights, kv, flops, *traffic) in enumerate(zip(*columns, strict=True)):
+        table.add_row(str(member), *map(format_size, (weights, kv)), f"{flops / 1e9:.2f}", *map(format_size, traffic))
+    Console(markup=False, highlight=False).print(table)
+    print(f"  predicted: a token takes {t.e2e_ms:.1f} ms, of which all-gathers and their waits {t.collective_ms:.1f}\n")
