@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -39,6 +39,8 @@ class Device(ABC):
     name: str
     threads: int
     members = 1  # of a mesh
+    quantisations: tuple[int, ...] = BITS
+    memory_name = "memory"
     computes = True  # the mock does not
     has_probe = False  # whether limits.py can measure it
     times_workers = False  # set it to fill Timeline.workers
@@ -103,20 +105,21 @@ class Device(ABC):
         With `bits` it is quantised.
         """
         self._check_host_access("write")
-        if bits not in (None, *BITS):
-            raise RingmillError(f"weights cannot be stored in {bits!r} bits; choose one of {BITS}")
+        if bits not in (None, *self.quantisations):
+            raise RingmillError(f"{self.name} cannot store weights in {bits!r} bits; it has {self.quantisations}")
         if matrix.dtype not in FLOATS or min(matrix.inputs, matrix.outputs) < 1:
             raise RingmillError(f"{matrix.outputs} x {matrix.inputs} of {matrix.dtype} cannot be a matmul's weights")
         return self._pack(matrix, bits)
 
     def empty(self, shape: Shape, dtype: DTypeLike = FLOAT32, shards: int | None = None) -> Tensor:
-        """Allocate a tensor.
+        """Allocate a tensor. It holds zeros, unless it is made during a capture.
 
         Shards lie side by side, so a sharded tensor is one whose rows are padded to all of its shards' width.
         """
         self._check_open()
         dtype = np.dtype(dtype)
-        if dtype not in (*FLOATS, INT32) or not shape or min(shape) < 0:
+        sizes = isinstance(shape, Sequence) and all(isinstance(size, int | np.integer) and size >= 0 for size in shape)
+        if dtype not in (*FLOATS, INT32) or not (sizes and shape):
             raise RingmillError(f"a tensor cannot have shape {shape} and hold {dtype}")
         spec = None if shards is None else ShardSpec.of(shape, shards)
         stored = (*shape[:-1], spec.padded_width) if spec else shape
@@ -127,7 +130,11 @@ class Device(ABC):
 
     def tensor(self, values: ArrayLike, shards: int | None = None, pad: float = 0.0) -> Tensor:
         """Copy an array to the device, optionally sharded on its last axis, with `pad` in the padding."""
-        array = _device_typed(np.asarray(values))
+        try:
+            array = np.asarray(values)
+        except ValueError as error:
+            raise RingmillError(f"these values are not an array ({error})") from None
+        array = _device_typed(array)
         self._check_host_access("write")
         tensor = self.empty(array.shape, array.dtype, shards)
         if tensor.shard_spec and pad != 0:
@@ -163,23 +170,26 @@ class Device(ABC):
             if tensor.device is not self:
                 raise RingmillError(f"{op.code}: {name} is on another device; make all its tensors with the same one")
             tensor.check_bounds()
-        if self._recording is None:
-            for tensor in op.tensors.values():
+            if self._recording is None or tensor.storage.scratch:
                 _check_exists(tensor)
+        if self._recording is None:
             self.run(Workload([*self._arrange([op], ())]))
         else:
             self._recording.ops.append(op)
 
-    def capture(self, function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Workload:
+    def capture(self, function: Callable[..., Iterable[Tensor] | Tensor], *inputs: Tensor) -> Workload:
         """Record the ops of `function(*inputs)` without running them. Only the tensors it returns outlive a run."""
         self._check_open()
         if self._recording is not None:
             raise RingmillError("a capture is already open on this device")
         workload = self._recording = Workload(inputs=inputs)
         try:
-            workload.outputs = function(*inputs)
+            returned = function(*inputs)
+            workload.outputs = tuple(returned) if isinstance(returned, Iterable) else (returned,)
         finally:
             self._recording = None
+        if not all(isinstance(tensor, Tensor) for tensor in workload.outputs):
+            raise RingmillError(f"a captured function must return a tensor or a list of them, not {returned!r:.60}")
         outputs = {tensor.storage for tensor in workload.outputs}
         workload.ops = fuse(workload.ops, outputs)
         offsets, size = workload.plan_memory(ALIGNMENT)
@@ -188,6 +198,8 @@ class Device(ABC):
             storage.memory = arena[offset : offset + storage.nbytes]
         scratch = {storage for storage in offsets if not storage.kept} - outputs
         workload.ops = [*self._arrange(workload.ops, scratch)]
+        for storage in scratch:
+            storage.scratch = True
         return workload
 
     def run(self, workload: Workload, *arrays: Array) -> Timeline:
@@ -233,7 +245,7 @@ class Device(ABC):
 
 
 def _check_exists(tensor: Tensor) -> None:
-    if tensor.storage.memory is None and 0 not in tensor.shape:
+    if (tensor.storage.memory is None or tensor.storage.scratch) and 0 not in tensor.shape:
         raise RingmillError(f"{tensor} was a temporary of a capture; return it from the captured function to keep it")
 
 

@@ -61,6 +61,7 @@ class Storage:
     nbytes: int
     memory: Any = None
     kept: bool = False  # a temporary that can still be read after its workload has run
+    scratch: bool = False  # any other, whose memory its workload reuses
 
 
 @dataclass(eq=False, repr=False, slots=True)

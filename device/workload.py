@@ -81,7 +81,7 @@ class Workload:
         return int(np.diff(timeline.spans[self._collectives]).sum()) if len(self._collectives) else 0
 
     def load(self, arrays: Sequence[Array]) -> None:
-        given = [(array.shape, array.dtype) for array in arrays]
+        given = [(array.shape, array.dtype) if isinstance(array, np.ndarray) else type(array) for array in arrays]
         recorded = [(tensor.shape, tensor.dtype) for tensor in self.inputs]
         if given != recorded:
             raise RingmillError(f"this workload was recorded with inputs {recorded}, not {given}; record another")

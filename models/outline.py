@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..device import RingmillError
-from ..device.tensor import BFLOAT16, FLOAT16, FLOAT32, Array
+from ..device.tensor import FLOAT32, FLOATS, Array
 from .config import read_config
 from .files import read_json
 
@@ -32,8 +32,13 @@ class Outline:
     def __init__(self, folder: Path) -> None:
         c = self.config = read_config(folder)
         stated = read_json(folder / "config.json")
-        dtypes: dict[str, np.dtype[Any]] = {"float32": FLOAT32, "float16": FLOAT16}
-        self._dtype = dtypes.get(str(stated.get("dtype") or stated.get("torch_dtype")), BFLOAT16)
+        dtypes: dict[str, np.dtype[Any]] = {dtype.name: dtype for dtype in FLOATS}
+        name = str(stated.get("dtype") or stated.get("torch_dtype") or "bfloat16")
+        if name not in dtypes:
+            raise RingmillError(
+                f"{folder / 'config.json'}: the dtype is {name!r:.40}; it must be {' or '.join(dtypes)}"
+            )
+        self._dtype = dtypes[name]
         self.tied = c.tied_embeddings
         self._shapes = {  # experts, outputs, inputs
             "qkv": (0, (c.heads + 2 * c.kv_heads) * c.head_dim, c.hidden),

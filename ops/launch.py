@@ -1,6 +1,7 @@
 """What every op does: check its tensors, then submit a kernel. Kernels rely on these checks."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,10 @@ def expect(
     *,
     strided: bool = False,
     packed: bool = False,
+    optional: bool = False,
 ) -> None:
-    """Check an argument, if it was given. None in `shape` is any size. `strided` and `packed` allow those layouts."""
-    if tensor is None:
+    """Check an argument. None in `shape` is any size. `strided` and `packed` allow those layouts."""
+    if tensor is None and optional:
         return
     if not isinstance(tensor, Tensor):
         raise RingmillError(f"{what} is a {type(tensor).__name__}; put it on the device with device.tensor()")
@@ -45,6 +47,9 @@ def like(x: Tensor) -> Tensor:
 
 def launch(kind: str, code: str, rows: Tensor, tensors: dict[str, Tensor | None], **numbers: float) -> None:
     """Submit a kernel that does work for each live row of `rows`."""
-    expect(f"{code}: live", rows.live, [1], [INT32])
+    expect(f"{code}: live", rows.live, [1], [INT32], optional=True)
+    for name, number in numbers.items():
+        if not isinstance(number, Real):
+            raise RingmillError(f"{code}: {name} is {number!r:.40}; it must be a number")
     given = {name: tensor for name, tensor in (tensors | {"live": rows.live}).items() if tensor is not None}
     rows.device.submit(Op(kind, code, given, numbers))

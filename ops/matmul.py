@@ -69,23 +69,23 @@ def project(
 ) -> Tensor:
     """Every form of the op. Rows `offsets[e]` to `offsets[e + 1]` of `x[gather]` meet expert e's weights."""
     expect(f"{code}: x", x)
-    expect(f"{code}: gather", gather, [None], [INT32])
-    expect(f"{code}: offsets", offsets, [None], [INT32])
+    expect(f"{code}: gather", gather, [None], [INT32], optional=True)
+    expect(f"{code}: offsets", offsets, [None], [INT32], optional=True)
     if gather and gather.shape[0] and 0 in x.shape:
         raise RingmillError(f"{code}: x has shape {x.shape}, so there is no row to gather")
     stacked = _stacked(code, w, experts=offsets.shape[0] - 1 if offsets else 1)
     _, depth, width = stacked.shape
     _check_depth(code, x, depth)
-    expect(f"{code}: gate", gate, w.shape, [w.dtype], packed=True)
+    expect(f"{code}: gate", gate, w.shape, [w.dtype], packed=True, optional=True)
     if gate and (gate.packed, gate.bits) != (w.packed, w.bits):
         raise RingmillError(f"{code}: gate and up must both be packed, in the same bits, or neither")
     gain, eps = norm or (None, 0.0)
-    expect(f"{code}: gain", gain, x.shape[-1:])
-    expect(f"{code}: bias", bias, [width])
-    expect(f"{code}: gate_bias", gate_bias, [width])
+    expect(f"{code}: gain", gain, x.shape[-1:], optional=True)
+    expect(f"{code}: bias", bias, [width], optional=True)
+    expect(f"{code}: gate_bias", gate_bias, [width], optional=True)
     rows = gather or x
     shape = (*(gather.shape if gather else x.shape[:-1]), width)
-    expect(f"{code}: residual", residual, shape)
+    expect(f"{code}: residual", residual, shape, optional=True)
 
     spec = w.shard_spec or x.shard_spec
     out = x.device.empty(shape, shards=spec.shards if spec else None).with_live(rows.live)

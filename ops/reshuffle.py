@@ -19,6 +19,7 @@ def reshuffle(
     """
     expect("reshuffle: source", source, dtypes=FLOATS, strided=True)
     expect("reshuffle: into", into, dtypes=FLOATS, strided=True)
+    axis = into.ndim - 1 if axis == -1 else axis
     if axis not in (0, 1) or (axis == 1 and into.ndim != 2):
         raise RingmillError(f"reshuffle: axis is {axis!r}; it must be 0, or 1 for a matrix")
     wanted = [None if a == axis else size for a, size in enumerate(into.shape)]
@@ -56,7 +57,7 @@ def scatter(code: str, source: Tensor, index: Tensor, into: Tensor, reduce: str,
     expect(f"{code}: into", into, [None] * 4, FLOATS, strided=True)
     expect(f"{code}: source", source, [None, into.shape[2] * into.shape[3]], FLOATS, strided=True)
     expect(f"{code}: index", index, source.shape[:1], [INT32])
-    expect(f"{code}: scale", scale, source.shape[:1])
+    expect(f"{code}: scale", scale, source.shape[:1], optional=True)
     if any(other and other.storage is into.storage for other in (source, scale)):
         raise RingmillError(f"{code}: into shares its memory with another argument; give it a tensor of its own")
     if (

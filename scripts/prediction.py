@@ -54,7 +54,7 @@ class Stated:
             if value is not None and not is_mock(device):
                 raise RingmillError(f"{flag} describes hardware to predict for; add --device mock")
             if value is not None and not (least <= value and math.isfinite(value * 1e9)):
-                raise RingmillError(f"{flag} is {value:g}; it must be a finite number above 0")
+                raise RingmillError(f"{flag} is {value:g}; it must be a finite number, at least {least:g}")
 
     def hardware(self, settings: Settings, members: int) -> Hardware:
         rates = [rate and rate * 1e9 for rate in (self.bandwidth, self.multiply_rate, self.link)]

@@ -29,7 +29,11 @@ def case_name(users: int, prompt_tokens: int) -> str:
 
 def describe_device(device: Device) -> str:
     threads = f"{device.threads} thread{'s' * (device.threads > 1)}"
-    return f"mpi, {device.members} ranks, {threads} on rank 0" if device.name == "mpi" else f"{device.name}, {threads}"
+    return (
+        f"mpi, {device.members} ranks, {threads} on rank 0"
+        if device.name == "mpi" and device.members > 1
+        else f"{device.name}, {threads}"
+    )
 
 
 def split_table(timings: Timings, title: str) -> Table:

@@ -20,7 +20,7 @@ from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
 from .. import machine
-from ..base import Device
+from ..base import Device, Matrix
 from ..cpu import CpuDevice, _kernels
 from ..errors import RingmillError
 from ..tensor import Array, Storage, Tensor, ceil_div
@@ -29,11 +29,20 @@ from .device import Mesh, MeshOp, T
 from .memory import Copies
 from .watch import Watch, wait_for
 
+_SAMPLED_ROWS = 8
 _LAST_WORDS_SECONDS = 2  # between a failure and the end of the job, for errors to reach the log and the clients
 
 
 def rank() -> int:
     return MPI.COMM_WORLD.rank
+
+
+def _abort_at_exit(status: int) -> "weakref.finalize[[int], Any]":
+    """A rank that exits in the ordinary way waits for the others, who may be waiting for it."""
+    return weakref.finalize(MPI, set_abort_status, status if MPI.COMM_WORLD.size > 1 else 0)
+
+
+_UNTIL_OPENED = _abort_at_exit(1)  # the others are in MpiMesh() by now, whatever stops this rank from getting there
 
 
 class MpiMesh(Mesh):
@@ -43,8 +52,8 @@ class MpiMesh(Mesh):
     def __init__(self, threads: int | None) -> None:
         if MpiMesh._others_have_left:
             raise RingmillError("the other ranks ended with this job's first model; start a job for each (--device)")
-        # A rank that exits with its device open must not leave the others waiting.
-        self._abort_at_exit = weakref.finalize(self, set_abort_status, 1)
+        self._until_closed = _abort_at_exit(1)
+        _UNTIL_OPENED.detach()
         self._control, self._ring = MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
         self._ring.Set_errhandler(MPI.ERRORS_ARE_FATAL)
         self._watch, self._rank, size = Watch(MPI.COMM_WORLD.Dup()), rank(), self._control.size
@@ -63,7 +72,7 @@ class MpiMesh(Mesh):
         self._ops: WeakValueDictionary[int, MeshOp] = WeakValueDictionary()
         self._bound: dict[range, _kernels.Program] = {}
         self._writes: list[tuple[Any, ...]] = []  # that the other ranks have yet to hear of
-        self._checksum = 0  # of the norms' gains and all else that was written, which tells checkpoints apart
+        self._checksum = 0  # of all that the ranks must agree on: ops, what was written, and samples of the weights
 
     def _open_member(self, threads: int | None) -> CpuDevice:
         """Ranks on the same cores share them out. All use one kernel set, or their routers could disagree."""
@@ -82,7 +91,7 @@ class MpiMesh(Mesh):
         return ceil_div(count, self.members) / count
 
     def lead(self) -> None:
-        self._from_all(f"starting with the checksum {self._checksum:08x}", [None])
+        self._from_all(f"starting with a model and settings whose checksum is {self._checksum:08x}", [None])
         if self._rank > 0:
             self._follow()
         self._leading = True
@@ -92,7 +101,7 @@ class MpiMesh(Mesh):
             return
         self._failed = True
         if self.members > 1:
-            print(f"rank {self._rank} on {MPI.Get_processor_name()} has failed, which ends the job", file=sys.stderr)
+            sys.stderr.write(f"rank {self._rank} on {MPI.Get_processor_name()} has failed, which ends the job\n")
         timer = threading.Timer(_LAST_WORDS_SECONDS, MPI.COMM_WORLD.Abort, [1])
         timer.daemon = True
         timer.start()
@@ -107,10 +116,14 @@ class MpiMesh(Mesh):
             self._watch.stop()
             for communicator in (self._control, self._ring):
                 communicator.Free()
-            self._abort_at_exit.detach()
+            self._until_closed.detach()
         super().close()
 
     def __exit__(self, *failure: object) -> None:
+        if failure[0] is KeyboardInterrupt and not self._closed:  # while loading, when every rank heeds it
+            self._failed = True
+            self._until_closed.detach()
+            _abort_at_exit(130)
         if any(failure):
             self.abandon()
         self.close()
@@ -134,6 +147,15 @@ class MpiMesh(Mesh):
         if self._leading:
             raise RingmillError("the other ranks are following rank 0, and can only run what they have recorded")
 
+    def _pack(self, matrix: Matrix, bits: int | None) -> Tensor:
+        for sample in range(_SAMPLED_ROWS):
+            row = sample * (matrix.outputs - 1) // (_SAMPLED_ROWS - 1)
+            self._note(matrix.read(sample * matrix.experts // _SAMPLED_ROWS, row, row + 1).tobytes())
+        return super()._pack(matrix, bits)
+
+    def _note(self, data: bytes) -> None:
+        self._checksum = zlib.crc32(data, self._checksum)
+
     def _allocate(self, nbytes: int) -> Copies:
         self._check_together()
         copies = super()._allocate(nbytes)
@@ -143,6 +165,7 @@ class MpiMesh(Mesh):
 
     def _arrange(self, ops: Sequence[Op], scratch: Collection[Storage]) -> Sequence[MeshOp]:
         self._check_together()
+        self._note(repr([(op.code, op.numbers, op.tensors, op.terms) for op in ops]).encode())
         arranged = super()._arrange(ops, scratch)
         self._ops |= {op.serial: op for op in arranged}
         return arranged
@@ -153,7 +176,7 @@ class MpiMesh(Mesh):
             view = tensor.shape, tensor.dtype, tensor.strides, tensor.offset
             self._writes.append((tensor.storage.memory.serial, view, array.copy()))
         else:
-            self._checksum = zlib.crc32(array.tobytes(), self._checksum)
+            self._note(array.tobytes())
 
     def _bind_steps(self, steps: Sequence[MeshOp]) -> Bound:
         program = self._cpu.program(steps, self._link)
@@ -166,8 +189,11 @@ class MpiMesh(Mesh):
             if self._leading:
                 self._tell((self._writes, run))
                 self._writes = []
-            self._cpu.pool.run(program, spans, workers)
-            self._in_step = False
+            self._watch.runs += not self._leading
+            try:
+                self._cpu.pool.run(program, spans, workers)
+            finally:  # Ctrl-C is raised once the step is over
+                self._in_step = False
 
         return launch
 

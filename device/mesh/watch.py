@@ -36,6 +36,7 @@ class Watch:
         self._communicator = communicator
         self._stopping = threading.Event()
         self._terminating = False
+        self.runs = 0  # that all ranks were to make together
         self._thread = threading.Thread(target=self._run, name="ringmill-watch", daemon=True)
         self._thread.start()
 
@@ -51,21 +52,29 @@ class Watch:
     def _run(self) -> None:
         ring = self._communicator
         after, before = (ring.rank + 1) % ring.size, (ring.rank - 1) % ring.size
-        silence, said_goodbye, heard_goodbye, terminated = 0.0, False, False, False
+        said_goodbye = heard_goodbye = ring.size == 1
+        silence, terminated, their_runs = 0.0, False, 0
         while not (said_goodbye and heard_goodbye):
             if said_goodbye:
                 time.sleep(pause := _BEAT_SECONDS / 50)
             else:
                 said_goodbye = self._stopping.wait(pause := _BEAT_SECONDS)
-                ring.send((said_goodbye, self._terminating and ring.rank > 0), after)
+                ring.send((said_goodbye, self._terminating and ring.rank > 0, self.runs), after)
             silence += 0 if heard_goodbye else pause  # not by the clock: it may be this rank that was held up
             # A probe may only start the transfer that the next one finds.
             while message := ring.improbe(before) or ring.improbe(before):
-                heard_goodbye, terminating = message.recv()
+                heard_goodbye, terminating, their_runs = message.recv()
                 silence, self._terminating = 0, self._terminating or terminating
             if self._terminating and ring.rank == 0 and not (terminated or said_goodbye):
                 terminated = True
                 os.kill(os.getpid(), signal.SIGTERM)
             if silence > SILENCE_SECONDS:
-                print(f"rank {before} has been silent for {SILENCE_SECONDS} s, which ends the job", file=sys.stderr)
-                MPI.COMM_WORLD.Abort(1)
+                _end_the_job(f"rank {before} has been silent for {SILENCE_SECONDS} s")
+            if heard_goodbye and their_runs < self.runs:
+                _end_the_job(f"rank {before} closed its device without running all the ops that rank {ring.rank} has")
+
+
+def _end_the_job(reason: str) -> None:
+    sys.stderr.write(f"{reason}, which ends the job\n")
+    time.sleep(0.1)  # for mpirun to pass that on
+    MPI.COMM_WORLD.Abort(1)

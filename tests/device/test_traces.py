@@ -105,6 +105,16 @@ def test_capture_runs_nothing_and_each_replay_runs_once(device):
         trace.replay()
 
 
+def test_only_what_a_function_returns_outlives_the_run(device, x):
+    w, inner = device.tensor(np.eye(WIDTH)), []
+    workload = device.capture(lambda x: ops.matmul(inner.append(ops.matmul(x, w)) or inner[0], w), x)
+    device.run(workload, values := normal(ROWS, WIDTH))
+    assert_same_bits(workload.outputs[0].numpy(), values)
+    for use in (inner[0].numpy, lambda: device.capture(lambda: ops.matmul(inner[0], w))):
+        with pytest.raises(RingmillError, match="return it from the captured function"):
+            use()
+
+
 def test_a_launch_keeps_its_tensors_alive(device, x):
     workload = device.capture(stack(device), x)
     launch, storage = device.compile(workload).launch, weakref.ref(workload.ops[0].tensors["w"].storage)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from ringmill.serve import Engine
 from support.models import GRANITE, SMOL_135M, random_tokens
@@ -114,17 +116,57 @@ def test_decode_bench_prints_once_and_profiles_its_all_gathers(tiny, tmp_path):
     assert ",AllGather," in (tmp_path / "ops.csv").read_text()
 
 
-@pytest.mark.parametrize(
-    ("other", "message"),
-    [("absent", "does not exist"), ("retrained", "same model and flags"), ("quantised", "same model and flags")],
-)
-def test_a_rank_that_cannot_load_the_same_model_ends_the_job(tiny, tmp_path, other, message):
-    theirs = {"absent": [tmp_path / "absent"], "quantised": [tiny(), "--weights", "q8"]}.get(other)
+def other_weights(model, folder):
+    tensors = load_file(shutil.copytree(model, folder) / "model.safetensors")
+    tensors["model.layers.1.self_attn.k_proj.weight"] *= 2
+    save_file(tensors, folder / "model.safetensors")
+    return [folder]
+
+
+DIFFERENCES = {
+    "absent": lambda model, folder: [folder],
+    "weights": other_weights,
+    "config": lambda model, folder: [write_tiny(folder, rms_norm_eps=1e-3)],
+    "quantised": lambda model, folder: [model, "--weights", "q8"],
+    "context": lambda model, folder: [model, "--max-context", 32],
+}
+
+
+@pytest.mark.parametrize("difference", DIFFERENCES)
+def test_a_rank_that_cannot_load_the_same_model_ends_the_job(tiny, tmp_path, difference):
     command = "-n", 1, BIN / "ringmill", "generate", "--prompt", "a", *SMALL
-    done = mpirun(*command, tiny(), ":", *command, *(theirs or [write_tiny(tmp_path, seed=1)]), timeout=2 * PATIENCE)
+    theirs = DIFFERENCES[difference](tiny(), tmp_path / "other")
+    done = mpirun(*command, tiny(), ":", *command, *theirs, timeout=2 * PATIENCE)
     assert done.returncode != 0
-    assert message in done.stderr
+    assert ("does not exist" if difference == "absent" else "same model and flags") in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_rank_0_may_fail_before_it_opens_the_device(tiny):
+    done = mpirun("-n", 2, BIN / "decode-bench", tiny(), *SMALL, "--users", 0, timeout=2 * PATIENCE)
+    assert done.returncode != 0
+    assert "--users is '0'" in done.stderr
+
+
+def test_a_rank_that_closes_early_ends_the_job():
+    code = """
+import numpy
+from ringmill import ops
+from ringmill.device import open_device
+from ringmill.device.mesh.mpi import rank
+with open_device("mpi") as device:
+    x = device.tensor(numpy.eye(64))
+    if rank() == 0:
+        ops.matmul(x, x)
+"""
+    done = mpirun("-n", 2, sys.executable, "-c", code, timeout=2 * PATIENCE)
+    assert done.returncode != 0
+    assert "rank 1 closed its device" in done.stderr
+
+
+def test_one_rank_needs_no_mpirun(tiny):
+    command = [BIN / "ringmill", "generate", tiny(), "--prompt", "a", "--max-tokens", "2", *SMALL]
+    assert subprocess.run(command, capture_output=True, timeout=2 * PATIENCE).returncode == 0
 
 
 def test_without_the_extra():
