@@ -5,8 +5,11 @@ BIN := .venv/bin
 LAYERS := scripts serve models ops device
 NATIVE := $(shell find device tests -name '*.cpp' -o -name '*.h')
 TREE := build/tree
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+GPU_TESTS := tests/ops tests/device/test_traces.py tests/device/cuda/test_models.py \
+	tests/models/test_logits.py tests/models/test_true_widths.py tests/serve/test_same_bits.py
 
-.PHONY: serve test test-full sanitize fuzz lint format
+.PHONY: serve test test-full test-gpu sanitize fuzz lint format
 
 serve: .venv/installed
 	$(BIN)/ringmill serve $(MODEL) $(FLAGS)
@@ -15,8 +18,16 @@ test: lint
 	$(BIN)/pytest -m "not full"
 
 test-full: .venv/installed .venv/test-tools
+	$(BIN)/pip install --quiet triton
 	$(BIN)/pytest -m full
 	$(MAKE) fuzz
+
+# Fetches nothing: it builds the package beside whatever GPU_PYTHON has. docs/cuda.md lists what that must be.
+test-gpu: export PYTHONPATH := $(abspath build/gpu):$(PYTHONPATH)
+test-gpu:
+	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .
+	$(GPU_PYTHON) -m pytest --only-device cuda -k "not trained" $(GPU_TESTS) $(PYTEST_FLAGS)
+	$(GPU_PYTHON) -m ringmill.scripts.bench.gpu
 
 # The op suite and a short serving run under ASan and UBSan, then the worker pool under TSan.
 sanitize: .venv/installed .venv/test-tools

@@ -1,10 +1,12 @@
 """Device names."""
 
+import os
 import re
 from types import ModuleType
 
 from .base import Device
 from .cpu import CpuDevice
+from .cuda import open_cuda
 from .errors import RingmillError
 from .mesh import LocalMesh
 from .mock import MockMesh
@@ -12,7 +14,7 @@ from .numpy import NumpyDevice
 
 MAX_THREADS = 1024
 MAX_MEMBERS = 64
-NAMES = "auto, cpu, cpu:KERNEL_SET, mesh:N, mpi, mock, mock:N or numpy"
+NAMES = "auto, cpu, cpu:KERNEL_SET, cuda, mesh:N, mpi, mock, mock:N or numpy"
 
 
 def open_device(name: str = "auto", threads: int | None = None) -> Device:
@@ -30,6 +32,8 @@ def open_device(name: str = "auto", threads: int | None = None) -> Device:
     if name == "mpi":
         mesh: Device = _mpi().MpiMesh(threads)
         return mesh
+    if name == "cuda":
+        return open_cuda()
     if name == "numpy":
         return NumpyDevice()
     raise RingmillError(f"there is no device {name!r}; choose {NAMES} (--device)")
@@ -48,6 +52,7 @@ def only_follows(name: str) -> bool:
 
 
 def _mpi() -> ModuleType:
+    os.environ.setdefault("MPIR_CVAR_SUPPRESS_ABORT_MESSAGE", "1")  # the rank that ends a job has said why
     try:
         from .mesh import mpi  # importing it starts MPI
     except (ImportError, RuntimeError) as error:

@@ -8,7 +8,7 @@ from ..device.tensor import TILE, ceil_div
 from .checkpoint import Checkpoint
 from .config import Config
 
-WEIGHTS = ("exact", "q8", "q4")
+WEIGHTS = {"exact": (), "q8": (8,), "q4": (4, 5, 6, 8)}  # and the bits that each may use
 
 
 @dataclass(frozen=True)

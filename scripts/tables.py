@@ -28,6 +28,8 @@ def case_name(users: int, prompt_tokens: int) -> str:
 
 
 def describe_device(device: Device) -> str:
+    if device.name.startswith("cuda"):
+        return device.name
     threads = f"{device.threads} thread{'s' * (device.threads > 1)}"
     return (
         f"mpi, {device.members} ranks, {threads} on rank 0"

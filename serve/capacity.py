@@ -20,18 +20,20 @@ class Capacity:
     outputs: int  # rows of logits in one step
 
 
-def plan_capacity(settings: Settings, config: Config, weight_bytes: int, free: int, kv_share: float = 1.0) -> Capacity:
+def plan_capacity(
+    settings: Settings, config: Config, weight_bytes: int, free: int, kv_share: float = 1.0, memory: str = "memory"
+) -> Capacity:
     """Under MPI the bytes are those of the fullest rank, and `kv_share` is its share of the heads."""
     page_bytes = 2 * config.layers * round(config.kv_heads * kv_share) * config.head_dim * PAGE * FLOAT16.itemsize
     left = free - weight_bytes
     if left < 2 * page_bytes:
         raise RingmillError(
-            f"weights take {format_size(weight_bytes)} and {format_size(free)} of memory is free; use a smaller model"
+            f"weights take {format_size(weight_bytes)} and {format_size(free)} of {memory} is free; use a smaller model"
         )
     kv_bytes = left // 2 if settings.kv_memory is None else parse_size(settings.kv_memory)
     if kv_bytes > left:
         raise RingmillError(
-            f"weights and KV cache take {format_size(weight_bytes + kv_bytes)} and {format_size(free)} of memory is "
+            f"weights and KV cache take {format_size(weight_bytes + kv_bytes)} and {format_size(free)} of {memory} is "
             f"free; {_way_out(settings.max_context, page_bytes, left)}"
         )
     pages = min(kv_bytes // page_bytes, _MOST_PAGES)

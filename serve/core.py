@@ -10,7 +10,7 @@ from numbers import Integral
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress
 
-from ..device import RingmillError, open_device
+from ..device import Device, RingmillError, open_device
 from ..device.tensor import Array
 from ..device.workload import Timeline, Workload
 from ..models.checkpoint import Checkpoint
@@ -18,7 +18,7 @@ from ..models.config import read_config
 from ..models.decoder import Decoder
 from ..models.hub import resolve
 from ..models.loader import Loader
-from ..models.precision import Precision
+from ..models.precision import WEIGHTS, Precision
 from .capacity import plan_capacity
 from .choice import Choice
 from .defaults import read_defaults
@@ -52,10 +52,7 @@ class Core:
         self.settings, self.name = settings, name or os.fspath(settings.model)
         with ExitStack() as on_failure:
             self.device = on_failure.enter_context(open_device(settings.device, settings.threads))
-            if not self.device.computes:
-                raise RingmillError(
-                    f"{self.device.name} makes no tokens; decode-bench prints its prediction (--device)"
-                )
+            _check_device(self.device, settings.weights)
             folder = resolve(settings.model, revision=settings.revision, progress=progress)
             self.config, self.defaults = read_config(folder), read_defaults(folder)
             self.default_length: int | None = self.defaults.pop("max_tokens", None)
@@ -63,7 +60,12 @@ class Core:
                 precision = Precision(settings.weights, self.config)
                 share, free = self.device.largest_share, self.device.free_memory()
                 self.capacity = plan_capacity(
-                    settings, self.config, precision.bytes_for(checkpoint, share), free, share(self.config.kv_heads)
+                    settings,
+                    self.config,
+                    precision.bytes_for(checkpoint, share),
+                    free,
+                    share(self.config.kv_heads),
+                    self.device.memory_name,
                 )
                 self.tokenizer = Tokenizer(folder)
                 self.template = ChatTemplate(folder, self.tokenizer, settings.chat_template)
@@ -227,6 +229,14 @@ class Core:
         else:
             choice.redraft(drafted, len(pieces) - 1)
         return [*pieces]
+
+
+def _check_device(device: Device, weights: str) -> None:
+    if not device.computes:
+        raise RingmillError(f"{device.name} makes no tokens; decode-bench prints its prediction (--device)")
+    offered = [name for name, bits in WEIGHTS.items() if set(bits) <= set(device.quantisations)]
+    if weights not in offered:
+        raise RingmillError(f"{device.name} has no {weights} weights; choose {' or '.join(offered)} (--weights)")
 
 
 def _progress_bar(shown: bool) -> Progress:

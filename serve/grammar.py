@@ -6,19 +6,19 @@ import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from typing import TYPE_CHECKING, Any, Self
 
 from .errors import RequestError
 from .text import Tokenizer
+
+if TYPE_CHECKING:  # an engine that is given no grammar runs without the library
+    from llguidance import LLMatcher, LLTokenizer
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 MAX_SCHEMA_DEPTH = 56
 
 # One space after commas and colons and no other: given free whitespace, a small model can write it for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LIMITS = LLParserLimits(verbose_errors=False)  # verbose ones quote the answer so far
 
 # llguidance reads a schema's numbers as doubles, and an integer's bounds must then fit int64.
 _EXACT, _WIDEST = 2**53, 2**63 - 1
@@ -42,6 +42,8 @@ class Grammar:
 
     @classmethod
     def of_regex(cls, regex: str, param: str) -> Self:
+        from llguidance import LLMatcher
+
         try:
             [compiled] = json.loads(LLMatcher.grammar_from_regex(regex))["grammars"]
         except (UnicodeError, TypeError):
@@ -129,7 +131,7 @@ def _depth(value: Any) -> int:
 class Guide:
     """Follows one answer through its grammar. `mask` has a bit for each token that may come next."""
 
-    def __init__(self, grammar: Grammar, matcher: LLMatcher, mask: bytes) -> None:
+    def __init__(self, grammar: Grammar, matcher: "LLMatcher", mask: bytes) -> None:
         self._grammar, self._matcher, self.mask = grammar, matcher, mask
 
     def copy(self) -> "Guide":
@@ -161,13 +163,15 @@ class Guides:
         self._lock = threading.Lock()
 
     def compile(self, grammar: Grammar) -> Guide:
-        param = grammar.param
+        from llguidance import LLMatcher, LLParserLimits
+
+        param, limits = grammar.param, LLParserLimits(verbose_errors=False)  # verbose ones quote the answer so far
         if len(grammar.lark) > MAX_GRAMMAR_CHARACTERS:
             raise RequestError(
                 f"{param} has {len(grammar.lark)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}", param
             )
         try:
-            matcher = LLMatcher(self._tokens(), LLMatcher.grammar_from_lark(grammar.lark), log_level=0, limits=_LIMITS)
+            matcher = LLMatcher(self._tokens(), LLMatcher.grammar_from_lark(grammar.lark), log_level=0, limits=limits)
         except ValueError as error:
             raise _refusal(grammar, str(error)) from None
         mask = matcher.compute_bitmask()
@@ -175,7 +179,9 @@ class Guides:
             raise _refusal(grammar, matcher.get_error())
         return Guide(grammar, matcher, mask)
 
-    def _tokens(self) -> LLTokenizer:
+    def _tokens(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
         with self._lock:
             if self._trie is None:
                 ends = sorted(token for token in self._tokenizer.stop_ids if token < self._vocab)

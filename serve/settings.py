@@ -29,7 +29,7 @@ class Settings:
     prefix_cache: bool = True
 
     def __post_init__(self) -> None:
-        if self.weights not in WEIGHTS:
+        if self.weights not in tuple(WEIGHTS):
             raise RingmillError(f"weights is {self.weights!r}; choose one of {', '.join(WEIGHTS)} (--weights)")
         for name, kind in (("revision", (str,)), ("chat_template", (str, os.PathLike))):
             if (given := getattr(self, name)) is not None and not isinstance(given, kind):

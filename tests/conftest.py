@@ -1,6 +1,9 @@
+import os
+
 import pytest
 from hypothesis import settings
 
+from ringmill.device import RingmillError, open_device
 from support.tiny import write_tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -8,7 +11,25 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--only-device", help="run the op suite on this device alone, such as mpi under mpirun")
+    parser.addoption("--only-device", help="test this device alone: cuda, or mpi under mpirun")
+
+
+def pytest_configure(config):
+    if config.getoption("--only-device") == "cuda":
+        try:
+            open_device("cuda").close()
+        except RingmillError as error:
+            raise pytest.UsageError(str(error)) from None
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        from support.interpreter import speed_up
+
+        speed_up()
+
+
+@pytest.fixture(scope="session")
+def tested(request):
+    """The device for tests that run on one."""
+    return request.config.getoption("--only-device") or "cpu"
 
 
 @pytest.fixture(scope="session")

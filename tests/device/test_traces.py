@@ -17,7 +17,12 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-@pytest.fixture(params=["numpy", *NATIVE, "mesh:2"])
+def pytest_generate_tests(metafunc):
+    only = metafunc.config.getoption("--only-device")
+    metafunc.parametrize("device", [only] if only else ["numpy", *NATIVE, "mesh:2"], indirect=True)
+
+
+@pytest.fixture
 def device(request):
     with open_device(request.param, threads=3) as opened:
         yield opened
@@ -123,9 +128,13 @@ def test_a_launch_keeps_its_tensors_alive(device, x):
     launch()
 
 
+def address(memory):
+    return memory.ctypes.data if isinstance(memory, np.ndarray) else memory.data_ptr()
+
+
 def test_more_layers_take_no_more_memory(device, x):
     def blocks(layers):
         workload = device.capture(stack(device, layers), x)
-        return len({op.tensors["out"].storage.memory.ctypes.data for op in workload.ops if "out" in op.tensors})
+        return len({address(op.tensors["out"].storage.memory) for op in workload.ops if "out" in op.tensors})
 
     assert blocks(40) == blocks(4)

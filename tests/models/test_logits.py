@@ -3,26 +3,13 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
-from ringmill.device import open_device
 from ringmill.serve import Engine
+from support.logits import BF16_ACTIVATIONS, prompt_for, relative_errors, tolerance
 from support.models import random_tokens
-from support.tiny import ABSENT, COMMON, VOCAB, reference_logits, reference_model, write_tiny
-
-DEVICES = ["cpu", "cpu:portable", "numpy"]  # the last two keep fp32 activations on every processor
-LENGTH = 100
-LAYERS = COMMON["num_hidden_layers"]
-
-# Errors are relative to the length of a position's logits. Independent roundings add in quadrature, and attention's
-# softmax magnifies each by the spread of its scores, 1.5 ** 2 in the tiny models. The worst position gets twice that.
-GAIN = 2 * 1.5**2
-FP16_CACHE = GAIN * 2**-11 * (2 * LAYERS) ** 0.5  # keys and values
-BF16_ACTIVATIONS = GAIN * 2**-8 * (4 * LAYERS + 1) ** 0.5  # four matmuls in a layer, and the head
-TIE = 2 * BF16_ACTIVATIONS  # two router logits closer than this may swap places
+from support.tiny import ABSENT, reference_logits, write_tiny
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 ROPES = {"linear": {"factor": 4.0}, "llama3": LLAMA3, "yarn": {"factor": 8.0, "original_max_position_embeddings": 64}}
@@ -53,48 +40,31 @@ CASES = {
 }
 
 
-def prompt_for(folder, length=LENGTH):
-    """Random tokens, none of whose routes is near a tie in transformers: there, either choice would be right."""
-    model, tokens = reference_model(folder), random_tokens(length)
-    top = getattr(model.config, "num_experts_per_tok", 0)
-    while top:
-        with torch.no_grad():
-            routers = model(torch.tensor([tokens]), output_router_logits=True).router_logits
-        ranked = torch.stack(routers).sort(descending=True).values  # [layers, tokens, experts]
-        ties = (ranked[..., top - 1] - ranked[..., top] < TIE).any(dim=0).nonzero().ravel().tolist()
-        if not ties:
-            break
-        for position in ties:  # the model is causal, so the tokens before the first tie are settled
-            tokens[position] = (tokens[position] + 1) % VOCAB
-    return tokens
+@pytest.fixture
+def devices(tested):
+    """The last two keep fp32 activations on every processor."""
+    return ["cpu", "cpu:portable", "numpy"] if tested == "cpu" else [tested]
 
 
 def worst_error(folder, device, tokens, expected):
     with Engine(folder, device=device) as engine:
-        logits = engine.logits(tokens)
-    assert (logits.shape, logits.dtype) == (expected.shape, np.float32)
-    return (np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
-
-
-def tolerance(device, dtype="bfloat16"):
-    with open_device(device) as opened:
-        return BF16_ACTIVATIONS if (opened.name, dtype) == ("cpu:avx512", "bfloat16") else FP16_CACHE
+        return relative_errors(engine.logits(tokens), expected).max()
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_logits_match(tmp_path, case):
+def test_logits_match(tmp_path, devices, case):
     folder = write_tiny(tmp_path, **case)
     tokens = prompt_for(folder)
     expected = reference_logits(folder, tokens)
-    for device in DEVICES:
+    for device in devices:
         assert worst_error(folder, device, tokens, expected) < tolerance(device, case.get("dtype", "bfloat16")), device
 
 
 @pytest.mark.parametrize("window", [None, 16, 300])
-def test_logits_match_over_the_whole_context(tmp_path, window):
+def test_logits_match_over_the_whole_context(tmp_path, devices, window):
     folder, tokens = write_tiny(tmp_path, "mistral", sliding_window=window), random_tokens(512)
     expected = reference_logits(folder, tokens)
-    for device in DEVICES:
+    for device in devices:
         assert worst_error(folder, device, tokens, expected) < tolerance(device), device
 
 

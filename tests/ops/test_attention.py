@@ -137,3 +137,14 @@ def test_bits_do_not_depend_on_other_users(one_and_three_threads):
     alone = np.vstack([one.attend([row]) for row in rows])
     for count in (3, 14):  # few enough that their spans are shared out, and too many
         assert_same_bits(three.attend(rows[:count]), alone[:count])
+
+
+@pytest.mark.parametrize("window", [None, 1100])
+def test_a_context_of_more_spans_than_a_gpu_has_parts(one_and_three_threads, window):
+    users = Users(one_and_three_threads[1], [1300], 1, window=window)
+    pages = np.argsort(users.table[0])
+    for cache, rows, axes in [(users.cache.keys, users.k, (0, 2, 3, 1)), (users.cache.values, users.v, (0, 2, 1, 3))]:
+        whole = np.pad(rows[0], [(0, len(pages) * PAGE - 1300), (0, 0), (0, 0)], constant_values=np.nan)
+        users.device.write(cache, whole.reshape(len(pages), PAGE, 1, -1).transpose(axes)[pages])
+    users.check(span(1214, 1218))
+    assert_same_bits(users.attend(span(1214, 1218))[2:3], users.attend(span(1216, 1217)))

@@ -10,6 +10,13 @@ from support.devices import ArrayMatrix, assert_same_bits
 K, N = 1001, 96
 
 
+@pytest.fixture
+def coding(one_and_three_threads):
+    if one_and_three_threads[0].name.startswith("cuda"):
+        pytest.skip("cuda keeps bf16 as it is")
+    return one_and_three_threads
+
+
 def with_escapes(normal, rng, share):
     """Some weights get a rare exponent. The first and last of a panel do, and so does a run of neighbours."""
     w = normal(K, N)
@@ -26,8 +33,8 @@ def test_every_weight_comes_back(device, normal, rng, share):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 130])
-def test_coded_and_plain_weights_give_the_same_bits(one_and_three_threads, normal, rng, monkeypatch, rows):
-    plain, coded = one_and_three_threads
+def test_coded_and_plain_weights_give_the_same_bits(coding, normal, rng, monkeypatch, rows):
+    plain, coded = coding
     monkeypatch.setattr(plain, "codes_bf16", False)
     w, x = with_escapes(normal, rng, 0.002), normal(rows, K)
     w[:, 64:] = with_escapes(normal, rng, 0.5)[:, 64:]  # this panel stays plain
@@ -36,8 +43,8 @@ def test_coded_and_plain_weights_give_the_same_bits(one_and_three_threads, norma
     assert_same_bits(actual, expected)
 
 
-def test_a_panel_is_coded_only_where_that_pays(one_and_three_threads, normal, rng):
-    device, _ = one_and_three_threads
+def test_a_panel_is_coded_only_where_that_pays(coding, normal, rng):
+    device, _ = coding
     few, many = (device.weights(ArrayMatrix(with_escapes(normal, rng, share))) for share in (0, 0.5))
     has_shuffle = not device.name.endswith(("portable", "nehalem"))
     assert 8 * few.storage.nbytes / (K * N) == pytest.approx(12 if has_shuffle else 16, rel=0.02)

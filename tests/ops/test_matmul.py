@@ -202,3 +202,21 @@ def test_the_activation_comes_after_the_bias_and_before_the_scale_and_the_residu
     x, w, bias, residual = map(device.tensor, ([[1.0], [np.nan]], [[-3.0, 1.0]], [1.0, 1.0], [[-5.0, -5.0]] * 2))
     y = ops.matmul(x, w, bias=bias, residual=residual, scale=-2, activation="relu")
     np.testing.assert_array_equal(y.numpy(), [[-5, -9], [np.nan, np.nan]])
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_long_k_with_every_extra_keeps_its_bits(one_and_three_threads, normal, bits):
+    """cuda cuts a K of this length into three sums."""
+    one, three = one_and_three_threads
+    x, gain, (gate, up), bias = normal(20, 1601), normal(1601), normal(2, 1601, 70, dtype=BFLOAT16) / 40, normal(70)
+    gate, up = gate.astype(BFLOAT16), up.astype(BFLOAT16)
+
+    def run(device, rows, normed):
+        weights = [device.weights(ArrayMatrix(w), bits) for w in (gate, up)]
+        norm, biases = ops.Norm(device.tensor(gain), 1e-5) if normed else None, device.tensor(bias)
+        return ops.swiglu(device.tensor(x[rows]), *weights, norm=norm, gate_bias=biases, up_bias=biases).numpy()
+
+    for normed in (True, False):
+        assert_same_bits(run(three, slice(17, 19), normed), (whole := run(one, slice(None), normed))[17:19])
+    if not bits:
+        assert_within(whole, *swiglu(one, x, gate, up, True, bias, bias))

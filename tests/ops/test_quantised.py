@@ -132,4 +132,4 @@ def test_refusals(device, normal):
     with pytest.raises(RingmillError, match="3 bits"):
         device.weights(matrix, 3)
     with pytest.raises(RingmillError, match="same bits"):
-        ops.swiglu(x, device.weights(matrix, 4), device.weights(matrix, 8))
+        ops.swiglu(x, device.weights(matrix), device.weights(matrix, 8))

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from ringmill.device.cpu import CpuDevice
-from ringmill.device.host import view
 from ringmill.ops import PAGE
 from ringmill.serve import Engine
 from support.models import SMOL_135M, TINY_PAGE_BYTES, random_tokens, scheduler_of, watch_steps
@@ -24,7 +23,12 @@ SPLITS = [
     {"max_step_tokens": 1, "threads": 2},
 ]
 
-every_weights = pytest.mark.parametrize("weights", ["exact", "q8", "q4"])
+
+@pytest.fixture(params=["exact", "q8", "q4"])
+def loaded(request, tested):
+    if (tested, request.param) == ("cuda", "q4"):
+        pytest.skip("cuda has no q4")
+    return {"device": tested, "weights": request.param}
 
 
 def logit_bits(model, **split):
@@ -39,41 +43,37 @@ def answer(result):
     return result.token_ids, result.logprobs, result.text
 
 
-def check_company_and_history(model, page_bytes, sampling, monkeypatch, weights):
-    with Engine(model, device="cpu", weights=weights) as engine:
+def check_company_and_history(model, page_bytes, sampling, monkeypatch, loaded):
+    with Engine(model, **loaded) as engine:
         [alone], [cached] = engine.generate(PROMPT, **sampling), engine.generate(PROMPT, **sampling)
     assert len(alone.logprobs) == sampling["max_tokens"]
     assert (alone.cached_tokens, cached.cached_tokens) == (0, 8 * PAGE)
     assert answer(cached) == answer(alone)
 
-    with Engine(model, device="cpu", weights=weights) as engine:
+    with Engine(model, **loaded) as engine:
         steps, others = watch_steps(engine, monkeypatch), [random_tokens(1 + i % 7, seed=i + 1) for i in range(31)]
         among = engine.generate([*others[:20], PROMPT, *others[20:]], **sampling)[20]
     assert max(map(len, steps)) == 32
     assert answer(among) == answer(alone)
 
     for prefix_cache in (False, True):  # with it, some of the preempted pages are found again
-        with Engine(
-            model, device="cpu", weights=weights, kv_memory=10 * page_bytes, prefix_cache=prefix_cache
-        ) as engine:
+        with Engine(model, **loaded, kv_memory=10 * page_bytes, prefix_cache=prefix_cache) as engine:
             _, younger = engine.generate([random_tokens(PAGE - 2, seed=1), PROMPT], **sampling)
             assert scheduler_of(engine).preemptions > 0
         assert answer(younger) == answer(alone)
 
 
-@every_weights
 @pytest.mark.parametrize("model_type", MODELS)
-def test_logits_however_the_work_is_split(tiny, model_type, weights):
-    whole = logit_bits(tiny(model_type), weights=weights)
+def test_logits_however_the_work_is_split(tiny, model_type, loaded):
+    whole = logit_bits(tiny(model_type), **loaded)
     for split in SPLITS:
-        assert np.array_equal(logit_bits(tiny(model_type), weights=weights, **split), whole), split
+        assert np.array_equal(logit_bits(tiny(model_type), **loaded, **split), whole), split
 
 
-@every_weights
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED], ids=["greedy", "seeded"])
 @pytest.mark.parametrize("model_type", MODELS)
-def test_alone_cached_among_others_and_preempted(tiny, model_type, sampling, monkeypatch, weights):
-    check_company_and_history(tiny(model_type), TINY_PAGE_BYTES, sampling, monkeypatch, weights)
+def test_alone_cached_among_others_and_preempted(tiny, model_type, sampling, monkeypatch, loaded):
+    check_company_and_history(tiny(model_type), TINY_PAGE_BYTES, sampling, monkeypatch, loaded)
 
 
 def test_logits_of_a_trained_model():
@@ -88,18 +88,17 @@ def test_coding_a_trained_models_weights_changes_no_bit(monkeypatch):
     assert np.array_equal(logit_bits(SMOL_135M, threads=2), coded)
 
 
-@every_weights
-def test_answers_of_a_trained_model(monkeypatch, weights):
-    check_company_and_history(SMOL_135M, 2 * 30 * 3 * 64 * PAGE * 2, SEEDED, monkeypatch, weights)
+def test_answers_of_a_trained_model(monkeypatch, loaded):
+    check_company_and_history(SMOL_135M, 2 * 30 * 3 * 64 * PAGE * 2, SEEDED, monkeypatch, loaded)
 
 
 @pytest.mark.parametrize("model_type", MODELS)
-def test_prompt_logprobs_when_cached_shared_or_preempted(tiny, model_type):
+def test_prompt_logprobs_when_cached_shared_or_preempted(tiny, tested, model_type):
     sampling = SEEDED | {"prompt_logprobs": 2}
-    with Engine(tiny(model_type), device="cpu") as engine:
+    with Engine(tiny(model_type), device=tested) as engine:
         [first], [again] = engine.generate(PROMPT, **sampling), engine.generate(PROMPT, **sampling)
         twins = engine.generate([PROMPT, PROMPT], **SEEDED)
-    with Engine(tiny(model_type), device="cpu", kv_memory=10 * TINY_PAGE_BYTES, max_step_tokens=40) as engine:
+    with Engine(tiny(model_type), device=tested, kv_memory=10 * TINY_PAGE_BYTES, max_step_tokens=40) as engine:
         _, preempted = engine.generate([random_tokens(PAGE - 2, seed=1), PROMPT], **sampling)
         assert scheduler_of(engine).preemptions > 0
     assert len(first.prompt_logprobs) == len(PROMPT) - 1
@@ -107,8 +106,8 @@ def test_prompt_logprobs_when_cached_shared_or_preempted(tiny, model_type):
     assert all(answer(result) == answer(first) for result in (again, preempted, *twins))
 
 
-def test_a_prefix_shared_in_the_step_that_computes_it(tiny, monkeypatch):
-    with Engine(tiny(), device="cpu", max_step_tokens=512) as engine:
+def test_a_prefix_shared_in_the_step_that_computes_it(tiny, tested, monkeypatch):
+    with Engine(tiny(), device=tested, max_step_tokens=512) as engine:
         steps = watch_steps(engine, monkeypatch)
         first, second = engine.generate([PROMPT, PROMPT], **SEEDED)
     assert [chunk.start for chunk in steps[0]] == [0, 8 * PAGE]
@@ -116,11 +115,12 @@ def test_a_prefix_shared_in_the_step_that_computes_it(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("step_tokens", [1, 256])
-@pytest.mark.parametrize("device", ["cpu", "cpu:portable", "numpy"])
-def test_stale_nan_in_a_reused_page(tiny, device, step_tokens):
+@pytest.mark.parametrize("device", [None, "cpu:portable", "numpy"])
+def test_stale_nan_in_a_reused_page(tiny, tested, device, step_tokens):
     settings = {"kv_memory": 10 * TINY_PAGE_BYTES, "prefix_cache": False, "max_step_tokens": step_tokens}
-    with Engine(tiny(), device=device, **settings) as engine:
+    with Engine(tiny(), device=device or tested, **settings) as engine:
         clean = engine.logits(PROMPT)
         for pages in engine._core.runner.cache:
-            view(pages.keys)[...] = view(pages.values)[...] = np.nan
+            for half in (pages.keys, pages.values):
+                half.device.write(half, np.full(half.shape, np.nan, half.dtype))
         assert np.array_equal(engine.logits(PROMPT), clean)

@@ -8,7 +8,7 @@ import pytest
 
 from ringmill.device import open_device
 from ringmill.device.cpu import _kernels
-from ringmill.device.tensor import BFLOAT16
+from ringmill.device.tensor import BFLOAT16, FLOAT16
 
 from .emulator import MACHINES, EmulatedDevice
 
@@ -26,10 +26,12 @@ def open_named(name, threads=None):
     return open_device(name, threads)
 
 
-def rounds_activations(name, packed_dtype):
-    """Whether that device rounds activations to bfloat16 before they meet packed weights of that type."""
+def activation_bits(name, packed_dtype):
+    """How many of an activation's 24 bits that device keeps when it meets packed weights of that type."""
     name = NATIVE[0] if name.startswith(("mesh", "mpi")) else name
-    return name.endswith(":avx512") and packed_dtype == BFLOAT16
+    if packed_dtype == BFLOAT16 and (name.endswith(":avx512") or name.startswith("cuda")):
+        return 8
+    return 11 if packed_dtype == FLOAT16 and name.startswith("cuda") else 24
 
 
 @dataclass

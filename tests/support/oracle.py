@@ -2,17 +2,16 @@
 
 import numpy as np
 
-from ringmill.device.tensor import BFLOAT16
-
-from .devices import rounds_activations
+from .devices import activation_bits
 
 ROUNDING = 2.0**-24  # the most that one float32 operation is off by, relative to its result
 
 
 def product(device, x, w, packed=False, bias=0.0, scale=1.0):
     """`scale * (x @ w + bias)`. In any order, a term meets at most K roundings, then the bias's and the scale's two."""
-    if packed and rounds_activations(device.name, w.dtype):
-        x = x.astype(BFLOAT16)
+    if packed:
+        (fraction, exponent), bits = np.frexp(x), activation_bits(device.name, w.dtype)
+        x = np.ldexp(np.ldexp(fraction, bits).round(), exponent - bits)
     x, w = x.astype(float), w.astype(float)
     return scale * (x @ w + bias), (len(w) + 3) * ROUNDING * abs(scale) * (np.abs(x) @ np.abs(w) + np.abs(bias))
 

@@ -1,0 +1,84 @@
+"""The cuda device: binds ops to Triton kernels, and times them with the GPU's clock."""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..base import Device, Matrix
+from ..errors import RingmillError
+from ..host import read_slices
+from ..tensor import Array, ShardSpec, Storage, Tensor, ceil_div
+from ..workload import Bound, Op
+from .clock import Clock
+from .kernels import PLANS
+from .kernels.rope import fuse_cache_updates
+from .kernels.weights import TILE_OUTPUTS, pack, stored_bytes
+from .launch import Workspace
+from .runtime import Runtime
+
+_READERS = 4
+
+
+class CudaDevice(Device):
+    threads = 1
+    quantisations = (8,)
+    memory_name = "GPU memory"
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        self.name, self._runtime = runtime.name, runtime
+        self._workspace, self._clock = Workspace(self), Clock()
+
+    def free_memory(self) -> int:
+        return self._runtime.free_memory()
+
+    def close(self) -> None:
+        super().close()
+        self._workspace = Workspace(self)
+
+    def _pack(self, matrix: Matrix, bits: int | None) -> Tensor:
+        shape = (max(matrix.experts, 1), matrix.inputs, matrix.outputs)
+        nbytes, spec = stored_bytes(shape, matrix.dtype, bits), ShardSpec.of(shape, ceil_div(shape[2], TILE_OUTPUTS))
+        storage = Storage(nbytes, self._allocate(nbytes))
+        packed = Tensor(self, storage, shape, matrix.dtype, (0, 0, 0), shard_spec=spec, packed=True, bits=bits)
+        for expert, start, rows in read_slices(matrix, _READERS):
+            source = self._workspace.scratch("slice", rows.shape, rows.dtype)
+            self._write(source, rows)
+            self._runtime.bind([pack(source, packed, expert, start)], as_graph=False)()
+        return packed
+
+    def _allocate(self, nbytes: int) -> object:
+        return self._runtime.allocate(nbytes)
+
+    def _write(self, tensor: Tensor, array: Array) -> None:
+        if array.size:
+            self._runtime.write(tensor, array)
+
+    def _read(self, tensor: Tensor) -> Array:
+        return np.empty(tensor.shape, tensor.dtype) if 0 in tensor.shape else self._runtime.read(tensor)
+
+    def _arrange(self, ops: Sequence[Op], scratch: Collection[Storage]) -> Sequence[Op]:
+        return fuse_cache_updates(ops)
+
+    def _bind(self, ops: Sequence[Op]) -> Bound:
+        for op in ops:
+            if op.kind not in PLANS:
+                raise RingmillError(f"the cuda device has no kernel for the op {op.kind}")
+        readings = self._workspace.private(np.zeros((len(ops), 2), np.int64))
+        launches = [
+            replace(launch, arguments=launch.arguments | {"span": readings[index : index + 1]})
+            for index, op in enumerate(ops)
+            for launch in PLANS[op.kind](op, self._workspace)
+        ]
+        enqueue = self._runtime.bind(launches, as_graph=len(ops) > 1)
+
+        def run(spans: Array, workers: Array) -> None:
+            launched = time.monotonic_ns()
+            enqueue()
+            if ops:
+                spans[:] = self._clock.to_host(self._read(readings), launched, time.monotonic_ns())
+                workers[:] = np.hstack([spans, np.diff(spans)])[:, None]
+
+        return run

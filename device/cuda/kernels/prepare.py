@@ -1,0 +1,94 @@
+"""RMSNorm, and the form in which a matmul multiplies its activation. A row's result depends on no other row.
+
+| weights     | form | activation                                                       |
+| packed bf16 | bf16 | rounded to bf16                                                  |
+| packed fp16 | tf32 | rounded to fp16's 11 bits, within fp32's range                   |
+| q8          | int8 | turned as the weights are, with a scale for each block of 64     |
+| any other   | ieee | as it is. These products do not run on tensor cores              |
+"""
+
+import triton
+import triton.language as tl
+
+from ...quantisation import BLOCK
+from ...tensor import BFLOAT16, FLOAT16, Tensor, ceil_div
+from ...workload import Op
+from ..launch import Launch, Workspace, step
+from .common import begin, finish, kernel, nearest_whole, turn
+from .intrinsics import Block, Pointer, Scalar, narrow, rounded
+
+
+def form_of(w: Tensor) -> str:
+    return "int8" if w.bits else {BFLOAT16: "bf16", FLOAT16: "tf32"}.get(w.dtype, "ieee") if w.packed else "ieee"
+
+
+def plan_rms_norm(op: Op, workspace: Workspace) -> list[Launch]:
+    return [prepare(op, op.tensors["out"], None, "ieee", op.tensors.get("live"))]
+
+
+def prepare(op: Op, out: Tensor, out_scales: Tensor | None, form: str, live: Tensor | None) -> Launch:
+    x = op.tensors["x"]
+    capacity, width = x.shape
+    given = {"x": x, "x_step": step(x), "gain": op.tensors.get("gain"), "eps": float(op.numbers.get("eps", 0))}
+    given |= {"out": out, "out_step": step(out), "out_scales": out_scales}
+    given |= {"live": live, "capacity": capacity, "width": width, "form": form}
+    return Launch(_prepare, (max(capacity, 1), ceil_div(max(width, 1), 16 * BLOCK)), given)
+
+
+@triton.jit
+def operand(x: Block, form: tl.constexpr) -> Block:
+    if form == "bf16":
+        shaped = narrow(x, tl.bfloat16)
+    elif form == "tf32":
+        shaped = rounded(x, 13)
+    else:
+        shaped = x
+    return shaped
+
+
+@kernel("capacity")
+def _prepare(
+    span: Pointer,
+    live: Pointer,
+    capacity: Scalar,
+    x: Pointer,
+    x_step: Scalar,
+    gain: Pointer,
+    eps: Scalar,
+    out: Pointer,
+    out_step: Scalar,
+    out_scales: Pointer,
+    width: Scalar,
+    form: tl.constexpr,
+) -> None:
+    """A program makes 16 blocks of a row. Each works out the row's norm for itself, so none waits for another."""
+    row = tl.program_id(0).to(tl.int64)
+    if row < begin(span, live, capacity):
+        block = tl.program_id(1) * 16 + tl.arange(0, 16)
+        k = block[:, None] * 64 + tl.arange(0, 64)[None, :]
+        values = tl.load(x + row * x_step + k, k < width, other=0)
+        if gain is not None:
+            values = values * _inverse_rms(x + row * x_step, width, eps) * tl.load(gain + k, k < width, other=0)
+        if form == "int8":
+            turned, stored = turn(values), block * 64 < width
+            scale = tl.div_rn(tl.max(tl.abs(turned), 1), 127.0) + tl.sum(turned * 0.0, 1)  # the maximum drops NaN
+            levels = tl.where(scale[:, None] > 0, nearest_whole(tl.div_rn(turned, scale[:, None])), 0.0)
+            tl.store(out + row * out_step + k, levels.to(tl.int8), stored[:, None])
+            tl.store(out_scales + row * out_step // 64 + block, scale, stored)
+        else:
+            tl.store(out + row * out_step + k, operand(values, form), k < width)
+        finish(span)
+
+
+@triton.jit
+def _inverse_rms(x: Pointer, width: Scalar, eps: Scalar) -> Scalar:
+    squares = tl.full((4096,), 0, tl.float32)
+    for first in range(0, width, 4096):
+        k = first + tl.arange(0, 4096)
+        values = tl.load(x + k, k < width, other=0)
+        squares += values * values
+    # tl.sum's order follows the threads' layout, which depends on the row's alignment. Halving has one order.
+    for level in tl.static_range(12):
+        even, odd = tl.split(tl.reshape(squares, (2048 >> level, 2)))
+        squares = even + odd
+    return tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(squares, 0), width * 1.0) + eps))

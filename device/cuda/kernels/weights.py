@@ -1,0 +1,129 @@
+"""How packed weights lie in memory, and the kernels that write them and read a column back.
+
+They are [experts, blocks of 64 inputs, outputs, 64], so what a matmul's tile multiplies next is one run of memory. q8
+has int8 levels there, and after them a bf16 scale for each block of each output. numpy/quantise.py defines its values.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from ...quantisation import BLOCK
+from ...tensor import BFLOAT16, Shape, Tensor, ceil_div
+from ...workload import Op
+from ..launch import Launch, Workspace, step, steps
+from .common import begin, clamp, finish, kernel, nearest_whole, turn
+from .intrinsics import Block, Pointer, Scalar, narrow, widen
+
+TILE_OUTPUTS = 64
+INT8 = np.dtype(np.int8)
+
+
+def stored_bytes(shape: Shape, dtype: np.dtype[Any], bits: int | None) -> int:
+    experts, inputs, outputs = shape
+    return experts * ceil_div(inputs, BLOCK) * outputs * (BLOCK + BFLOAT16.itemsize if bits else BLOCK * dtype.itemsize)
+
+
+def arguments(name: str, w: Tensor | None) -> dict[str, Any]:
+    """A kernel's three for [experts, K, N], packed or not. The steps are by expert, block, output and input."""
+    values, scales, (expert, row, column) = w, None, steps(w, 3)
+    walk = expert, BLOCK * row, column, row
+    if w and w.packed:
+        experts, inputs, outputs = w.shape
+        shape = experts, ceil_div(inputs, BLOCK), outputs, BLOCK
+        values = Tensor(w.device, w.storage, shape, INT8 if w.bits else w.dtype, ())
+        scales = Tensor(w.device, w.storage, shape[:3], BFLOAT16, (), math.prod(shape)) if w.bits else None
+        walk = math.prod(shape[1:]), outputs * BLOCK, BLOCK, 1
+    return {name: values, f"{name}_scales": scales, f"{name}_steps": walk}
+
+
+def pack(source: Tensor, packed: Tensor, expert: int, first: int) -> Launch:
+    """Store some outputs' weights, [outputs, inputs]."""
+    count, inputs = source.shape
+    given = {"source": source, "count": count, "inputs": inputs, "expert": expert, "first": first}
+    return Launch(_pack, (ceil_div(count, 64), ceil_div(inputs, BLOCK)), given | arguments("w", packed), warps=8)
+
+
+@kernel("count", "expert", "first")
+def _pack(
+    source: Pointer,
+    w: Pointer,
+    w_scales: Pointer,
+    w_steps: Scalar,
+    count: Scalar,
+    inputs: Scalar,
+    expert: Scalar,
+    first: Scalar,
+) -> None:
+    output, block, lane = tl.program_id(0) * 64 + tl.arange(0, 64), tl.program_id(1), tl.arange(0, 64)
+    k, inside = block * 64 + lane, output < count
+    values = tl.load(source + output[:, None] * inputs + k[None, :], inside[:, None] & (k < inputs)[None, :], other=0)
+    place = expert.to(tl.int64) * w_steps[0] + block.to(tl.int64) * w_steps[1] + (first + output) * 64
+    if w_scales is not None:
+        turned = turn(widen(values)) * (1 / 64)
+        scale = narrow(_best_scale(turned), tl.bfloat16)
+        tl.store(w_scales + place // 64, scale, inside)
+        values = _levels(tl.div_rn(turned, widen(scale)[:, None])).to(tl.int8)
+    tl.store(w + place[:, None] + lane[None, :], values, inside[:, None])
+
+
+@triton.jit
+def _levels(x: Block) -> Block:
+    return nearest_whole(clamp(tl.where(x == x, x, 0.0), -128.0, 127.0))
+
+
+@triton.jit
+def _best_scale(blocks: Block) -> Block:
+    highest, lowest = tl.max(blocks, 1), tl.min(blocks, 1)
+    unit = tl.div_rn(blocks, tl.where(highest >= -lowest, highest, lowest)[:, None])
+    best = tl.sum(blocks * 0.0, 1)  # zero for a block of zeros, and NaN for one with NaN
+    least = best + float("inf")
+    for candidate in tl.static_range(4):
+        levels = _levels(unit * ((-128 + candidate // 2 * 255) * (1 + (candidate % 2 * 3.6 - 1.2) / 256)))
+        scale = tl.div_rn(tl.sum(blocks * levels, 1), tl.sum(levels * levels, 1))
+        left = blocks - scale[:, None] * levels
+        error = tl.sum(left * left, 1)
+        best, least = tl.where(error < least, scale, best), tl.where(error < least, error, least)
+    return best
+
+
+def plan_embedding(op: Op, workspace: Workspace) -> list[Launch]:
+    ids, out = op.tensors["ids"], op.tensors["out"]
+    capacity, width = out.shape
+    given = {"ids": ids, "out": out, "out_step": step(out), "live": op.tensors.get("live"), "capacity": capacity}
+    given |= {"width": width, "vocab": int(op.numbers["vocab"]), "scale": float(op.numbers["scale"])}
+    return [Launch(_embedding, (max(capacity, 1), ceil_div(width, 1024)), given | arguments("w", op.tensors["w"]))]
+
+
+@kernel("capacity", "vocab")
+def _embedding(
+    span: Pointer,
+    live: Pointer,
+    capacity: Scalar,
+    ids: Pointer,
+    w: Pointer,
+    w_scales: Pointer,
+    w_steps: Scalar,
+    out: Pointer,
+    out_step: Scalar,
+    width: Scalar,
+    vocab: Scalar,
+    scale: Scalar,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    if row < begin(span, live, capacity):
+        token, block, lane = tl.load(ids + row), tl.program_id(1) * 16 + tl.arange(0, 16), tl.arange(0, 64)
+        k, known = block[:, None] * 64 + lane[None, :], tl.where((token >= 0) & (token < vocab), width, 0)
+        place = block.to(tl.int64) * w_steps[1] + token.to(tl.int64) * w_steps[2]
+        column = w + place[:, None] + lane[None, :] * w_steps[3]
+        if w_scales is not None:
+            stored = block * 64 < known
+            levels = tl.load(column, stored[:, None], other=0).to(tl.float32)
+            values = turn(levels * widen(tl.load(w_scales + place // 64, stored, other=0))[:, None])
+        else:
+            values = widen(tl.load(column, k < known, other=0))
+        tl.store(out + row * out_step + k, values * scale, k < width)
+        finish(span)

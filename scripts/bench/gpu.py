@@ -1,0 +1,113 @@
+"""Decode on a GPU at Llama 3 8B's shape, beside transformers with a static cache and torch.compile."""
+
+import statistics
+import tempfile
+import time
+from contextlib import closing, nullcontext
+from itertools import pairwise
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from transformers import AutoModelForCausalLM, CompileConfig
+
+from ...device import RingmillError
+from ...serve.bench import Batch, measure
+from ...serve.core import Core
+from ...serve.settings import Settings
+from ..command import run
+from .figures import spread
+from .shapes import SHAPES, write_checkpoint
+
+PROMPT_TOKENS = 128
+
+app = typer.Typer(add_completion=False)
+
+
+class Transformers:
+    """Its own `generate`, which compiles the decode step into a CUDA graph. It samples, as ringmill does here."""
+
+    def __init__(self, folder: Path, device: str) -> None:
+        self._model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+        self._model.to(device)
+        self._compile = CompileConfig(fullgraph=True, dynamic=False, mode="reduce-overhead")
+        self._compile._compile_all_devices = True
+        self._moments: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        """`generate` calls this with the prompt, and then with each step's tokens, once they are on the host."""
+        self._moments.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    def token_ms(self, users: int, new_tokens: int) -> float:
+        prompts = torch.randint(self._model.config.vocab_size, (users, PROMPT_TOKENS), device=self._model.device)
+        self._moments.clear()
+        self._model.generate(
+            prompts,
+            attention_mask=torch.ones_like(prompts),
+            do_sample=True,
+            top_k=0,
+            max_new_tokens=new_tokens,
+            eos_token_id=[],
+            pad_token_id=0,
+            cache_implementation="static",
+            compile_config=self._compile,
+            streamer=self,
+        )
+        if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+            raise RingmillError("transformers did not compile its step, so the comparison would be unfair")
+        return 1e3 * statistics.median(b - a for a, b in pairwise(self._moments[1:]))
+
+
+@app.command()
+def gpu(
+    folder: Annotated[
+        Path | None, typer.Option(help="A dense checkpoint. If there is none in it, the random one is kept there.")
+    ] = None,
+    device: Annotated[str, typer.Option(help="cuda, or cpu to try the benchmark itself.")] = "cuda",
+    peak: Annotated[float, typer.Option(help="The GPU's bandwidth in GB/s; this is an H100's.")] = 3350,
+    users: str = "1,32",
+    new_tokens: int = 64,
+    rounds: int = 5,
+) -> None:
+    """Print ringmill's rate, its weights' share of the peak, dispatch's share of the token, and the gain."""
+    with nullcontext(str(folder)) if folder else tempfile.TemporaryDirectory() as name:
+        if not (Path(name) / "config.json").exists():
+            Path(name).mkdir(parents=True, exist_ok=True)
+            write_checkpoint(Path(name), SHAPES["llama-3-8b"])
+        settings = Settings(name, device=device, kv_memory="2GiB", prefix_cache=False, speculate=0)
+        with closing(Core(settings)) as core:
+            peer, nbytes = Transformers(Path(name), device), _matmul_bytes(core)
+            print(f"{torch.cuda.get_device_name() if device == 'cuda' else device}, {nbytes / 1e9:.2f} GB per step")
+            for count in map(int, users.split(",")):
+                peer.token_ms(count, new_tokens)  # compiles
+                turns = [
+                    (measure(core, count, PROMPT_TOKENS, new_tokens), peer.token_ms(count, new_tokens))
+                    for _ in range(rounds)
+                ]
+                _report(count, turns, nbytes / peak / 1e6)
+
+
+def _matmul_bytes(core: Core) -> int:
+    batch = Batch(core, 1, 1, 2)
+    matmuls = [op.tensors for op in batch.step().workload.ops if op.kind == "matmul"]
+    return sum(tensors[name].storage.nbytes for tensors in matmuls for name in ("w", "gate") if name in tensors)
+
+
+def _report(users: int, turns: list[tuple[Batch, float]], least_ms: float) -> None:
+    own = [statistics.median(batch.gaps_ms) for batch, _ in turns]
+    splits = [batch.watch.timings() for batch, _ in turns]
+    ms, dispatch = statistics.median(own), statistics.median((t.dispatch_ms or 0) / (t.e2e_ms or 1) for t in splits)
+    gains = spread([theirs / ours for ours, (_, theirs) in zip(own, turns, strict=True)])
+    print(
+        f"{users:2} users: {1000 / ms:.1f} t/s/u; weights at {least_ms / ms:.0%} of the peak; dispatch {dispatch:.1%}; "
+        f"over transformers {gains}",
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    run(app, "gpu")
