@@ -31,7 +31,7 @@ class Transformers:
     def __init__(self, folder: Path, device: str) -> None:
         self._model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
         self._model.to(device)
-        self._compile = CompileConfig(fullgraph=True, dynamic=False, mode="reduce-overhead")
+        self._compile: Any = CompileConfig(fullgraph=True, dynamic=False, mode="reduce-overhead")
         self._compile._compile_all_devices = True
         self._moments: list[float] = []
 

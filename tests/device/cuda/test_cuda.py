@@ -115,7 +115,8 @@ def checks(tmp_path_factory):
     ]
     compile_for = [sys.executable, TESTS / "support/ahead_of_time.py"]
     commands = {
-        "ops": [*pytest_run, TESTS / "ops"],
+        "attention": [*pytest_run, TESTS / "ops", "-k", "test_attention"],
+        "other ops": [*pytest_run, TESTS / "ops", "-k", "not test_attention"],
         "models": [*pytest_run, TESTS / "device/test_traces.py", TESTS / "device/cuda/test_models.py"],
         80: [*compile_for, "80"],
         90: [*compile_for, "90"],
@@ -138,7 +139,7 @@ def checks(tmp_path_factory):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("suite", ["ops", "models"])
+@pytest.mark.parametrize("suite", ["attention", "other ops", "models"])
 def test_in_tritons_interpreter(checks, suite):
     assert " passed" in checks(suite)
 
