@@ -5,11 +5,10 @@ BIN := .venv/bin
 LAYERS := scripts serve models ops device
 NATIVE := $(shell find device tests -name '*.cpp' -o -name '*.h')
 TREE := build/tree
-GPU_PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
 GPU_TESTS := tests/ops tests/device/test_traces.py tests/device/cuda/test_models.py \
 	tests/models/test_logits.py tests/models/test_true_widths.py tests/serve/test_same_bits.py
 
-.PHONY: serve test test-full test-gpu sanitize fuzz lint format
+.PHONY: serve test test-full test-gpu check-gpu bench-gpu build-gpu sanitize fuzz lint format
 
 serve: .venv/installed
 	$(BIN)/ringmill serve $(MODEL) $(FLAGS)
@@ -18,16 +17,29 @@ test: lint
 	$(BIN)/pytest -m "not full"
 
 test-full: .venv/installed .venv/test-tools
-	$(BIN)/pip install --quiet triton
+	$(BIN)/pip install --quiet triton==3.7.1  # the one that the CUDA build of the tests' torch takes
 	$(BIN)/pytest -m full
 	$(MAKE) fuzz
 
-# Fetches nothing: it builds the package beside whatever GPU_PYTHON has. docs/cuda.md lists what that must be.
-test-gpu: export PYTHONPATH := $(abspath build/gpu):$(PYTHONPATH)
+# These fetch nothing: they build the package beside whatever PYTHON has. docs/cuda.md lists what that must be.
 test-gpu:
-	$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .
-	$(GPU_PYTHON) -m pytest --only-device cuda -k "not trained" $(GPU_TESTS) $(PYTEST_FLAGS)
-	$(GPU_PYTHON) -m ringmill.scripts.bench.gpu
+	$(MAKE) check-gpu
+	$(MAKE) bench-gpu
+
+check-gpu bench-gpu: export PYTHONPATH := $(abspath build/gpu)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+# A process for each, because a kernel's fault spoils every later call in its process.
+check-gpu: build-gpu
+	status=0; for tests in $(GPU_TESTS); do \
+		$(PYTHON) -m pytest --only-device cuda -k "not trained" $$tests $(PYTEST_FLAGS) || status=$$?; \
+		[ $$status != 4 ] || break; \
+	done; exit $$status
+
+bench-gpu: build-gpu
+	$(PYTHON) -m ringmill.scripts.bench.gpu $(FLAGS)
+
+build-gpu:
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .
 
 # The op suite and a short serving run under ASan and UBSan, then the worker pool under TSan.
 sanitize: .venv/installed .venv/test-tools

@@ -41,6 +41,7 @@ class Device(ABC):
     members = 1  # of a mesh
     quantisations: tuple[int, ...] = BITS
     memory_name = "memory"
+    row_bytes = 0  # the working memory that it takes up front, for each of a step's rows and outputs
     computes = True  # the mock does not
     has_probe = False  # whether limits.py can measure it
     times_workers = False  # set it to fill Timeline.workers
@@ -151,6 +152,8 @@ class Device(ABC):
         self._check_host_access("write")
         if tensor.packed or array.shape != tensor.shape:
             raise RingmillError(f"an array of shape {array.shape} cannot be written to {tensor}")
+        if tensor.is_broadcast:
+            raise RingmillError(f"{tensor} is a broadcast, whose elements share memory; write to what it repeats")
         _check_exists(tensor)
         self._write(tensor, array)
 

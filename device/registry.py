@@ -34,6 +34,8 @@ def open_device(name: str = "auto", threads: int | None = None) -> Device:
         return mesh
     if name == "cuda":
         return open_cuda()
+    if name.startswith("cuda:"):
+        raise RingmillError(f"there is no device {name!r}; use cuda, and pick the GPU with CUDA_VISIBLE_DEVICES")
     if name == "numpy":
         return NumpyDevice()
     raise RingmillError(f"there is no device {name!r}; choose {NAMES} (--device)")

@@ -85,6 +85,11 @@ class Tensor:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def is_broadcast(self) -> bool:
+        repeats = any(size > 1 and stride == 0 for size, stride in zip(self.shape, self.strides, strict=True))
+        return repeats and self.storage.nbytes > 0
+
     def numpy(self) -> Array:
         """Copy to the host, without padding."""
         return self.device.read(self)

@@ -60,10 +60,7 @@ def scatter(code: str, source: Tensor, index: Tensor, into: Tensor, reduce: str,
     expect(f"{code}: scale", scale, source.shape[:1], optional=True)
     if any(other and other.storage is into.storage for other in (source, scale)):
         raise RingmillError(f"{code}: into shares its memory with another argument; give it a tensor of its own")
-    if (
-        any(size > 1 and stride == 0 for size, stride in zip(into.shape, into.strides, strict=True))
-        and into.storage.nbytes
-    ):
+    if into.is_broadcast:
         raise RingmillError(f"{code}: into is a broadcast, whose elements share memory; give it a tensor of its own")
     tensors = {"source": source, "index": index, "into": into, "scale": scale}
     launch("reshuffle", code, source, tensors, reduce=REDUCTIONS.index(reduce))

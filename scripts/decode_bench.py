@@ -139,15 +139,16 @@ def _compare(settings: Settings, as_json: bool) -> None:
     folder = resolve(settings.model, revision=settings.revision, progress=True)
     context = settings.max_context or read_config(folder).max_positions
     tokens = Tokenizer(folder).encode(sample_text())[:context]
-    logits = []
+    logits, names = [], []
     for each in (settings, replace(settings, device="numpy", weights="exact")):
         with Engine(**vars(each), progress=True) as engine:
             logits.append(engine.logits(tokens))
+            names.append(engine._core.device.name)
     result = agreement(reference=logits[1], logits=logits[0])
     if as_json:
-        _print_json(settings, {"device": settings.device, "reference": "numpy", "tokens": len(tokens)} | vars(result))
+        _print_json(settings, {"device": names[0], "reference": "numpy", "tokens": len(tokens)} | vars(result))
     else:
-        print(f"{settings.device} against numpy, teacher-forced on {len(tokens)} tokens of text")
+        print(f"{names[0]} against numpy, teacher-forced on {len(tokens)} tokens of text")
         print(f"mean KL {result.mean_kl:.2e}, largest {result.max_kl:.2e}, top-1 agreement {result.top1:.1%}")
 
 

@@ -21,7 +21,13 @@ class Capacity:
 
 
 def plan_capacity(
-    settings: Settings, config: Config, weight_bytes: int, free: int, kv_share: float = 1.0, memory: str = "memory"
+    settings: Settings,
+    config: Config,
+    weight_bytes: int,
+    free: int,
+    kv_share: float = 1.0,
+    memory: str = "memory",
+    row_bytes: int = 0,
 ) -> Capacity:
     """Under MPI the bytes are those of the fullest rank, and `kv_share` is its share of the heads."""
     page_bytes = 2 * config.layers * round(config.kv_heads * kv_share) * config.head_dim * PAGE * FLOAT16.itemsize
@@ -30,6 +36,14 @@ def plan_capacity(
         raise RingmillError(
             f"weights take {format_size(weight_bytes)} and {format_size(free)} of {memory} is free; use a smaller model"
         )
+    outputs = min(max(settings.max_users, 64), settings.max_step_tokens)
+    working = (settings.max_step_tokens + outputs) * row_bytes
+    if left - working < 2 * page_bytes:
+        raise RingmillError(
+            f"steps of {settings.max_step_tokens} tokens take {format_size(working)}, and the weights leave "
+            f"{format_size(left)} of {memory}; lower --max-step-tokens"
+        )
+    free, left = free - working, left - working
     kv_bytes = left // 2 if settings.kv_memory is None else parse_size(settings.kv_memory)
     if kv_bytes > left:
         raise RingmillError(
@@ -47,7 +61,6 @@ def plan_capacity(
             f"a KV cache of {format_size(kv_bytes)} holds {pages * PAGE} tokens, less than a context of {context}; "
             f"{_way_out(context, page_bytes, left)}"
         )
-    outputs = min(max(settings.max_users, 64), settings.max_step_tokens)
     return Capacity(pages, context, settings.max_users, settings.max_step_tokens, outputs)
 
 

@@ -66,6 +66,7 @@ class Core:
                     free,
                     share(self.config.kv_heads),
                     self.device.memory_name,
+                    self.device.row_bytes,
                 )
                 self.tokenizer = Tokenizer(folder)
                 self.template = ChatTemplate(folder, self.tokenizer, settings.chat_template)

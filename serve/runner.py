@@ -59,7 +59,8 @@ class Runner:
         self._rules = RuleWriter(device, capacity, config.vocab)
         # Kernels skip the rows that only fill a bucket, so a few widely spaced ones are enough.
         sizes = [size for size in (1, 8, 64, 512) if size < capacity.step_tokens] + [capacity.step_tokens]
-        self._buckets = [self._record(size, trace) for size in sizes]
+        # The largest goes first, so that the others can share its scratch memory.
+        self._buckets = [self._record(size, trace) for size in reversed(sizes)][::-1]
 
     def prepare(self, chunks: Sequence[Chunk[Choice]]) -> Job:
         rows: list[tuple[int, ...]] = []

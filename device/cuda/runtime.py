@@ -1,7 +1,8 @@
 """All that is asked of torch: memory, one stream, and graphs."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from .launch import Launch
 Call = tuple[Any, tuple[int, ...], dict[str, Any]]  # a kernel, its grid and its keywords
 
 _LEAST_CAPABILITY = (8, 0)  # the first with bf16 tensor cores
-_RESERVE_BYTES = 1 << 30  # for activations, scratch, graphs and the kernels' code
+_RESERVE_BYTES = 1 << 30  # for graphs, the kernels' code, and the small buckets' activations
 
 
 class Runtime:
@@ -30,9 +31,7 @@ class Runtime:
         """Zeroed bytes. An empty tensor still needs an address."""
         try:
             return torch.zeros(round_up(max(nbytes, 1), 16), dtype=torch.uint8, device=self._where)
-        except RuntimeError as error:
-            if "memory" not in str(error):
-                raise
+        except torch.OutOfMemoryError:
             raise RingmillError(
                 f"the GPU has no room for {nbytes / 2**20:.0f} MiB more; lower --kv-memory or --max-step-tokens"
             ) from None
@@ -100,7 +99,7 @@ class Gpu(Runtime):
         for kernel, grid, keywords in calls:
             kernel.warmup(grid=grid, **keywords)[_three(grid)]  # compiles and loads it, and runs nothing
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with _no_collection(), torch.cuda.graph(graph, capture_error_mode="thread_local"):
             enqueue()
         return graph.replay
 
@@ -109,6 +108,18 @@ class Gpu(Runtime):
 
 
 _WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Python's collector might free an earlier engine's graph, and that call would void a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _holding(launches: Sequence[Launch], start: Callable[[], None]) -> None:

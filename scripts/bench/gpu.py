@@ -13,14 +13,12 @@ import typer
 from transformers import AutoModelForCausalLM, CompileConfig
 
 from ...device import RingmillError
-from ...serve.bench import Batch, measure
+from ...serve.bench import Batch, check_case, measure
 from ...serve.core import Core
 from ...serve.settings import Settings
 from ..command import run
 from .figures import spread
 from .shapes import SHAPES, write_checkpoint
-
-PROMPT_TOKENS = 128
 
 app = typer.Typer(add_completion=False)
 
@@ -31,8 +29,8 @@ class Transformers:
     def __init__(self, folder: Path, device: str) -> None:
         self._model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
         self._model.to(device)
-        self._compile: Any = CompileConfig(fullgraph=True, dynamic=False, mode="reduce-overhead")
-        self._compile._compile_all_devices = True
+        self._compile = CompileConfig(fullgraph=True, dynamic=False, mode="reduce-overhead")
+        vars(self._compile)["_compile_all_devices"] = True  # or it would not compile on a CPU
         self._moments: list[float] = []
 
     def put(self, tokens: torch.Tensor) -> None:
@@ -42,8 +40,15 @@ class Transformers:
     def end(self) -> None:
         pass
 
-    def token_ms(self, users: int, new_tokens: int) -> float:
-        prompts = torch.randint(self._model.config.vocab_size, (users, PROMPT_TOKENS), device=self._model.device)
+    def warm_up(self, users: int, prompt_tokens: int, new_tokens: int) -> None:
+        counts = torch._dynamo.utils.counters["stats"]
+        before = counts["unique_graphs"]
+        self.token_ms(users, prompt_tokens, new_tokens)
+        if counts["unique_graphs"] == before:
+            raise RingmillError("transformers did not compile its step, so the comparison would be unfair")
+
+    def token_ms(self, users: int, prompt_tokens: int, new_tokens: int) -> float:
+        prompts = torch.randint(self._model.config.vocab_size, (users, prompt_tokens), device=self._model.device)
         self._moments.clear()
         self._model.generate(
             prompts,
@@ -57,8 +62,6 @@ class Transformers:
             compile_config=self._compile,
             streamer=self,
         )
-        if not torch._dynamo.utils.counters["stats"]["unique_graphs"]:
-            raise RingmillError("transformers did not compile its step, so the comparison would be unfair")
         return 1e3 * statistics.median(b - a for a, b in pairwise(self._moments[1:]))
 
 
@@ -70,7 +73,9 @@ def gpu(
     device: Annotated[str, typer.Option(help="cuda, or cpu to try the benchmark itself.")] = "cuda",
     peak: Annotated[float, typer.Option(help="The GPU's bandwidth in GB/s; this is an H100's.")] = 3350,
     users: str = "1,32",
+    prompt_tokens: int = 128,
     new_tokens: int = 64,
+    kv_memory: str = "2GiB",
     rounds: int = 5,
 ) -> None:
     """Print ringmill's rate, its weights' share of the peak, dispatch's share of the token, and the gain."""
@@ -78,16 +83,15 @@ def gpu(
         if not (Path(name) / "config.json").exists():
             Path(name).mkdir(parents=True, exist_ok=True)
             write_checkpoint(Path(name), SHAPES["llama-3-8b"])
-        settings = Settings(name, device=device, kv_memory="2GiB", prefix_cache=False, speculate=0)
+        settings = Settings(name, device=device, kv_memory=kv_memory, prefix_cache=False, speculate=0)
         with closing(Core(settings)) as core:
             peer, nbytes = Transformers(Path(name), device), _matmul_bytes(core)
             print(f"{torch.cuda.get_device_name() if device == 'cuda' else device}, {nbytes / 1e9:.2f} GB per step")
             for count in map(int, users.split(",")):
-                peer.token_ms(count, new_tokens)  # compiles
-                turns = [
-                    (measure(core, count, PROMPT_TOKENS, new_tokens), peer.token_ms(count, new_tokens))
-                    for _ in range(rounds)
-                ]
+                case = count, prompt_tokens, new_tokens
+                check_case(core, *case)
+                peer.warm_up(*case)
+                turns = [(measure(core, *case), peer.token_ms(*case)) for _ in range(rounds)]
                 _report(count, turns, nbytes / peak / 1e6)
 
 

@@ -56,6 +56,7 @@ MISTAKES = {
     "b is a ndarray": lambda t: ops.divide(t.f(2), np.ones(2)),
     "four strides": lambda t: ops.exp(t.f(2, 2, 2, 2, 2).permute(4, 3, 2, 1, 0)),
     "into is a broadcast": lambda t: ops.reshuffle(t.f(2, 4), t.i(2), ops.broadcast(t.f(1, 4), (3, 4))),
+    "write to what it repeats": lambda t: t.device.write(ops.broadcast(t.f(1, 4), (3, 4)), np.ones((3, 4))),
     "grad has shape (3, 4)": lambda t: ops.embedding_backward(t.f(3, 4), t.i(2), 5),
     "vocab is 0": lambda t: ops.embedding_backward(t.f(2, 4), t.i(2), 0),
     "reduce is 'mean'": lambda t: ops.reshuffle(t.f(2, 4), t.i(2), t.f(3, 4), "mean"),

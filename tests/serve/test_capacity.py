@@ -108,6 +108,16 @@ def test_the_flag_that_a_refusal_offers_works(plan, settings, message):
     assert plan(**settings | offered).pages > 0
 
 
+def test_a_devices_working_memory_is_set_aside_first(tiny):
+    def pages(step_tokens, row_bytes):
+        settings = Settings(max_step_tokens=step_tokens)
+        return plan_capacity(settings, read_config(tiny()), 100 * MiB, 500 * MiB, row_bytes=row_bytes).pages
+
+    assert (pages(256, 0), pages(256, MiB)) == (200 * MiB // TINY_PAGE_BYTES, 40 * MiB // TINY_PAGE_BYTES)
+    with pytest.raises(RingmillError, match=r"512 tokens take 576.0 MiB.* 400.0 MiB.*--max-step-tokens"):
+        pages(512, MiB)
+
+
 def test_a_model_too_large_is_refused_before_it_is_loaded(tiny, monkeypatch):
     monkeypatch.setattr(machine, "free_memory", lambda: 100 * 1024)
     monkeypatch.setattr(Loader, "matrix", lambda *_: pytest.fail("weights were read"))

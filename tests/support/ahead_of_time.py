@@ -2,8 +2,8 @@
 
     python ahead_of_time.py CAPABILITY
 
-Prints a JSON line for each variant. Triton gets a driver that only names the target, so each kernel is specialised on
-its arguments exactly as on a GPU. Memory is reserved and never touched.
+Prints a JSON line for each variant, and one for each model's working memory. Triton gets a driver that only names the
+target, so each kernel is specialised on its arguments exactly as on a GPU. Memory is reserved and never touched.
 """
 
 import json
@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 from ringmill import ops
 from ringmill.device.cuda import runtime
 from ringmill.device.cuda.device import CudaDevice
+from ringmill.device.cuda.launch import Workspace
 from ringmill.models.decoder import Decoder
 from ringmill.models.loader import Loader
 from ringmill.models.outline import Outline, OutlinedMatrix
@@ -45,9 +46,10 @@ class Compiler(runtime.Runtime):
     name, _where = "cuda", "cpu"
 
     def __init__(self):
-        self.seen = set()
+        self.seen, self.allocated = set(), 0
 
     def allocate(self, nbytes):
+        self.allocated += nbytes
         return torch.empty(nbytes // 16 * 16 + 16, dtype=torch.uint8)
 
     def write(self, tensor, array):
@@ -89,7 +91,11 @@ def record_model(device, folder, shape, dtype, weights):
     (folder / "config.json").write_text(json.dumps(SHAPES[shape] | {"num_hidden_layers": 2, "dtype": dtype}))
     outline = Outline(folder)
     decoder = Decoder(outline.config, Loader(device, outline, Precision(weights, outline.config)))
-    Runner(device, decoder, Capacity(pages=4096, context=131072, users=64, step_tokens=256, outputs=64), trace=True)
+    device._workspace, before = Workspace(device), device._runtime.allocated
+    capacity = Capacity(pages=4096, context=131072, users=64, step_tokens=4096, outputs=64)
+    cache = Runner(device, decoder, capacity, trace=True).cache
+    working = device._runtime.allocated - before - sum(2 * pages.keys.storage.nbytes for pages in cache)
+    print(json.dumps({"model": shape, "working": working, "set aside": (4096 + 64) * device.row_bytes}))
 
 
 def record_library(device):

@@ -18,12 +18,18 @@ def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
 
 @triton.jit
 def begin(span: Pointer, live: Pointer, capacity: Scalar, opens: tl.constexpr = True) -> Scalar:
-    """Returns the live rows. The first program of an op's first kernel notes the time: the others start after it."""
-    if tl.program_id(0) + tl.program_id(1) + tl.program_id(2) == 0:
+    """Returns the live rows. The first program of an op's first kernel notes the time: the others start after it.
+
+    So does the last, or a tail of programs that find no work would count as dispatch.
+    """
+    place = tl.program_id(0) + tl.program_id(1) + tl.program_id(2)
+    if place == 0:
         moment = now()
         if opens:
             tl.store(span, moment)
         tl.atomic_max(span + 1, moment, sem="relaxed")
+    if place == tl.num_programs(0) + tl.num_programs(1) + tl.num_programs(2) - 3:
+        finish(span)
     rows = capacity
     if live is not None:
         rows = tl.minimum(tl.load(live), capacity)

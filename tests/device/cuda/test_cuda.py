@@ -73,6 +73,11 @@ def test_a_torch_or_a_gpu_that_will_not_do(monkeypatch, version, available, mess
         Gpu()
 
 
+def test_a_numbered_gpu_is_picked_the_usual_way():
+    with pytest.raises(RingmillError, match="CUDA_VISIBLE_DEVICES"):
+        open_device("cuda:1")
+
+
 def test_the_engine_needs_no_gpu_library_no_web_framework_and_no_grammar_library(tiny):
     code = """
 import sys
@@ -144,10 +149,20 @@ def test_in_tritons_interpreter(checks, suite):
     assert " passed" in checks(suite)
 
 
+def printed(output, key):
+    return [json.loads(line) for line in output.splitlines() if line.startswith(f'{{"{key}"')]
+
+
+@pytest.mark.full
+def test_the_working_memory_set_aside_is_enough_at_true_shapes(checks):
+    models = printed(checks(90), "model")
+    assert models and all(model["working"] < model["set aside"] for model in models), models
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_at_true_shapes(checks, capability):
-    variants = [json.loads(line) for line in checks(capability).splitlines() if line.startswith("{")]
+    variants = printed(checks(capability), "kernel")
     assert {variant["kernel"].lstrip("_") for variant in variants} == KERNELS
     products = defaultdict(set)
     for variant in variants:
