@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from ringmill.serve.results import Logprob
 from support.server import each_step, events, serving, strict_json
-from support.tiny import EOS_ID, reference_logits
+from support.tiny import EOS_ID, reference_logits, write_tiny
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 LETTERS = {str(token): 100 for token in range(259, 300)}  # the tokens of two letters, or a space and one
@@ -91,12 +91,14 @@ def test_where_an_answer_ends(server, fields, tokens, reason):
     assert (response.usage.completion_tokens, response.choices[0].finish_reason) == (tokens, reason)
 
 
-def test_echoed_logprobs_match_transformers(server, tiny):
+def test_echoed_logprobs_match_transformers(tmp_path):
+    folder = write_tiny(tmp_path, dtype="float32")  # some processors round the activations that meet bf16 weights
     prompts = [list(range(40, 140)), [7, 8, 9]]
-    response = server.complete(prompts, echo=True, logprobs=1, max_tokens=0)
+    with serving(folder) as server:
+        response = server.complete(prompts, echo=True, logprobs=1, max_tokens=0)
     assert response.usage.completion_tokens == 0
     for prompt, choice in zip(prompts, response.choices, strict=True):
-        logits = reference_logits(tiny(), prompt).astype(np.float64)
+        logits = reference_logits(folder, prompt).astype(np.float64)
         expected = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
         first, *rest = choice.logprobs.token_logprobs
         assert first is None and choice.logprobs.top_logprobs[0] is None
