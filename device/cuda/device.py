@@ -25,7 +25,7 @@ class CudaDevice(Device):
     threads = 1
     quantisations = (8,)
     memory_name = "GPU memory"
-    row_bytes = 1 << 20  # mostly the parts of attention's and the matmuls' sums; enough for Llama 3 70B's shape
+    row_bytes = 1 << 20  # mostly the parts of attention's and the matmuls' sums; Mixtral 8x7B takes two thirds of it
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()

@@ -67,7 +67,8 @@ def plan(op: Op, workspace: Workspace) -> list[Launch]:
         "most_experts": power_of_two(experts),
     }
     stages = {"int8": 6, "bf16": 4}.get(form, 2)  # within the 99 KB of shared memory that every supported GPU has
-    return [*launches, Launch(_matmul, (row_tiles, tiles, cuts), arguments, stages=stages)]
+    warps = 8 if form == "tf32" and tile_rows == _MANY_ROWS else 4  # or the widened weights spill from the registers
+    return [*launches, Launch(_matmul, (row_tiles, tiles, cuts), arguments, warps, stages)]
 
 
 @kernel("capacity", "sources", "experts", "cut_blocks")
