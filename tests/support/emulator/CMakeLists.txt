@@ -7,7 +7,13 @@ add_subdirectory(${CPU} cpu EXCLUDE_FROM_ALL)
 
 # The library that ships, for whichever processor the compiler targets. Static, so that qemu needs no system root.
 add_executable(runner runner.cpp)
-target_link_libraries(runner PRIVATE runtime -static)
+file(GLOB INSTALLED CONFIGURE_DEPENDS ${CPU}/../../build/cp${PYTHON_VERSION}-*/libruntime.a)
+if(INSTALLED AND NOT CMAKE_CXX_COMPILER MATCHES "aarch64")  # the editable install's, which saves a minute
+  target_include_directories(runner PRIVATE ${CPU}/native)
+  target_link_libraries(runner PRIVATE ${INSTALLED} pthread -static)
+else()
+  target_link_libraries(runner PRIVATE runtime -static)
+endif()
 
 # The AVX-512 sets over SIMDe. It splits a vector into two AVX2 halves, so a multiply-add still rounds once.
 add_executable(simde_runner runner.cpp ${CPU}/native/pool.cpp ${CPU}/native/sets/avx512.cpp ${CPU}/native/sets/avx512f.cpp)

@@ -55,6 +55,7 @@ def build(compiler, target):
     folder = BUILD / compiler
     settings = {"BUILD_TYPE": "Release", "CXX_COMPILER": tool(compiler), "MAKE_PROGRAM": tool("ninja")}
     configure = ["-S", SOURCE, "-B", folder, "-G", "Ninja", *(f"-DCMAKE_{k}={v}" for k, v in settings.items())]
+    configure.append(f"-DPYTHON_VERSION={sysconfig.get_config_var('py_version_nodot')}")
     for arguments in (configure, ["--build", folder, "--target", target]):
         done = subprocess.run([tool("cmake"), *arguments], capture_output=True, text=True)
         if done.returncode:
