@@ -118,7 +118,7 @@ class Matmul final : public Kernel {
 
   void multiply(const View& w, const Block& block, Index index, Index run_end, bool fresh, char* x, float* sums) const {
     const Panel panel = panel_of(w, block.expert, index, depth_);
-    // Many rows decode a whole chunk before they multiply, so it has to be there already.
+    // The first tile of many reads a whole chunk, so it has to be there already.
     const Index lead = block.rows > kDecodingRows ? 16 << 10 : 0;
     WeightStream ahead(panel.data + lead, panel_at(w, block.expert, run_end));
     if (fresh) ahead.catch_up(panel.data);

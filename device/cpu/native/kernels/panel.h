@@ -67,6 +67,27 @@ struct Decoded {
   RINGMILL_INLINE void advance(int steps) { data += steps * kPanelVectors; }
 };
 
+// A reader that leaves what it decodes, for a `Decoded` to read.
+template <class Reader>
+struct Sharing {
+  using Format = typename Reader::Format;
+  static constexpr bool kWholeStretches = Reader::kWholeStretches;
+  Reader reader;
+  Floats* to;
+
+  RINGMILL_INLINE Floats vector(int step, int v) {
+    const Floats stored = reader.vector(step, v);
+    RINGMILL_UNROLL for (int part = 0; part < Format::kParts; ++part) {
+      to[(step * Format::kParts + part) * kPanelVectors + v] = Format::part(stored, part);
+    }
+    return stored;
+  }
+  RINGMILL_INLINE void advance(int steps) {
+    reader.advance(steps);
+    to += steps * Format::kParts * kPanelVectors;
+  }
+};
+
 template <int kSteps, int kRows, int kVectors, class Inputs, class Reader>
 RINGMILL_INLINE void multiply_steps(Inputs& x, Reader& w, int first, Floats (&sums)[kRows][kVectors]) {
   using Format = typename Reader::Format;
@@ -123,30 +144,25 @@ __attribute__((noinline)) Reader multiply_tile(Inputs inputs, const Reader& pane
 }
 
 template <int kSteps, class Reader>
-RINGMILL_INLINE void decode_steps(Reader& w, Floats*& to) {
-  using Format = typename Reader::Format;
-  RINGMILL_UNROLL for (int step = 0; step < kSteps; ++step, to += Format::kParts * kPanelVectors) {
-    RINGMILL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-      const Floats stored = w.vector(step, v);
-      RINGMILL_UNROLL for (int part = 0; part < Format::kParts; ++part) {
-        to[part * kPanelVectors + v] = Format::part(stored, part);
-      }
-    }
+RINGMILL_INLINE void decode_steps(Sharing<Reader>& w) {
+  RINGMILL_UNROLL for (int step = 0; step < kSteps; ++step) {
+    RINGMILL_UNROLL for (int v = 0; v < kPanelVectors; ++v) w.vector(step, v);
   }
   w.advance(kSteps);
 }
 
 template <class Reader>
-Reader decode_chunk(Reader w, Index steps, Floats* to) {
-  for (Index left = steps / kStretch; left > 0; --left) decode_steps<kStretch>(w, to);
+Reader decode_chunk(Reader reader, Index steps, Floats* to) {
+  Sharing<Reader> w{reader, to};
+  for (Index left = steps / kStretch; left > 0; --left) decode_steps<kStretch>(w);
   if constexpr (!Reader::kWholeStretches) {
-    for (Index left = steps % kStretch; left > 0; --left) decode_steps<1>(w, to);
+    for (Index left = steps % kStretch; left > 0; --left) decode_steps<1>(w);
   }
-  return w;
+  return w.reader;
 }
 
 // out[rows, kPanel] = x * w over the reader's next steps, which take at most kChunkWords of each row of x. With
-// `resume` the sums go on from what `out` holds. A few rows decode as they multiply; more share one decoding.
+// `resume` the sums go on from what `out` holds. The first rows decode as they multiply, for all the others.
 template <class Inputs, class Reader, class Ahead>
 void multiply_chunk(Index rows, Inputs x, Reader& w, Index steps, Rows out, bool resume, Ahead& ahead) {
   static_assert(tile_vectors(kDecodingRows) == kPanelVectors);
@@ -157,11 +173,12 @@ void multiply_chunk(Index rows, Inputs x, Reader& w, Index steps, Rows out, bool
     });
   }
   Floats buffer[kChunkWords * kPanelVectors];
-  w = decode_chunk(w, steps, buffer);
   const Decoded<typename Decoded<typename Reader::Format>::Format> decoded{buffer};
   const Index words = steps * Reader::Format::kParts;
-  const Tiles tiles(rows, kTileRows);
-  ahead.spread(tiles.passes(tile_vectors) * (words / kStretch));
+  const Tiles tiles(rows - kDecodingRows, kTileRows);
+  ahead.spread(steps / kStretch + tiles.passes(tile_vectors) * (words / kStretch));
+  w = multiply_tile<kDecodingRows>(x, Sharing<Reader>{w, buffer}, steps, out, resume, ahead).reader;
+  x = x.from(kDecodingRows), out = out.from(kDecodingRows);
   tiles.each<kTileRows>(
       [&]<int kRows>(Index row) { multiply_tile<kRows>(x.from(row), decoded, words, out.from(row), resume, ahead); });
 }

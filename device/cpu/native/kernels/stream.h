@@ -1,7 +1,8 @@
 // Prefetching, paced by the multiplies, so that memory and arithmetic are busy at the same time.
 //
-// A core that reads one page at a time waits on the hardware prefetcher at the start of each. Reading eight pages at
-// once raised one Ice Lake core from 13 to 17 GB/s. So a pull asks for one line from each of eight pages.
+// An Intel core that reads one page at a time waits on the hardware prefetcher at the start of each. Reading eight
+// pages at once raised one Ice Lake core from 13 to 17 GB/s, so there a pull asks for a line from each of eight pages.
+// Elsewhere it asks for the next eight lines: on Zen 5, one user decodes up to a fifth faster that way.
 constexpr int kPullLines = 8;
 constexpr Index kPullBytes = kPullLines * kCacheLine;
 
@@ -24,7 +25,7 @@ class Paced : public Source {
   Index debt_ = 0, rate_ = 0, due_ = 0;
 };
 
-// One run of memory, fetched along a diagonal: the nearer a page is, the more of it has been asked for.
+// One run of memory, fetched in order or along a diagonal: the nearer a page is, the more of it has been asked for.
 class Run {
  public:
   // Fetches on from where a reader at `position` would have left off, and never past `end`.
@@ -32,34 +33,49 @@ class Run {
 
   // For a reader that is new to this run, which begins at `start`: fetches what earlier pulls would have.
   void catch_up(const char* start) const {
-    for (std::uintptr_t past = address(start) - kReach; past < position_; past += kPullBytes) {
+    is_intel ? catch_up<Diagonal>(address(start)) : catch_up<InOrder>(address(start));
+  }
+
+  RINGMILL_INLINE void pull() { is_intel ? pull<Diagonal>() : pull<InOrder>(); }
+
+ private:
+  // A pull's lines lie kStep apart, and the first about kLead past the reader.
+  struct InOrder {
+    static constexpr std::uintptr_t kStep = kCacheLine, kLead = 6 << 10;  // less starves 8 rows; more slows 1
+    static std::uintptr_t first_line(std::uintptr_t position) { return position + kLead; }
+  };
+
+  struct Diagonal {
+    static constexpr std::uintptr_t kPage = 4096, kStep = kPage - kPullBytes, kLead = 2 * kPage - kPullBytes;
+    static std::uintptr_t first_line(std::uintptr_t position) {
+      return position / kPage * kPage + position % kPage / kPullBytes * kCacheLine + kLead;
+    }
+  };
+
+  template <class Order>
+  void catch_up(std::uintptr_t start) const {
+    for (std::uintptr_t past = start - Order::kLead - kPullLines * Order::kStep; past < position_; past += kPullBytes) {
       for (int i = 0; i < kPullLines; ++i) {
-        if (const auto at = first_line(past) + i * kSlant; at >= address(start) && at < end_) fetch(at);
+        if (const auto at = Order::first_line(past) + i * Order::kStep; at >= start && at < end_) fetch(at);
       }
     }
   }
 
+  template <class Order>
   RINGMILL_INLINE void pull() {
-    const std::uintptr_t first = first_line(position_);
+    const std::uintptr_t first = Order::first_line(position_);
     position_ += kPullBytes;
-    if (first + kPullLines * kSlant < end_) {
-      RINGMILL_UNROLL for (int i = 0; i < kPullLines; ++i) fetch(first + i * kSlant);
+    if (first + kPullLines * Order::kStep < end_) {
+      RINGMILL_UNROLL for (int i = 0; i < kPullLines; ++i) fetch(first + i * Order::kStep);
     } else {
-      for (std::uintptr_t at = first; at < end_; at += kSlant) fetch(at);
+      for (std::uintptr_t at = first; at < end_; at += Order::kStep) fetch(at);
     }
   }
-
- private:
-  static constexpr std::uintptr_t kPage = 4096, kSlant = kPage - kPullBytes;
-  static constexpr std::uintptr_t kLead = 2 * kPage - kPullBytes, kReach = kLead + kPullLines * kSlant;
 
   static std::uintptr_t address(const char* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
   static RINGMILL_INLINE void fetch(std::uintptr_t at) {
     __builtin_prefetch(reinterpret_cast<const char*>(at));
     asm volatile("");  // GCC takes a function that only prefetches for one that does nothing, and drops its calls
-  }
-  static std::uintptr_t first_line(std::uintptr_t position) {
-    return position / kPage * kPage + position % kPage / kPullBytes * kCacheLine + kLead;
   }
 
   std::uintptr_t position_, end_;

@@ -13,6 +13,14 @@
 #include "kernel.h"
 #include "numbers.h"
 
+namespace ringmill {
+#if defined(__x86_64__)
+inline const bool is_intel = (__builtin_cpu_init(), __builtin_cpu_is("intel"));
+#else
+constexpr bool is_intel = false;
+#endif
+}  // namespace ringmill
+
 #define RINGMILL_PRAGMA(text) _Pragma(#text)
 #if defined(RINGMILL_EMULATE_X86)  // the tests' way to run the AVX-512 sets on a processor without AVX-512
 #define SIMDE_ENABLE_NATIVE_ALIASES
