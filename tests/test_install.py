@@ -39,8 +39,7 @@ def git_url(source):
 
 @pytest.mark.parametrize("requirement", [built_wheel, git_url])
 def test_pip_install(tmp_path, tiny, monkeypatch, requirement):
-    if requirement is git_url:
-        monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")  # one optimised build is enough
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")  # every other test runs on the optimised build
     source, programs = tmp_path / "source", tmp_path / "venv" / "bin"  # a copy leaves the checkout's build/ alone
     for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).is_file():

@@ -14,8 +14,9 @@ DEVICES = {"device": ["numpy", *SAME_BITS], "one_and_three_threads": SAME_BITS}
 # Triton's interpreter takes up to a minute for a case of these. All but the cases with these numbers are marked `gpu`.
 INTERPRETED_CASES = {
     "test_draws_follow_the_distribution": {0},
-    "test_a_cut_through_a_tie_keeps_the_lower_tokens": {1, 5, 8, 9},
+    "test_a_cut_through_a_tie_keeps_the_lower_tokens": {1, 8},
     "test_bits_do_not_depend_on_chunks_or_threads": {2},
+    "test_the_token_is_where_the_keyed_random_number_falls": {0, 3, 5, 10, 12, 15},
     "test_prefill": {5, 8, 12},
     "test_decode_at_every_edge": {0, 4},
     "test_every_16_bit_weight_decodes_exactly": {1, 3},
