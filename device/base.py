@@ -50,6 +50,12 @@ class Device(ABC):
         self._recording: Workload | None = None
         self._closed = False
 
+    def __str__(self) -> str:
+        return f"{self.name}, {self._counted_threads()}"
+
+    def _counted_threads(self) -> str:
+        return f"{self.threads} thread{'s' * (self.threads > 1)}"
+
     # What a back end supplies.
 
     @abstractmethod

@@ -24,7 +24,7 @@ from .chat import converse
 from .command import loads_model, run
 from .entry import exit_on_interrupt
 from .report import print_comparison, print_report
-from .tables import describe_device, split_line
+from .tables import split_line
 
 _DEFAULT_MAX_TOKENS = 128
 
@@ -170,7 +170,7 @@ def _summarise(core: Core, url: str) -> None:
     defaults = core.defaults | {"max_tokens": core.default_length}
     lines = {
         "model": core.name if core.name == core.settings.model else f"{core.settings.model} as {core.name}",
-        "device": describe_device(core.device),
+        "device": str(core.device),
         "weights": f"{format_size(core.weight_bytes)}, {core.settings.weights}",
         "KV cache": f"{capacity.pages * PAGE:,} tokens; context {context}",
         "defaults": ", ".join(f"{name} {value}" for name, value in defaults.items() if value is not None),

@@ -26,7 +26,7 @@ from ..serve.text import Tokenizer
 from .accuracy import agreement, sample_text
 from .command import loads_model, run
 from .prediction import Bandwidth, Link, LinkLatency, MultiplyRate, Stated, is_mock, predictions
-from .tables import case_name, describe_device, split_table
+from .tables import case_name, split_table
 
 FORMAT_VERSION = 1
 _MOST_KERNELS = 1_000_000
@@ -77,7 +77,7 @@ def _time(core: Core, cases: list[tuple[int, int]], new_tokens: int, as_json: bo
         check_case(core, users, prompt_tokens, new_tokens)
     if not as_json:
         weights = f"{format_size(core.weight_bytes)} of {settings.weights} weights"
-        print(f"{core.name} on {describe_device(device)}, {weights}\n")
+        print(f"{core.name} on {device}, {weights}\n")
     profiler = Profiler(core, profile) if profile else None
     measure(core, 1, min(cases[0][0], settings.max_step_tokens), 2)  # touches the buffers for the first time
     with _recording(profiler) if profiler else nullcontext():

@@ -5,7 +5,6 @@ import re
 from rich import box
 from rich.table import Table
 
-from ..device import Device
 from ..serve import Timings
 
 _PARTS = {
@@ -25,17 +24,6 @@ def printable(text: str) -> str:
 
 def case_name(users: int, prompt_tokens: int) -> str:
     return f"{users} user{'s' * (users > 1)} at {prompt_tokens} tokens"
-
-
-def describe_device(device: Device) -> str:
-    if device.name.startswith("cuda"):
-        return device.name
-    threads = f"{device.threads} thread{'s' * (device.threads > 1)}"
-    return (
-        f"mpi, {device.members} ranks, {threads} on rank 0"
-        if device.name == "mpi" and device.members > 1
-        else f"{device.name}, {threads}"
-    )
 
 
 def split_table(timings: Timings, title: str) -> Table:

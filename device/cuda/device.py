@@ -32,6 +32,9 @@ class CudaDevice(Device):
         self.name, self._runtime = runtime.name, runtime
         self._workspace, self._clock = Workspace(self), Clock()
 
+    def __str__(self) -> str:
+        return self.name
+
     def free_memory(self) -> int:
         return self._runtime.free_memory()
 

@@ -74,6 +74,11 @@ class MpiMesh(Mesh):
         self._writes: list[tuple[Any, ...]] = []  # that the other ranks have yet to hear of
         self._checksum = 0  # of all that the ranks must agree on: ops, what was written, and samples of the weights
 
+    def __str__(self) -> str:
+        if self.members == 1:
+            return super().__str__()
+        return f"mpi, {self.members} ranks, {self._counted_threads()} on rank 0"
+
     def _open_member(self, threads: int | None) -> CpuDevice:
         """Ranks on the same cores share them out. All use one kernel set, or their routers could disagree."""
         host, cores = MPI.Get_processor_name(), os.sched_getaffinity(0)
