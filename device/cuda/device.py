@@ -13,8 +13,9 @@ from ..tensor import Array, ShardSpec, Storage, Tensor, ceil_div
 from ..workload import Bound, Op
 from .clock import Clock
 from .kernels import PLANS
+from .kernels.common import BLOCK_N
 from .kernels.rope import fuse_cache_updates
-from .kernels.weights import TILE_OUTPUTS, pack, stored_bytes
+from .kernels.weights import pack, stored_bytes
 from .launch import Workspace
 from .runtime import Runtime
 
@@ -44,7 +45,7 @@ class CudaDevice(Device):
 
     def _pack(self, matrix: Matrix, bits: int | None) -> Tensor:
         shape = (max(matrix.experts, 1), matrix.inputs, matrix.outputs)
-        nbytes, spec = stored_bytes(shape, matrix.dtype, bits), ShardSpec.of(shape, ceil_div(shape[2], TILE_OUTPUTS))
+        nbytes, spec = stored_bytes(shape, matrix.dtype, bits), ShardSpec.of(shape, ceil_div(shape[2], BLOCK_N.value))
         storage = Storage(nbytes, self._allocate(nbytes))
         packed = Tensor(self, storage, shape, matrix.dtype, (0, 0, 0), shard_spec=spec, packed=True, bits=bits)
         for expert, start, rows in read_slices(matrix, _READERS):

@@ -18,7 +18,6 @@ from .common import arrives_last, begin, clamp, finish, kernel
 from .intrinsics import Block, Pointer, Scalar, dot, exp, narrow
 
 _SPAN, _PARTS = 64, 16
-_PAGE = tl.constexpr(32)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that it can be subtracted from itself
 
 
@@ -48,6 +47,7 @@ def plan(op: Op, workspace: Workspace) -> list[Launch]:
         "lanes": lanes,
         "queries": queries,
         "span_size": _SPAN,
+        "page_size": page,
     }
     return [Launch(_attention, (max(capacity, 1), kv_heads, parts), arguments)]
 
@@ -81,6 +81,7 @@ def _attention(
     lanes: tl.constexpr,
     queries: tl.constexpr,
     span_size: tl.constexpr,
+    page_size: tl.constexpr,
 ) -> None:
     row, head, part, parts = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     rows, most_tokens = begin(span, live, capacity), queries // group
@@ -111,15 +112,15 @@ def _attention(
     total = tl.full((queries, lanes), 0, tl.float32)
     for index in range(_first_of(part, parts, first_span), last_span + 1, parts):
         at = index * span_size + tl.arange(0, span_size)
-        page = clamp(tl.load(table + tl.minimum(at // _PAGE, newest // _PAGE)), 0, pages - 1).to(tl.int64)
-        key = page * key_steps[0] + head * key_steps[1] + at % _PAGE
+        page = clamp(tl.load(table + tl.minimum(at // page_size, newest // page_size)), 0, pages - 1).to(tl.int64)
+        key = page * key_steps[0] + head * key_steps[1] + at % page_size
         k = tl.load(keys + key[None, :] + d[:, None] * key_steps[2], (d < dim)[:, None], other=0)
         scores = dot(q_high, k, dot(q_low, k, tl.full((queries, span_size), 0, tl.float32), None), None)
         age = (position + token)[:, None] - at[None, :]
         scores = tl.where((age >= 0) & (age < window) & (at <= newest)[None, :], scores, -float("inf"))
 
         # A reused page may hold anything past the end, and zero times NaN is NaN.
-        value = page * value_steps[0] + head * value_steps[1] + at % _PAGE * value_steps[2]
+        value = page * value_steps[0] + head * value_steps[1] + at % page_size * value_steps[2]
         written = ((at >= oldest) & (at <= newest))[:, None] & (d < dim)[None, :]
         v = tl.load(values + value[:, None] + d[None, :], written, other=0)
         higher = tl.maximum(peak, tl.max(scores, 1))

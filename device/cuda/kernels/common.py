@@ -6,7 +6,12 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ...quantisation import BLOCK
 from .intrinsics import Block, Pointer, Scalar, now
+
+BLOCK_K = tl.constexpr(BLOCK)  # inputs that a matmul multiplies at a time, and that share a scale in q8
+BLOCK_N = tl.constexpr(64)  # outputs in a matmul's tile
+ROW_BLOCKS = tl.constexpr(16)  # of BLOCK_K, that one program takes of a row
 
 _READ_SINGLY = ["span", "live", "ids", "index", "positions", "users", "slots", "gather", "offsets"]
 

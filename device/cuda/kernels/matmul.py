@@ -15,7 +15,7 @@ from ...tensor import BFLOAT16, FLOAT32, ceil_div
 from ...workload import ACTIVATIONS, Op
 from ..launch import Launch, Workspace, power_of_two, step
 from . import weights
-from .common import arrives_last, begin, clamp, finish, kernel
+from .common import BLOCK_K, BLOCK_N, arrives_last, begin, clamp, finish, kernel
 from .intrinsics import Block, Pointer, Scalar, dot, exp, widen
 from .prepare import form_of, operand, prepare
 
@@ -29,7 +29,7 @@ def plan(op: Op, workspace: Workspace) -> list[Launch]:
     x, w, out, x_scales = t["x"], t["w"], t["out"], None
     (capacity, width), (sources, depth), experts, form = out.shape, x.shape, w.shape[0], form_of(w)
     tile_rows = _FEW_ROWS if capacity <= _FEW_ROWS * experts else _MANY_ROWS
-    blocks, tiles = ceil_div(depth, BLOCK), ceil_div(width, weights.TILE_OUTPUTS)
+    blocks, tiles = ceil_div(depth, BLOCK), ceil_div(width, BLOCK_N.value)
 
     # Rounding a few rows in every program costs less than another kernel does, and gives the same bits.
     if "gain" in t or form == "int8" or (form != "ieee" and tile_rows > _FEW_ROWS):
@@ -110,23 +110,23 @@ def _matmul(
     expert, first, end = _tile(offsets, experts, begin(span, live, capacity, not prepared), tile_rows, most_experts)
     if first >= end:
         return
-    row, column = first + tl.arange(0, tile_rows), tl.program_id(1) * 64 + tl.arange(0, 64)
+    row, column = first + tl.arange(0, tile_rows), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     alive, inside, source = row < end, column < width, row
     if gather is not None:
         source = clamp(tl.load(gather + row, alive, other=0), 0, sources - 1)
     source = source.to(tl.int64) * x_step
 
-    sums = tl.full((64, tile_rows), 0, tl.float32)  # [outputs, rows]
-    gates = tl.full((64, tile_rows), 0, tl.float32)
+    sums = tl.full((BLOCK_N, tile_rows), 0, tl.float32)  # [outputs, rows]
+    gates = tl.full((BLOCK_N, tile_rows), 0, tl.float32)
     cut = tl.program_id(2)
-    for block in range(cut * cut_blocks, tl.minimum((cut + 1) * cut_blocks, (depth + 63) // 64)):
-        k = block * 64 + tl.arange(0, 64)
+    for block in range(cut * cut_blocks, tl.minimum((cut + 1) * cut_blocks, (depth + (BLOCK_K - 1)) // BLOCK_K)):
+        k = block * BLOCK_K + tl.arange(0, BLOCK_K)
         inputs = tl.load(x + source[None, :] + k[:, None], (k < depth)[:, None] & alive[None, :], other=0)
         if not prepared:
             inputs = operand(inputs, form)
         factors = 1.0
         if x_scales is not None:
-            factors = tl.load(x_scales + source // 64 + block, alive, other=0)[None, :]
+            factors = tl.load(x_scales + source // BLOCK_K + block, alive, other=0)[None, :]
         wanted = inside[:, None] & (k < depth)[None, :]
         sums = _multiply(sums, inputs, factors, w, w_scales, w_steps, expert, block, column, inside, wanted, form)
         if gate is not None:
@@ -198,9 +198,9 @@ def _multiply(
     form: tl.constexpr,
 ) -> Block:
     place = expert * steps[0] + tl.cast(block, tl.int64) * steps[1] + column * steps[2]
-    tile = tl.load(w + place[:, None] + tl.arange(0, 64)[None, :] * steps[3], wanted, other=0)
+    tile = tl.load(w + place[:, None] + tl.arange(0, BLOCK_K)[None, :] * steps[3], wanted, other=0)
     if form == "int8":  # a block's sum is an exact integer
-        scale = widen(tl.load(scales + place // 64, inside, other=0))[:, None]
+        scale = widen(tl.load(scales + place // BLOCK_K, inside, other=0))[:, None]
         sums += tl.dot(tile, inputs, out_dtype=tl.int32).to(tl.float32) * (scale * factors)
     elif form == "bf16":
         sums = dot(tile, inputs, sums, None)

@@ -14,12 +14,14 @@ from ...quantisation import BLOCK
 from ...tensor import BFLOAT16, FLOAT16, Tensor, ceil_div
 from ...workload import Op
 from ..launch import Launch, Workspace, step
-from .common import begin, finish, kernel, nearest_whole, turn
+from .common import BLOCK_K, ROW_BLOCKS, begin, finish, kernel, nearest_whole, turn
 from .intrinsics import Block, Pointer, Scalar, narrow, rounded
 
 
 def form_of(w: Tensor) -> str:
-    return "int8" if w.bits else {BFLOAT16: "bf16", FLOAT16: "tf32"}.get(w.dtype, "ieee") if w.packed else "ieee"
+    if not w.packed:
+        return "ieee"
+    return "int8" if w.bits else {BFLOAT16: "bf16", FLOAT16: "tf32"}.get(w.dtype, "ieee")
 
 
 def plan_rms_norm(op: Op, workspace: Workspace) -> list[Launch]:
@@ -32,7 +34,7 @@ def prepare(op: Op, out: Tensor, out_scales: Tensor | None, form: str, live: Ten
     given = {"x": x, "x_step": step(x), "gain": op.tensors.get("gain"), "eps": float(op.numbers.get("eps", 0))}
     given |= {"out": out, "out_step": step(out), "out_scales": out_scales}
     given |= {"live": live, "capacity": capacity, "width": width, "form": form}
-    return Launch(_prepare, (max(capacity, 1), ceil_div(max(width, 1), 16 * BLOCK)), given)
+    return Launch(_prepare, (max(capacity, 1), ceil_div(max(width, 1), ROW_BLOCKS.value * BLOCK)), given)
 
 
 @triton.jit
@@ -61,20 +63,20 @@ def _prepare(
     width: Scalar,
     form: tl.constexpr,
 ) -> None:
-    """A program makes 16 blocks of a row. Each works out the row's norm for itself, so none waits for another."""
+    """A program makes some blocks of a row. Each works out the row's norm for itself, so none waits for another."""
     row = tl.program_id(0).to(tl.int64)
     if row < begin(span, live, capacity):
-        block = tl.program_id(1) * 16 + tl.arange(0, 16)
-        k = block[:, None] * 64 + tl.arange(0, 64)[None, :]
+        block = tl.program_id(1) * ROW_BLOCKS + tl.arange(0, ROW_BLOCKS)
+        k = block[:, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         values = tl.load(x + row * x_step + k, k < width, other=0)
         if gain is not None:
             values = values * _inverse_rms(x + row * x_step, width, eps) * tl.load(gain + k, k < width, other=0)
         if form == "int8":
-            turned, stored = turn(values), block * 64 < width
+            turned, stored = turn(values), block * BLOCK_K < width
             scale = tl.div_rn(tl.max(tl.abs(turned), 1), 127.0) + tl.sum(turned * 0.0, 1)  # the maximum drops NaN
             levels = tl.where(scale[:, None] > 0, nearest_whole(tl.div_rn(turned, scale[:, None])), 0.0)
             tl.store(out + row * out_step + k, levels.to(tl.int8), stored[:, None])
-            tl.store(out_scales + row * out_step // 64 + block, scale, stored)
+            tl.store(out_scales + row * out_step // BLOCK_K + block, scale, stored)
         else:
             tl.store(out + row * out_step + k, operand(values, form), k < width)
         finish(span)

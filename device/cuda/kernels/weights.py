@@ -15,10 +15,9 @@ from ...quantisation import BLOCK
 from ...tensor import BFLOAT16, Shape, Tensor, ceil_div
 from ...workload import Op
 from ..launch import Launch, Workspace, step, steps
-from .common import begin, clamp, finish, kernel, nearest_whole, turn
+from .common import BLOCK_K, BLOCK_N, ROW_BLOCKS, begin, clamp, finish, kernel, nearest_whole, turn
 from .intrinsics import Block, Pointer, Scalar, narrow, widen
 
-TILE_OUTPUTS = 64
 INT8 = np.dtype(np.int8)
 
 
@@ -44,7 +43,8 @@ def pack(source: Tensor, packed: Tensor, expert: int, first: int) -> Launch:
     """Store some outputs' weights, [outputs, inputs]."""
     count, inputs = source.shape
     given = {"source": source, "count": count, "inputs": inputs, "expert": expert, "first": first}
-    return Launch(_pack, (ceil_div(count, 64), ceil_div(inputs, BLOCK)), given | arguments("w", packed), warps=8)
+    grid = ceil_div(count, BLOCK_N.value), ceil_div(inputs, BLOCK)
+    return Launch(_pack, grid, given | arguments("w", packed), warps=8)
 
 
 @kernel("count", "expert", "first")
@@ -58,14 +58,14 @@ def _pack(
     expert: Scalar,
     first: Scalar,
 ) -> None:
-    output, block, lane = tl.program_id(0) * 64 + tl.arange(0, 64), tl.program_id(1), tl.arange(0, 64)
-    k, inside = block * 64 + lane, output < count
+    output, block, lane = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1), tl.arange(0, BLOCK_K)
+    k, inside = block * BLOCK_K + lane, output < count
     values = tl.load(source + output[:, None] * inputs + k[None, :], inside[:, None] & (k < inputs)[None, :], other=0)
-    place = expert.to(tl.int64) * w_steps[0] + block.to(tl.int64) * w_steps[1] + (first + output) * 64
+    place = expert.to(tl.int64) * w_steps[0] + block.to(tl.int64) * w_steps[1] + (first + output) * BLOCK_K
     if w_scales is not None:
-        turned = turn(widen(values)) * (1 / 64)
+        turned = turn(widen(values)) * (1 / BLOCK_K)
         scale = narrow(_best_scale(turned), tl.bfloat16)
-        tl.store(w_scales + place // 64, scale, inside)
+        tl.store(w_scales + place // BLOCK_K, scale, inside)
         values = _levels(tl.div_rn(turned, widen(scale)[:, None])).to(tl.int8)
     tl.store(w + place[:, None] + lane[None, :], values, inside[:, None])
 
@@ -95,7 +95,8 @@ def plan_embedding(op: Op, workspace: Workspace) -> list[Launch]:
     capacity, width = out.shape
     given = {"ids": ids, "out": out, "out_step": step(out), "live": op.tensors.get("live"), "capacity": capacity}
     given |= {"width": width, "vocab": int(op.numbers["vocab"]), "scale": float(op.numbers["scale"])}
-    return [Launch(_embedding, (max(capacity, 1), ceil_div(width, 1024)), given | arguments("w", op.tensors["w"]))]
+    grid = max(capacity, 1), ceil_div(width, ROW_BLOCKS.value * BLOCK)
+    return [Launch(_embedding, grid, given | arguments("w", op.tensors["w"]))]
 
 
 @kernel("capacity", "vocab")
@@ -115,14 +116,15 @@ def _embedding(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     if row < begin(span, live, capacity):
-        token, block, lane = tl.load(ids + row), tl.program_id(1) * 16 + tl.arange(0, 16), tl.arange(0, 64)
-        k, known = block[:, None] * 64 + lane[None, :], tl.where((token >= 0) & (token < vocab), width, 0)
+        token = tl.load(ids + row)
+        block, lane = tl.program_id(1) * ROW_BLOCKS + tl.arange(0, ROW_BLOCKS), tl.arange(0, BLOCK_K)
+        k, known = block[:, None] * BLOCK_K + lane[None, :], tl.where((token >= 0) & (token < vocab), width, 0)
         place = block.to(tl.int64) * w_steps[1] + token.to(tl.int64) * w_steps[2]
         column = w + place[:, None] + lane[None, :] * w_steps[3]
         if w_scales is not None:
-            stored = block * 64 < known
+            stored = block * BLOCK_K < known
             levels = tl.load(column, stored[:, None], other=0).to(tl.float32)
-            values = turn(levels * widen(tl.load(w_scales + place // 64, stored, other=0))[:, None])
+            values = turn(levels * widen(tl.load(w_scales + place // BLOCK_K, stored, other=0))[:, None])
         else:
             values = widen(tl.load(column, k < known, other=0))
         tl.store(out + row * out_step + k, values * scale, k < width)
