@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -98,7 +99,7 @@ class Tensor:
         """Kernels get bare addresses, so every element of a view must lie inside its storage."""
         if self.packed or 0 in self.shape:
             return
-        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        reach = sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
         if (
             min(self.offset, *self.shape, *self.strides) < 0
             or self.offset + reach + self.dtype.itemsize > self.storage.nbytes
@@ -106,7 +107,7 @@ class Tensor:
             raise RingmillError(f"{self} reaches outside its {self.storage.nbytes} bytes of memory")
 
     def with_live(self, live: Tensor | None) -> Tensor:
-        return replace(self, live=live)
+        return self if live is self.live else replace(self, live=live)
 
     def __getitem__(self, key: slice | tuple[slice, ...]) -> Tensor:
         cuts = key if isinstance(key, tuple) else (key,)

@@ -74,7 +74,7 @@ void Pool::serve(int worker, const std::atomic<bool>& until) {
     const std::uint32_t seen = news_.count();
     if (until) return;
     work(worker);
-    if (news_.count() != seen) continue;
+    if (until || news_.count() != seen) continue;
     prefetch_upcoming(worker);
     news_.wait(seen);
   }
@@ -146,7 +146,7 @@ void Pool::advance(int worker) {
     finish_phase();
   }
   finished_ = true;
-  news_.announce();
+  if (worker != 0) news_.announce();  // only the caller waits for this, and waking the rest outlasts a small op
 }
 
 // A prefetch never faults, so a stale address does no harm.

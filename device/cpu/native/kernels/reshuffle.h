@@ -17,10 +17,12 @@ class Reshuffle final : public Kernel {
 
   Index plan(int, int workers) override {
     rows_ = live_rows(source_.shape[0]);
-    // Many rows go whole, which reads longer runs. Each band walks the index, so narrow rows get few bands.
-    const bool banded = dense_ && into_.shape[2] == 1 && rows_ >= kManyRows;
-    bands_ = banded ? workers * std::clamp<Index>(into_.shape[3] / 64, 1, 8) : 0;
-    if (banded) return bands_;
+    if (dense_ && into_.shape[2] == 1 && rows_ >= kManyRows) {  // many rows go whole, which reads longer runs
+      // A small job is over before a second worker has woken. Each band walks the index, so narrow rows get few.
+      const bool small = rows_ * into_.shape[3] < kWorthBanding;
+      return bands_ = small ? 1 : workers * std::clamp<Index>(into_.shape[3] / 64, 1, 8);
+    }
+    bands_ = 0;
     const Index chunks = into_.shape[2] * chunks_per_group_;
     chunks_per_item_ = rows_ * source_.shape[1] < kWorthSharing ? std::max<Index>(chunks, 1) : 1;
     return chunks / chunks_per_item_;
@@ -37,59 +39,72 @@ class Reshuffle final : public Kernel {
 
  private:
   enum class Reduce { kSum, kMax, kProd, kReplace };  // in the order of REDUCTIONS in workload.py
-  static constexpr Index kChunk = 256, kRowsAhead = 4;
-  static constexpr Index kWorthSharing = 2048, kManyRows = 512;
+  static constexpr Index kChunk = 256, kFloatsAhead = 1024, kBatch = 256;
+  static constexpr Index kWorthSharing = 2048, kManyRows = 512, kWorthBanding = 1 << 19;
 
   static bool is_dense(const View& view, int axis) {
     return view.type == Type::kF32 && view.stride[axis] == sizeof(float);
   }
 
-  // The first i from this one on whose target lies in the band, or rows_.
-  Index next_in(Index i, Index low, Index high) const {
-    while (i < rows_ && static_cast<std::uint64_t>(index_.integer(i) - low) >= static_cast<std::uint64_t>(high - low))
-      ++i;
-    return i;
+  static RINGMILL_INLINE char* row_of(const View& into, Index row) {
+    return into.shape[0] == 1 ? into.at(0, row) : into.at(row / into.shape[1], row % into.shape[1]);
   }
 
-  char* target_of(Index i, Index group, Index first) const {
-    const Index row = index_.integer(i);
-    return into_.shape[0] == 1 ? into_.at(0, row, group, first)
-                               : into_.at(row / into_.shape[1], row % into_.shape[1], group, first);
-  }
-
+  // Takes some columns of the rows whose targets lie between `low` and `high`.
   void shuffle(Index group, Index first, Index columns, Index low, Index high) const {
-    for (Index i = next_in(0, low, high), next; i < rows_; i = next) {
-      next = next_in(i + 1, low, high);
-      const char* from = source_.at(i, group * into_.shape[3] + first);
-      char* to = target_of(i, group, first);
-      const float scale = scale_ ? *scale_.row(i) : 1.0f;
-      Index c = 0;
-      if (dense_) {
-        // Rows lie far apart, in another core's cache, where the hardware prefetcher does not look.
-        const Index ahead = bands_ && next < rows_ ? next : std::min(i + kRowsAhead, rows_ - 1);
-        const char* later = from + (ahead - i) * source_.stride[0];
-        const char* later_target = next < rows_ ? target_of(next, group, first) : to;
-        for (; c + kLanes <= columns; c += kLanes) {
-          __builtin_prefetch(later + c * sizeof(float));
-          __builtin_prefetch(later_target + c * sizeof(float));
-          const Floats value = load(from + c * sizeof(float)) * scale;
-          char* target = to + c * sizeof(float);
-          store(target, reduce_ == Reduce::kReplace ? value : combine(load(target), value));
-        }
+    View source = source_, into = into_;
+    source.data = source_.at(0, group * into_.shape[3] + first);
+    into.data = into_.at(0, 0, group, first);
+    const Index whole = dense_ ? columns / kLanes * kLanes : 0;
+    Index picked[kBatch];
+    for (Index i = 0; i < rows_;) {
+      std::size_t count = 0;
+      for (; i < rows_ && count < kBatch; ++i) {  // with no branch on the index, which cannot be predicted
+        picked[count] = i;
+        count += static_cast<std::uint64_t>(index_.integer(i) - low) < static_cast<std::uint64_t>(high - low);
       }
-      for (; c < columns; c += kLanes) {
-        const Index count = std::min<Index>(kLanes, columns - c);
-        char* target = to + c * into_.stride[3];
-        Floats value = read(source_.type, from + c * source_.stride[1], source_.stride[1], count) * scale;
-        if (reduce_ != Reduce::kReplace) value = combine(read(into_.type, target, into_.stride[3], count), value);
-        write(into_.type, target, into_.stride[3], count, value);
+      if (whole) move_vectors({picked, count}, source, into, whole);
+      if (whole < columns) move_rest({picked, count}, source, into, whole, columns);
+    }
+  }
+
+  // It works on copies, because the compiler must assume that each store changes the members.
+  void move_vectors(std::span<const Index> picked, const View source, const View into, Index columns) const {
+    const Reduce reduce = reduce_;
+    const View index = index_, scales = scale_;
+    const std::size_t ahead = std::max<Index>(kFloatsAhead / columns, 1);
+    for (std::size_t n = 0; n < picked.size(); ++n) {
+      // Rows lie far apart, in another core's cache, where the hardware prefetcher does not look.
+      const Index i = picked[n], later = picked[std::min(n + ahead, picked.size() - 1)];
+      const char *from = source.at(i), *later_from = source.at(later);
+      char *to = row_of(into, index.integer(i)), *later_to = row_of(into, index.integer(later));
+      const float scale = scales ? *scales.row(i) : 1.0f;
+      for (std::size_t byte = 0; byte < columns * sizeof(float); byte += sizeof(Floats)) {
+        __builtin_prefetch(later_from + byte);
+        __builtin_prefetch(later_to + byte);
+        const Floats value = load(from + byte) * scale;
+        store(to + byte, reduce == Reduce::kReplace ? value : combine(reduce, load(to + byte), value));
       }
     }
   }
 
-  RINGMILL_INLINE Floats combine(Floats old, Floats value) const {
-    if (reduce_ == Reduce::kSum) return old + value;
-    if (reduce_ == Reduce::kProd) return old * value;
+  void move_rest(std::span<const Index> picked, const View& source, const View& into, Index first, Index end) const {
+    for (const Index i : picked) {
+      char* row = row_of(into, index_.integer(i));
+      const float scale = scale_ ? *scale_.row(i) : 1.0f;
+      for (Index c = first; c < end; c += kLanes) {
+        const Index count = std::min<Index>(kLanes, end - c);
+        char* to = row + c * into.stride[3];
+        Floats value = read(source.type, source.at(i, c), source.stride[1], count) * scale;
+        if (reduce_ != Reduce::kReplace) value = combine(reduce_, read(into.type, to, into.stride[3], count), value);
+        write(into.type, to, into.stride[3], count, value);
+      }
+    }
+  }
+
+  static RINGMILL_INLINE Floats combine(Reduce reduce, Floats old, Floats value) {
+    if (reduce == Reduce::kSum) return old + value;
+    if (reduce == Reduce::kProd) return old * value;
     return old != old ? old : larger(old, value);
   }
 
