@@ -39,10 +39,6 @@ class Engine:
         self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, progress: bool = False, **settings: Any
     ) -> None:
         given = _given({"model": model, **settings}, [field.name for field in fields(Settings)])
-        if not isinstance(given.get("model", ""), str | os.PathLike):
-            raise RequestError(f"model is {model!r:.40}; give a folder or a hub id", "model")
-        if not isinstance(device := given.get("device", ""), str):
-            raise RequestError(f'device is {device!r:.40}; give a name such as "cpu"', "device")
         self._core = Core(Settings(**given), progress)
         self._loop = Loop(self._core)
         self._close = weakref.finalize(self, self._loop.close)

@@ -29,6 +29,10 @@ class Settings:
     prefix_cache: bool = True
 
     def __post_init__(self) -> None:
+        if not isinstance(self.model, str | os.PathLike):
+            raise RingmillError(f"model is {self.model!r:.40}; give a folder or a hub id")
+        if not isinstance(self.device, str):
+            raise RingmillError(f'device is {self.device!r:.40}; give a name such as "cpu"')
         if self.weights not in tuple(WEIGHTS):
             raise RingmillError(f"weights is {self.weights!r}; choose one of {', '.join(WEIGHTS)} (--weights)")
         for name, kind in (("revision", (str,)), ("chat_template", (str, os.PathLike))):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from ringmill.device import RingmillError
 from ringmill.serve import Engine
 from ringmill.serve.errors import EngineError, RequestError, Stopped
 from ringmill.serve.loop import BACKLOG
@@ -119,8 +120,10 @@ def test_other_bad_input_is_refused_by_name(engine, tiny):
     for messages in "hi", ["hi"], [{}], None:
         with pytest.raises(RequestError, match="messages"):
             engine.chat_prompt(messages)
-    for name in "thread", "device", "model":
-        with pytest.raises(RequestError, match=name):
+    with pytest.raises(RequestError, match="thread is not a keyword"):
+        Engine(tiny(), thread=2)
+    for name in "device", "model":
+        with pytest.raises(RingmillError, match=f"{name} is 2; give"):
             Engine(**{"model": tiny(), name: 2})
 
 
