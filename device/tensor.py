@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -99,7 +98,7 @@ class Tensor:
         """Kernels get bare addresses, so every element of a view must lie inside its storage."""
         if self.packed or 0 in self.shape:
             return
-        reach = sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         if (
             min(self.offset, *self.shape, *self.strides) < 0
             or self.offset + reach + self.dtype.itemsize > self.storage.nbytes
