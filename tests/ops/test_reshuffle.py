@@ -119,18 +119,12 @@ def test_pick_rows(device, normal):
 
 
 @pytest.mark.parametrize("reduce", COMBINE)
-@pytest.mark.parametrize(("width", "rows"), [(1, 2), (37, 50), (200, 7)])
+@pytest.mark.parametrize(("width", "rows"), [(1, 2), (37, 50), (200, 7), (1013, 1), (1013, 50)])
 def test_enough_rows_to_go_whole(device, rng, normal, reduce, width, rows):
+    """The widest are enough work to be shared out by target."""
     source, index, into = 1 + normal(520, width) / 9, rng.integers(-2, rows + 2, 520), normal(rows, width)
     result = ops.reshuffle(*map(device.tensor, (source, index, into)), reduce)
     assert_same_bits(result.numpy(), expected(source, index, into, reduce))
-
-
-@pytest.mark.parametrize("rows", [1, 50])
-def test_enough_work_to_be_shared_out_by_target(device, rng, normal, rows):
-    source, index, into = normal(520, 1013), rng.integers(-2, rows + 2, 520), normal(rows, 1013)
-    result = ops.reshuffle(*map(device.tensor, (source, index, into)))
-    assert_same_bits(result.numpy(), expected(source, index, into, "sum"))
 
 
 @pytest.mark.parametrize("shape", [(1,), (40,), (2, 3, 9)], ids=str)
