@@ -1,4 +1,4 @@
-// The Python face of the native code. _kernels.pyi describes it.
+// The Python bindings of the native code. _kernels.pyi has their types.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
@@ -42,21 +42,22 @@ struct BoundProgram {
 };
 
 using Spans = nb::ndarray<std::int64_t, nb::shape<-1, 2>, nb::c_contig, nb::device::cpu>;
-using Shifts = nb::ndarray<std::int64_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>;
+using WorkerSpans = nb::ndarray<std::int64_t, nb::shape<-1, -1, 3>, nb::c_contig, nb::device::cpu>;
 
-std::pair<Span*, Shift*> readings(const Pool& pool, const BoundProgram& program, const Spans& spans,
-                                  const Shifts& shifts) {
+std::pair<Span*, WorkerSpan*> checked_spans(const Pool& pool, const BoundProgram& program, const Spans& spans,
+                                            const WorkerSpans& worker_spans) {
   if (spans.shape(0) != program.kernels.size()) throw std::invalid_argument("spans needs a row per kernel");
-  if (shifts.size() && shifts.size() != 3 * program.kernels.size() * pool.workers()) {
-    throw std::invalid_argument("shifts needs an entry per kernel and worker, or none");
+  if (worker_spans.size() && worker_spans.size() != 3 * program.kernels.size() * pool.workers()) {
+    throw std::invalid_argument("worker_spans needs an entry per kernel and worker, or none");
   }
-  return {reinterpret_cast<Span*>(spans.data()), shifts.size() ? reinterpret_cast<Shift*>(shifts.data()) : nullptr};
+  return {reinterpret_cast<Span*>(spans.data()),
+          worker_spans.size() ? reinterpret_cast<WorkerSpan*>(worker_spans.data()) : nullptr};
 }
 
 }  // namespace
 
 NB_MODULE(_kernels, module) {
-  nb::set_leak_warnings(false);  // a device that is still open at exit is no fault
+  nb::set_leak_warnings(false);  // a program may exit with a device still open
 
   module.def("kernel_sets", [] {
     std::vector<std::string> names;
@@ -77,24 +78,25 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<int>())
       .def(
           "run",
-          [](Pool& pool, const BoundProgram& program, const Spans& spans, const Shifts& shifts) {
-            const auto [span, shift] = readings(pool, program, spans, shifts);
+          [](Pool& pool, const BoundProgram& program, const Spans& spans, const WorkerSpans& worker_spans) {
+            const auto [span, worker_span] = checked_spans(pool, program, spans, worker_spans);
             const nb::gil_scoped_release unlocked;
-            pool.run(program.kernels, span, shift);
+            pool.run(program.kernels, span, worker_span);
           },
-          nb::arg("program"), nb::arg("spans").noconvert(), nb::arg("shifts").noconvert());
+          nb::arg("program"), nb::arg("spans").noconvert(), nb::arg("worker_spans").noconvert());
 
   nb::class_<Team>(module, "Team")
       .def(nb::init<Pool&>(), nb::keep_alive<1, 2>())
       .def("add", &Team::add, nb::keep_alive<1, 2>())
       .def(
           "run",
-          [](Team& team, const std::vector<const BoundProgram*>& programs, const Spans& spans, const Shifts& shifts) {
-            const auto [span, shift] = readings(team.first(), *programs.at(0), spans, shifts);
+          [](Team& team, const std::vector<const BoundProgram*>& programs, const Spans& spans,
+             const WorkerSpans& worker_spans) {
+            const auto [span, worker_span] = checked_spans(team.first(), *programs.at(0), spans, worker_spans);
             std::vector<const Program*> kernels;
             for (const BoundProgram* program : programs) kernels.push_back(&program->kernels);
             const nb::gil_scoped_release unlocked;
-            team.run(kernels, span, shift);
+            team.run(kernels, span, worker_span);
           },
-          nb::arg("programs"), nb::arg("spans").noconvert(), nb::arg("shifts").noconvert());
+          nb::arg("programs"), nb::arg("spans").noconvert(), nb::arg("worker_spans").noconvert());
 }

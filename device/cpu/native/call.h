@@ -35,14 +35,14 @@ struct Call {
   std::map<std::string, View> tensors;
   std::map<std::string, double> numbers;
 
-  View tensor(const std::string& name) const { return need(tensors, name); }
+  View tensor(const std::string& name) const { return required(tensors, name); }
   View optional(const std::string& name) const { return tensors.contains(name) ? tensors.at(name) : View{}; }
-  float real(const std::string& name) const { return static_cast<float>(need(numbers, name)); }
-  Index whole(const std::string& name) const { return static_cast<Index>(need(numbers, name)); }
+  float real(const std::string& name) const { return static_cast<float>(required(numbers, name)); }
+  Index integer(const std::string& name) const { return static_cast<Index>(required(numbers, name)); }
 
  private:
   template <class T>
-  T need(const std::map<std::string, T>& arguments, const std::string& name) const {
+  T required(const std::map<std::string, T>& arguments, const std::string& name) const {
     const auto found = arguments.find(name);
     if (found == arguments.end()) throw std::invalid_argument(kind + " needs the argument " + name);
     return found->second;

@@ -21,12 +21,12 @@ inline std::int64_t now() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// What a worker brings to an item.
+// The scratch memory and the prefetch hints that a worker passes to each work item.
 struct Context {
   char* shared;    // scratch for all workers; it keeps its contents from one phase of a kernel to the next
   char* own;       // this worker's scratch
-  bool continues;  // this worker has just run the item before
-  Index run_end;   // and is likely to go on up to this one. Both only steer prefetching
+  bool continues;  // a prefetch hint: this worker has just run the previous item
+  Index run_end;   // a prefetch hint: this worker will probably run every item before this one
 };
 
 class Kernel {
@@ -34,17 +34,19 @@ class Kernel {
   explicit Kernel(const Call& call) : live_(call.optional("live")) {}
   virtual ~Kernel() = default;
 
-  // Runs on one thread once everything before has finished, so it may read device data. Returns the number of items.
+  // Returns the number of work items in a phase. It runs on one thread, after all earlier kernels and phases have
+  // finished, so it may read device data.
   virtual Index plan(int phase, int workers) = 0;
   virtual void run(int phase, Index item, const Context& context) const = 0;
 
-  int phases = 1;  // a barrier stands between one and the next
+  int phases = 1;  // every item of one phase finishes before the next phase starts
   Index shared_bytes = 0;
   Index own_bytes = 0;
   std::span<const char> weights;  // what workers prefetch while they wait for this kernel
 
  protected:
-  // Rows past the live count only fill the trace's bucket, and cost nothing.
+  // A trace is recorded for a fixed number of rows, and a step may use fewer. The tensor `live` says how many it
+  // uses, and kernels skip the rest.
   Index live_rows(Index capacity) const { return live_ ? std::clamp<Index>(live_.integer(0), 0, capacity) : capacity; }
 
  private:

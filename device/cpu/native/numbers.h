@@ -1,4 +1,4 @@
-// 16-bit floats, one at a time and in plain C++.
+// Scalar conversions between fp32 and the 16-bit float types, in plain C++.
 #pragma once
 
 #include <bit>
@@ -24,7 +24,7 @@ inline float from_half(std::uint16_t bits) {
   return bits & 0x8000 ? -value : value;
 }
 
-// For NaN, or a value no larger than kLargestHalf.
+// The value must be NaN, or no larger in magnitude than kLargestHalf.
 inline std::uint16_t to_half(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const std::uint32_t sign = bits >> 16 & 0x8000, magnitude = bits & 0x7fffffff;

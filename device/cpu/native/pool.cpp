@@ -5,7 +5,8 @@ namespace {
 
 constexpr Index kPrefetchBytes = 8192;
 
-// An owner takes its items from the front. Others take from the back, which leaves it what it has prefetched.
+// Claims one item from a worker's range. The owner takes items from the front. Other workers steal from the back, so
+// that the owner keeps the items whose weights it has already prefetched.
 bool claim(std::atomic<std::uint64_t>& unclaimed, bool owner, Index& item, Index& run_end) {
   std::uint64_t range = unclaimed.load(std::memory_order_relaxed);
   while (static_cast<std::uint32_t>(range) < range >> 32) {
@@ -31,7 +32,8 @@ void Pool::Buffer::reserve(Index bytes) {
 
 Pool::Pool(int workers) : count_(std::max(workers, 1)), workers_(count_) {
   try {
-    for (int worker = 1; worker < count_; ++worker) threads_.emplace_back([this, worker] { serve(worker, closed_); });
+    for (int worker = 1; worker < count_; ++worker)
+      threads_.emplace_back([this, worker] { worker_loop(worker, closed_); });
   } catch (...) {
     stop();
     throw;
@@ -42,12 +44,12 @@ Pool::~Pool() { stop(); }
 
 void Pool::stop() {
   closed_ = true;
-  news_.announce();
+  wake_signal_.notify();
   for (auto& thread : threads_) thread.join();
 }
 
 void Pool::reserve(const Program& program) {
-  const std::lock_guard only(one_run_);
+  const std::lock_guard lock(one_run_);
   Index shared_bytes = 0, own_bytes = 0;
   for (const auto& kernel : program) {
     shared_bytes = std::max(shared_bytes, kernel->shared_bytes);
@@ -57,31 +59,31 @@ void Pool::reserve(const Program& program) {
   for (Worker& worker : workers_) worker.scratch.reserve(own_bytes);
 }
 
-void Pool::run(const Program& program, Span* spans, Shift* shifts) {
+void Pool::run(const Program& program, Span* spans, WorkerSpan* worker_spans) {
   reserve(program);
-  const std::lock_guard only(one_run_);
+  const std::lock_guard lock(one_run_);
   program_ = &program;
   spans_ = spans;
-  shifts_ = shifts;
+  worker_spans_ = worker_spans;
   kernel_ = phase_ = 0;
   finished_ = false;
   advance(0);
-  serve(0, finished_);
+  worker_loop(0, finished_);
 }
 
-void Pool::serve(int worker, const std::atomic<bool>& until) {
+void Pool::worker_loop(int worker, const std::atomic<bool>& until) {
   for (;;) {
-    const std::uint32_t seen = news_.count();
+    const std::uint32_t seen = wake_signal_.count();
     if (until) return;
     work(worker);
-    if (until || news_.count() != seen) continue;
+    if (until || wake_signal_.count() != seen) continue;
     prefetch_upcoming(worker);
-    news_.wait(seen);
+    wake_signal_.wait(seen);
   }
 }
 
-// Runs this worker's own items, then anyone else's. The phase cannot end before `done` is reported, so every item
-// claimed here belongs to the same one.
+// Runs this worker's own items, then steals from the others. The phase cannot end until this worker has subtracted
+// `done` from `unfinished_`, so all the items that one call claims belong to the same phase.
 void Pool::work(int worker) {
   Index done = 0;
   std::int64_t start = 0;
@@ -90,22 +92,22 @@ void Pool::work(int worker) {
       if (std::int64_t unset = 0; done == 0 && started_.load(std::memory_order_relaxed) == 0) {
         started_.compare_exchange_strong(unset, now(), std::memory_order_relaxed);
       }
-      if (done == 0 && shifts_) start = now();
+      if (done == 0 && worker_spans_) start = now();
       const Context context{shared_.data(), workers_[worker].scratch.data(), i == 0 && done > 0, run_end};
       (*program_)[kernel_]->run(phase_, item, context);
     }
   }
-  if (start) note_shift(worker, start);
+  if (start) record_worker_span(worker, start);
   if (done > 0 && unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) {
     finish_phase();
     advance(worker);
   }
 }
 
-void Pool::note_shift(int worker, std::int64_t start) const {
-  Shift& shift = shifts_[kernel_ * count_ + worker];
+void Pool::record_worker_span(int worker, std::int64_t start) const {
+  WorkerSpan& worker_span = worker_spans_[kernel_ * count_ + worker];
   const std::int64_t end = now();
-  shift = {shift.start ? shift.start : start, end, shift.busy + end - start};
+  worker_span = {worker_span.start ? worker_span.start : start, end, worker_span.busy + end - start};
 }
 
 void Pool::finish_phase() {
@@ -116,7 +118,8 @@ void Pool::finish_phase() {
   phase_ = 0;
 }
 
-// Opens the next phase that has work to share. A phase of one item runs right here, where its input is still in cache.
+// Starts the next phase that has several items, and wakes the workers. A phase of one item runs on this thread instead,
+// whose cache still holds its input.
 void Pool::advance(int worker) {
   const Program& program = *program_;
   while (kernel_ < program.size()) {
@@ -132,24 +135,27 @@ void Pool::advance(int worker) {
       unfinished_.store(items, std::memory_order_relaxed);
       for (int i = 0; i < count_; ++i) {
         const std::uint64_t next = items * i / count_, end = items * (i + 1) / count_;
-        // The phase may be over once its last item is on offer, and an empty range stored then would erase a new one.
+        // Empty ranges are not stored. Once the last item is published, other workers may finish this phase and publish
+        // the next one, and a late store of an empty range would overwrite that.
         if (next < end) workers_[i].unclaimed.store(end << 32 | next, std::memory_order_release);
       }
-      return news_.announce();
+      return wake_signal_.notify();
     }
     if (items == 1) {
       if (started_.load(std::memory_order_relaxed) == 0) started_.store(now(), std::memory_order_relaxed);
-      const std::int64_t start = shifts_ ? now() : 0;
+      const std::int64_t start = worker_spans_ ? now() : 0;
       kernel.run(phase_, 0, {shared_.data(), workers_[worker].scratch.data(), false, 1});
-      if (start) note_shift(worker, start);
+      if (start) record_worker_span(worker, start);
     }
     finish_phase();
   }
   finished_ = true;
-  if (worker != 0) news_.announce();  // only the caller waits for this, and waking the rest outlasts a small op
+  // Only worker 0, the caller, waits for the end. Waking the others for nothing would take longer than a small op.
+  if (worker != 0) wake_signal_.notify();
 }
 
-// A prefetch never faults, so a stale address does no harm.
+// An idle worker prefetches the start of its share of the next matmul's weights. A prefetch never faults, so a stale
+// address does no harm.
 void Pool::prefetch_upcoming(int worker) const {
   const auto start = reinterpret_cast<std::uintptr_t>(upcoming_.load(std::memory_order_relaxed));
   const Index share = upcoming_bytes_.load(std::memory_order_relaxed) / count_;

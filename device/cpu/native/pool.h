@@ -1,20 +1,20 @@
 // The worker pool and the replay loop.
 //
-// No thread is in charge. Whichever worker finishes the last item of a phase opens the next one, so a barrier waits
-// for unfinished work and never for a thread: a worker that has lost its core has its items taken by the others.
+// There is no coordinating thread. Whichever worker finishes the last item of a phase starts the next phase. A barrier
+// therefore waits only for unfinished items: if the system deschedules a worker, the others steal its unclaimed items.
 #pragma once
 
-#include "news.h"
+#include "wake_signal.h"
 
 namespace ringmill {
 
-// The first worker's start and the last worker's finish.
+// When one kernel ran: from the first worker's start to the last worker's finish.
 struct Span {
   std::int64_t start, end;
 };
 
-// One worker's part in one kernel. `busy` leaves out its waits between the kernel's phases.
-struct Shift {
+// When one worker ran its items of one kernel. `busy` leaves out its waits between the kernel's phases.
+struct WorkerSpan {
   std::int64_t start, end, busy;
 };
 
@@ -26,8 +26,8 @@ class Pool {
   ~Pool();
 
   // Runs the kernels in order and fills one span for each. The calling thread is worker 0.
-  // `shifts`, if given, is [kernels, workers] of zeros.
-  void run(const Program& program, Span* spans, Shift* shifts = nullptr);
+  // `worker_spans`, if given, is [kernels, workers] of zeros.
+  void run(const Program& program, Span* spans, WorkerSpan* worker_spans = nullptr);
   // Allocates the scratch that the program needs, so that running it cannot fail.
   void reserve(const Program& program);
   int workers() const { return count_; }
@@ -50,10 +50,10 @@ class Pool {
   };
 
   void stop();
-  void serve(int worker, const std::atomic<bool>& until);
+  void worker_loop(int worker, const std::atomic<bool>& until);
   void work(int worker);
   void advance(int worker);
-  void note_shift(int worker, std::int64_t start) const;
+  void record_worker_span(int worker, std::int64_t start) const;
   void finish_phase();
   void prefetch_upcoming(int worker) const;
 
@@ -63,10 +63,11 @@ class Pool {
   Buffer shared_;
   std::mutex one_run_;
 
-  // Where the program stands. Written only between phases; a worker may read it while it holds an item.
+  // The position in the running program. It is written only between phases, and a worker may read it only while it
+  // holds a claimed item.
   alignas(2 * kCacheLine) const Program* program_ = nullptr;
   Span* spans_ = nullptr;
-  Shift* shifts_ = nullptr;
+  WorkerSpan* worker_spans_ = nullptr;
   std::size_t kernel_ = 0;
   int phase_ = 0;
 
@@ -76,7 +77,7 @@ class Pool {
   alignas(2 * kCacheLine) std::atomic<bool> finished_{false}, closed_{false};
   std::atomic<const char*> upcoming_{nullptr};
   std::atomic<Index> upcoming_bytes_{0};
-  News news_;
+  WakeSignal wake_signal_;
 };
 
 }  // namespace ringmill

@@ -1,4 +1,4 @@
-// The one body of kernels. Each file under sets/ includes it once, inside its own namespace.
+// All the kernels, written once for every instruction set. Each file under sets/ includes this in its own namespace.
 #include "simd/math.h"
 #include "simd/lanes.h"
 #include "kernels/stream.h"

@@ -1,10 +1,12 @@
 // Causal grouped-query attention over the paged cache.
 //
-// keys are [pages, kv_heads, dim, kPage] and values [pages, kv_heads, kPage, dim], so both products are panels, and a
-// KV head is read once for all the queries of a tile: its group of heads, over neighbouring tokens of one user.
+// keys are [pages, kv_heads, dim, kPage] and values [pages, kv_heads, kPage, dim], so both products can use the panel
+// matmul. A tile is some consecutive tokens of one user, and a tile_head numbers a pair of a tile and a KV head. The
+// KV head is read once for all of the tile's queries that share it.
 //
-// The context is cut into spans at multiples of kSpan. Each span is summed from zero and the spans are merged in order,
-// whether one worker walks them all or each is an item of its own. Masked positions add exact zeros.
+// The context is cut into spans at multiples of kSpan. Each span is summed from zero and the spans are merged in order.
+// The result is therefore the same whether one worker does all the spans or each is a work item of its own. Masked
+// positions add exact zeros.
 class Attention final : public Kernel {
  public:
   explicit Attention(const Call& call)
@@ -17,7 +19,7 @@ class Attention final : public Kernel {
         page_table_(call.tensor("page_table")),
         out_(call.tensor("out")),
         scale_(call.real("scale")),
-        window_(call.whole("window")),
+        window_(call.integer("window")),
         kv_heads_(keys_.shape[1]),
         dim_(keys_.shape[2]),
         group_(q_.shape[1] / (kv_heads_ * dim_)),
@@ -46,43 +48,43 @@ class Attention final : public Kernel {
       spans = std::max(spans, position / kSpan + 1);
     }
     // A few users have too few KV heads to keep every worker busy, so their spans become items.
-    const Index walks = tiles_.size() * kv_heads_;
-    const bool fits = walks * spans * most_queries_ * pitch_ * Index{sizeof(float)} <= kSplitBytes;
-    split_ = workers > 1 && walks < 8 * workers && fits ? spans : 1;
-    return walks * split_;
+    const Index tile_heads = tiles_.size() * kv_heads_;
+    const bool fits = tile_heads * spans * most_queries_ * pitch_ * Index{sizeof(float)} <= kSplitBytes;
+    split_ = workers > 1 && tile_heads < 8 * workers && fits ? spans : 1;
+    return tile_heads * split_;
   }
 
   void run(int phase, Index item, const Context& context) const override {
-    const Index walk = phase == 0 ? item / split_ : item, head = walk / tiles_.size();
-    const Tile& tile = tiles_[walk % tiles_.size()];
+    const Index tile_head = phase == 0 ? item / split_ : item, head = tile_head / tiles_.size();
+    const Tile& tile = tiles_[tile_head % tiles_.size()];
     const Index queries = tile.tokens * group_;
     const Rows q{reinterpret_cast<float*>(context.own), pitch_}, part = q.from(queries), total = part.from(queries);
     const Scores scores{total[queries]};
-    const Rows saved = Rows{reinterpret_cast<float*>(context.shared), pitch_}.from(walk * split_ * most_queries_);
+    const Rows saved = Rows{reinterpret_cast<float*>(context.shared), pitch_}.from(tile_head * split_ * most_queries_);
     const Index first_span = oldest(tile.position) / kSpan, last_span = tile.last() / kSpan;
 
     if (phase == 0) load_queries(tile, head, q);
     if (phase == 0 && split_ > 1) {
       const Index span = item % split_;
       if (span < first_span || span > last_span) return;
-      return attend(walk, span, !context.continues, q, scores, saved.from(span * most_queries_));
+      return attend(tile_head, span, !context.continues, q, scores, saved.from(span * most_queries_));
     }
     for (Index query = 0; query < queries; ++query) clear(total[query]);
     for (Index span = first_span; span <= last_span; ++span) {
-      if (phase == 0) attend(walk, span, span == first_span && !context.continues, q, scores, part);
+      if (phase == 0) attend(tile_head, span, span == first_span && !context.continues, q, scores, part);
       const Rows sums = phase == 0 ? part : saved.from(span * most_queries_);
       for (Index query = 0; query < queries; ++query) merge(sums[query], total[query]);
     }
     for (Index query = 0; query < queries; ++query) {
       float* out = locate(out_, tile, head, query);
       for (Index d = 0; d < dim_; d += kLanes)
-        store_some(out + d, dim_ - d, load(total[query] + d) / mass(total[query]));
+        store_some(out + d, dim_ - d, load(total[query] + d) / weight_sum(total[query]));
     }
   }
 
  private:
   static constexpr Index kPage = kPanel;
-  static constexpr Index kSpanPages = kPullLines, kSpan = kSpanPages * kPage;
+  static constexpr Index kSpanPages = kBurstLines, kSpan = kSpanPages * kPage;
   static constexpr Index kScorePitch = kSpan + 16;
   static constexpr Index kTileQueries = 96;
   static constexpr Index kSplitBytes = 16 << 20;
@@ -98,7 +100,7 @@ class Attention final : public Kernel {
   // A panel of values that runs on from one page into the next.
   struct PagedValues {
     using Format = F16;
-    static constexpr bool kWholeStretches = false;
+    static constexpr bool kWholeTicksOnly = false;
     const char* const* page;
     Index column, stride;  // in bytes
     Index token = 0;
@@ -117,12 +119,13 @@ class Attention final : public Kernel {
     Index last() const { return position + tokens - 1; }
   };
 
-  // A partial result is width_ weighted values, then the highest score, then the sum of the weights.
-  float& peak(float* partial) const { return partial[width_]; }
-  float& mass(float* partial) const { return partial[width_ + 1]; }
+  // A query's partial result, as in online softmax: width_ weighted sums of values, then the highest score, then the
+  // sum of the softmax weights.
+  float& max_score(float* partial) const { return partial[width_]; }
+  float& weight_sum(float* partial) const { return partial[width_ + 1]; }
   void clear(float* partial) const {
     std::fill_n(partial, pitch_, 0.0f);
-    peak(partial) = -kInfinity;
+    max_score(partial) = -kInfinity;
   }
 
   Index oldest(Index position) const { return window_ > 0 ? std::max<Index>(0, position - window_ + 1) : 0; }
@@ -154,55 +157,58 @@ class Attention final : public Kernel {
     return pages;
   }
 
-  // The keys that follow this span's, if the worker goes on in order.
-  SpanPages next_keys(Index walk, Index span) const {
-    if (span == tiles_[walk % tiles_.size()].last() / kSpan) {
-      walk = std::min<Index>(walk + 1, tiles_.size() * kv_heads_ - 1);
-      span = oldest(tiles_[walk % tiles_.size()].position) / kSpan - 1;
+  // The keys that this worker will need after this span's, if it takes the next item.
+  SpanPages next_keys(Index tile_head, Index span) const {
+    if (span == tiles_[tile_head % tiles_.size()].last() / kSpan) {
+      tile_head = std::min<Index>(tile_head + 1, tiles_.size() * kv_heads_ - 1);
+      span = oldest(tiles_[tile_head % tiles_.size()].position) / kSpan - 1;
     }
-    return pages_of(keys_, tiles_[walk % tiles_.size()], walk / tiles_.size(), span + 1);
+    return pages_of(keys_, tiles_[tile_head % tiles_.size()], tile_head / tiles_.size(), span + 1);
   }
 
-  // The span's values are fetched while its keys are multiplied, and the next keys while its values are.
-  void attend(Index walk, Index span, bool cold, Rows q, Scores scores, Rows out) const {
-    const Tile& tile = tiles_[walk % tiles_.size()];
-    const Index head = walk / tiles_.size(), queries = tile.tokens * group_;
+  // Computes the partial results of one span. It prefetches the span's values while it multiplies the keys, and the
+  // next span's keys while it multiplies the values. `cold` says that nothing has prefetched this span's keys.
+  void attend(Index tile_head, Index span, bool cold, Rows q, Scores scores, Rows out) const {
+    const Tile& tile = tiles_[tile_head % tiles_.size()];
+    const Index head = tile_head / tiles_.size(), queries = tile.tokens * group_;
     const SpanPages keys = pages_of(keys_, tile, head, span), values = pages_of(values_, tile, head, span);
-    const SpanPages next = next_keys(walk, span);
+    const SpanPages next = next_keys(tile_head, span);
     const Index count = keys.end - keys.begin, pages = ceil_div(count, kPage);
-    const Index pull_bytes = kSpanPages * keys_.stride[1];
+    const Index span_bytes = kSpanPages * keys_.stride[1];
     if (cold) {
-      Pieces at_once(keys.starts);
-      for (Index bytes = 0; bytes < pull_bytes; bytes += kPullBytes) at_once.pull();
+      PagePrefetcher at_once(keys.starts);
+      for (Index bytes = 0; bytes < span_bytes; bytes += kBurstBytes) at_once.burst();
     }
 
-    Paced<Pieces> values_ahead(values.starts), keys_ahead(next.starts);
+    PacedPrefetcher<PagePrefetcher> value_prefetcher(values.starts), key_prefetcher(next.starts);
     for (Index i = 0; i < pages; ++i) {
       Strided<F16> panel{keys.starts[i], keys_.stride[2]};
       for (Index d = 0; d < dim_; d += kChunkWords) {
         const Index steps = std::min<Index>(kChunkWords, dim_ - d);
-        values_ahead.owe(pull_bytes * steps / (pages * dim_));
-        multiply_chunk(queries, q.from(0, d), panel, steps, {scores[0] + i * kPage, kScorePitch}, d > 0, values_ahead);
+        value_prefetcher.request(span_bytes * steps / (pages * dim_));
+        multiply_chunk(queries, q.from(0, d), panel, steps, {scores[0] + i * kPage, kScorePitch}, d > 0,
+                       value_prefetcher);
       }
     }
     for (Index query = 0; query < queries; ++query) {
       const Index position = tile.position + query / group_;
-      soften(scores[query], count, oldest(position) - keys.begin, position - keys.begin, out[query]);
+      masked_exponentials(scores[query], count, oldest(position) - keys.begin, position - keys.begin, out[query]);
     }
     // Values past the end are never read: a reused page may hold anything there, and zero times NaN is NaN.
     for (Index d = 0; d < dim_; d += kPanel) {
       PagedValues panel{values.starts, d * F16::kBytes, values_.stride[2]};
       for (Index at = 0; at < count; at += kChunkWords) {
         const Index steps = std::min<Index>(kChunkWords, count - at);
-        keys_ahead.owe(pull_bytes * steps * kPanel / (count * width_));
-        multiply_chunk(queries, scores.from(0, at), panel, steps, out.from(0, d), at > 0, keys_ahead);
+        key_prefetcher.request(span_bytes * steps * kPanel / (count * width_));
+        multiply_chunk(queries, scores.from(0, at), panel, steps, out.from(0, d), at > 0, key_prefetcher);
       }
     }
   }
 
-  // Replaces scores[first..last] by e^(score - peak), and the others by zero.
-  void soften(float* scores, Index count, Index first, Index last, float* partial) const {
-    Floats peaks = splat(-kInfinity), masses{};
+  // Replaces scores[first..last] by e^(score - their maximum), and the others by zero. The maximum and the sum of the
+  // exponentials go into `partial`.
+  void masked_exponentials(float* scores, Index count, Index first, Index last, float* partial) const {
+    Floats peaks = splat(-kInfinity), weight_sums{};
     for (Index i = 0; i < count; i += kLanes) {
       if (i < first || i + kLanes > last + 1) {
         const Ints at = lane_numbers() + static_cast<std::int32_t>(i);
@@ -215,22 +221,22 @@ class Attention final : public Kernel {
     for (Index i = 0; i < count; i += kLanes) {
       const Floats weights = exponential(load(scores + i) - highest);
       store(scores + i, weights);
-      masses += weights;
+      weight_sums += weights;
     }
-    peak(partial) = highest;
-    mass(partial) = sum_lanes(masses);
+    max_score(partial) = highest;
+    weight_sum(partial) = sum_lanes(weight_sums);
   }
 
   void merge(float* part, float* total) const {
-    if (mass(part) == 0) return;  // the span lies outside this query's window, or ahead of it
-    const float highest = std::max(peak(part), peak(total));
-    const Floats old_share = exponential(splat(peak(total) - highest));
-    const Floats new_share = exponential(splat(peak(part) - highest));
+    if (weight_sum(part) == 0) return;  // the span lies outside this query's window, or ahead of it
+    const float highest = std::max(max_score(part), max_score(total));
+    const Floats old_share = exponential(splat(max_score(total) - highest));
+    const Floats new_share = exponential(splat(max_score(part) - highest));
     for (Index d = 0; d < dim_; d += kLanes) {
       store(total + d, mul_add(load(part + d), new_share, load(total + d) * old_share));
     }
-    mass(total) = mass(part) * new_share[0] + mass(total) * old_share[0];
-    peak(total) = highest;
+    weight_sum(total) = weight_sum(part) * new_share[0] + weight_sum(total) * old_share[0];
+    max_score(total) = highest;
   }
 
   const View q_, keys_, values_, positions_, users_, page_table_, out_;

@@ -1,10 +1,15 @@
-// Floating-point weights. They lie in panels of kPanel columns, which a reader walks one step of K at a time.
+// Floating-point weights. A matrix [K, N] is stored as panels of kPanel columns. A step is one row of a panel, or two
+// rows where a lane holds a pair of bf16 weights. Matmuls walk a panel one step at a time, through two kinds of type:
 //
-// A reader gives the step's vectors. A format says how many multiplies (parts) a vector holds and how to do each.
+//   A reader knows where the weights lie. `vector(step, v)` loads vector v of a step, and `advance(steps)` moves on.
+//   With kWholeTicksOnly, its panels are padded to a multiple of kStepsPerTick steps.
+//
+//   A reader's Format knows how to multiply them. A loaded vector holds kParts vectors of weights, which `part`
+//   extracts and `accumulate` multiplies. `prepare` converts activations to 32-bit words of kInputsPerWord each.
 constexpr int kPanel = 32;
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kStretch = 4;       // steps between one prefetch tick and the next
-constexpr int kChunkWords = 128;  // of each input row at a time: their weights fill 16 KiB of the first-level cache
+constexpr int kStepsPerTick = 4;  // steps between one prefetch tick and the next
+constexpr int kChunkWords = 128;  // words of each input row taken at a time; their weights fill 16 KiB of L1 cache
 
 // Activations stay fp32.
 struct FloatInput {
@@ -57,7 +62,7 @@ struct Bf16Pair : F32 {
 template <class Numbers>
 struct Strided {
   using Format = Numbers;
-  static constexpr bool kWholeStretches = false;
+  static constexpr bool kWholeTicksOnly = false;
   const char* data;
   Index stride;
 

@@ -1,15 +1,15 @@
 // What a matmul and an embedding need to know about a weight format:
 //   kChunk       elements of K that are multiplied at a time
 //   kRowBytes    what one row of activations takes for one chunk
-//   prepare      turns a chunk of a row into that form
+//   prepare      converts a chunk of a row of activations to those bytes
 //   multiply     out[rows, kPanel] = x * panel, for x laid out as [chunks, rows, kRowBytes]
-//   read_column  one column's values
-using WeightStream = Paced<Run>;
+//   read_column  decodes one column to fp32
+using WeightPrefetcher = PacedPrefetcher<RangePrefetcher>;
 
 struct Panel {
   const char* data;
   Index bytes;
-  Index stride;  // from one step to the next, where that is not the format's to say
+  Index stride;  // bytes from one step to the next; bf16 pairs and quantised formats ignore it
   Index depth;   // K
 };
 
@@ -30,16 +30,17 @@ struct FloatWeights {
 
   static void prepare(const float* x, Index count, char* row) {
     Numbers::prepare(x, count, reinterpret_cast<float*>(row));  // it pads to a whole vector
-    if (kLanes < 2 * kStretch && count < kChunk) std::fill_n(reinterpret_cast<float*>(row) + count, padding(count), 0);
+    if (kLanes < 2 * kStepsPerTick && count < kChunk)
+      std::fill_n(reinterpret_cast<float*>(row) + count, padding(count), 0);
   }
 
-  static void multiply(Index rows, char* x, const Panel& panel, float* out, WeightStream& ahead) {
+  static void multiply(Index rows, char* x, const Panel& panel, float* out, WeightPrefetcher& prefetcher) {
     with_reader(panel, [&](auto w, Index steps) {
       for (Index done = 0; done < steps; done += kChunkSteps, x += rows * kRowBytes) {
         const Index now = std::min(kChunkSteps, steps - done);
-        ahead.owe(panel.bytes * now / steps);
+        prefetcher.request(panel.bytes * now / steps);
         const FixedRows<kChunkWords> inputs{reinterpret_cast<float*>(x)};
-        multiply_chunk(rows, inputs, w, now, {out, kPanel}, done > 0, ahead);
+        multiply_chunk(rows, inputs, w, now, {out, kPanel}, done > 0, prefetcher);
       }
     });
   }
@@ -63,15 +64,15 @@ struct FloatWeights {
   static constexpr Index kDepth = Numbers::kParts * Numbers::kInputsPerWord;  // elements of K in a step
   static constexpr Index kChunkSteps = kChunk / kDepth;
 
-  static Index padding(Index count) { return round_up(count, 2 * kStretch) - count; }
+  static Index padding(Index count) { return round_up(count, 2 * kStepsPerTick) - count; }
 
   template <class Function>
   static void with_reader(const Panel& panel, Function&& function) {
     if constexpr (std::is_same_v<Numbers, Bf16Pair>) {
       const auto* header = reinterpret_cast<const PanelHeader*>(panel.data);
-      const Index steps = round_up(ceil_div(panel.depth, 2), kStretch);
+      const Index steps = round_up(ceil_div(panel.depth, 2), kStepsPerTick);
       if constexpr (kFastLookup) {
-        if (header->coded) return function(Coded(header), steps);
+        if (header->coded) return function(CodedReader(header), steps);
       }
       function(Strided<Numbers>{panel.data + header->bytes(), kPanel * Numbers::kBytes}, steps);
     } else {
@@ -91,14 +92,14 @@ struct IntegerWeights {
     if (count > 0) block->fill<Format>(x, count);
   }
 
-  static void multiply(Index rows, char* x, const Panel& panel, float* out, WeightStream& ahead) {
+  static void multiply(Index rows, char* x, const Panel& panel, float* out, WeightPrefetcher& prefetcher) {
     std::fill_n(out, rows * kPanel, 0.0f);
     const Index blocks = ceil_div(panel.depth, kBlock);
     for (Index done = 0; done < blocks; done += kChunkBlocks, x += rows * kRowBytes) {
       const Index now = std::min<Index>(kChunkBlocks, blocks - done);
-      ahead.owe(now * Format::kBytes);
+      prefetcher.request(now * Format::kBytes);
       multiply_blocks<Format>(rows, reinterpret_cast<InputRow*>(x), panel.data + done * Format::kBytes, now, out,
-                              ahead);
+                              prefetcher);
     }
   }
 
@@ -114,7 +115,7 @@ struct IntegerWeights {
           reinterpret_cast<float*>(values)[byte * kBlockSteps + step] = value * scale;
         }
       }
-      turn(values);
+      hadamard_rotate(values);
       std::memcpy(out + first, values, std::min<Index>(kBlock, panel.depth - first) * sizeof(float));
     }
   }

@@ -1,13 +1,14 @@
-// Elementwise functions and reductions, any number in one pass. device/formula.py says what a formula is.
+// Fused elementwise functions and reductions. A formula is a list of terms, each of which applies one function to
+// tensors, constants or earlier terms.
 //
-// Tensors are [outer, middle, inner, length]. A worker takes one row through every term, so what the terms hand on
-// stays in its cache. A term does the same arithmetic alone as among others, so fusing changes no bit.
+// Tensors are [outer, middle, inner, length]. A worker takes one row through every term, so intermediate results
+// stay in its cache. A term does the same arithmetic alone as in a longer formula, so fusing does not change any bit.
 class Formula final : public Kernel {
  public:
   explicit Formula(const Call& call) : Kernel(call) {
-    for (Index t = 0; t < call.whole("terms"); ++t) {
+    for (Index t = 0; t < call.integer("terms"); ++t) {
       const std::string name = std::to_string(t) + ".";
-      terms_.push_back({static_cast<Function>(call.whole(name + "function")), call.whole(name + "length"),
+      terms_.push_back({static_cast<Function>(call.integer(name + "function")), call.integer(name + "length"),
                         operand(call, name + "a"), operand(call, name + "b"), call.optional(name + "out")});
       pitch_ = std::max(pitch_, round_up(terms_.back().length, kLanes));
     }
@@ -27,7 +28,7 @@ class Formula final : public Kernel {
         const Term& term = terms_[t];
         const Values a = fetch(term.a, place, scratch, terms_.size());
         evaluate(term, a, fetch(term.b, place, scratch, terms_.size() + 1), scratch[t]);
-        if (term.out) keep(term, place, scratch[t]);
+        if (term.out) write_out(term, place, scratch[t]);
       }
     }
   }
@@ -52,7 +53,7 @@ class Formula final : public Kernel {
     Index width() const { return function >= Function::kSum ? 1 : length; }
   };
 
-  // A row of numbers, or one that stands for all of them.
+  // A row of numbers or, if `row` is null, the one number `only` broadcast along the row.
   struct Values {
     const float* row;
     float only;
@@ -64,7 +65,7 @@ class Formula final : public Kernel {
 
   static Operand operand(const Call& call, const std::string& name) {
     const bool is_term = call.numbers.contains(name + ".term"), is_constant = call.numbers.contains(name);
-    return {call.optional(name), is_term ? call.whole(name + ".term") : -1, is_constant ? call.real(name) : 0};
+    return {call.optional(name), is_term ? call.integer(name + ".term") : -1, is_constant ? call.real(name) : 0};
   }
 
   Values fetch(const Operand& operand, Place place, Rows scratch, Index spare) const {
@@ -80,7 +81,7 @@ class Formula final : public Kernel {
     return {scratch[spare], 0};
   }
 
-  static void keep(const Term& term, Place place, const float* values) {
+  static void write_out(const Term& term, Place place, const float* values) {
     char* to = term.out.at(place[0], place[1], place[2]);
     if (term.out.stride[3] == sizeof(float)) return void(std::memcpy(to, values, term.width() * sizeof(float)));
     for (Index i = 0; i < term.width(); ++i) store(to + i * term.out.stride[3], values[i]);
@@ -102,7 +103,7 @@ class Formula final : public Kernel {
     if (function == Function::kSubtract) return a - b;
     if (function == Function::kMultiply) return a * b;
     if (function == Function::kDivide) return a / b;
-    if (function == Function::kExp) {  // the square has float32's whole range, which `exponential` lacks
+    if (function == Function::kExp) {  // `exponential` clamps its input; e^(a/2) squared covers all of float32
       const Floats root = exponential(a * 0.5f);
       return root * root;
     }
@@ -115,7 +116,7 @@ class Formula final : public Kernel {
     return i + kLanes <= length ? some : lane_numbers() < static_cast<std::int32_t>(length - i) ? some : splat(rest);
   }
 
-  // Blocks meet in double, so that the error does not grow with the length.
+  // The blocks' sums are added in double precision, so that the error does not grow with the length.
   static double sum(Values values, Index length) {
     double total = 0;
     for (Index block = 0; block < length; block += kSumBlock) {
@@ -126,15 +127,15 @@ class Formula final : public Kernel {
     return total;
   }
 
-  // Of the values times `sign`. NaN if any is.
+  // The maximum of the values times `sign`, or NaN if any value is NaN.
   static float highest(Values values, Index length, float sign) {
-    Floats peaks = splat(-kInfinity), broken{};
+    Floats peaks = splat(-kInfinity), is_nan{};
     for (Index i = 0; i < length; i += kLanes) {
       const Floats some = padded(values, i, length, -kInfinity * sign) * sign;
       peaks = larger(some, peaks);
-      broken = some != some ? splat(1) : broken;
+      is_nan = some != some ? splat(1) : is_nan;
     }
-    return max_lanes(broken) > 0 ? std::nanf("") : max_lanes(peaks);
+    return max_lanes(is_nan) > 0 ? std::nanf("") : max_lanes(peaks);
   }
 
   std::vector<Term> terms_;

@@ -6,16 +6,16 @@ constexpr int kBlockTicks = 2;
 
 constexpr int byte_tile_vectors(int rows) { return tile_vectors(rows <= kDecodingRows ? rows : kTileRows); }
 
-template <class Format, int kRows, int kVectors, class Ahead>
+template <class Format, int kRows, int kVectors, class Prefetcher>
 RINGMILL_INLINE void multiply_block(const InputRow* x, Index block, const char* w, int first,
-                                    Floats (&totals)[kRows][kVectors], Ahead& ahead) {
+                                    Floats (&totals)[kRows][kVectors], Prefetcher& prefetcher) {
   using Product = Dot<Format::kWide>;
   Words sums[kRows][kVectors];
   RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
     RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Words{} + x[r][block].start;
   }
   RINGMILL_UNROLL for (int step = 0; step < kBlockSteps; ++step) {
-    if (step % (kBlockSteps / kBlockTicks) == 0) ahead.tick();
+    if (step % (kBlockSteps / kBlockTicks) == 0) prefetcher.tick();
     Bytes weights[kVectors];
     RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] =
         Format::weights(w, step * kPanelVectors + first + v);
@@ -38,32 +38,34 @@ RINGMILL_INLINE void multiply_block(const InputRow* x, Index block, const char* 
 }
 
 // out[kRows, kPanel] += x * w
-template <class Format, int kRows, class Ahead>
+template <class Format, int kRows, class Prefetcher>
 __attribute__((noinline)) void multiply_byte_tile(const InputRow* x, const char* w, Index blocks, float* out,
-                                                  Ahead& shared_ahead) {
+                                                  Prefetcher& shared_prefetcher) {
   constexpr int kVectors = byte_tile_vectors(kRows);
-  Ahead ahead = shared_ahead;
+  Prefetcher prefetcher = shared_prefetcher;
   RINGMILL_UNROLL for (int first = 0; first < kPanelVectors; first += kVectors) {
     Floats totals[kRows][kVectors];
     RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
       RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] = load(out + r * kPanel + (first + v) * kLanes);
     }
     for (Index block = 0; block < blocks; ++block) {
-      multiply_block<Format>(x, block, w + block * Format::kBytes, first, totals, ahead);
+      multiply_block<Format>(x, block, w + block * Format::kBytes, first, totals, prefetcher);
     }
     RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
       RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) store(out + r * kPanel + (first + v) * kLanes, totals[r][v]);
     }
   }
-  shared_ahead = ahead;
+  shared_prefetcher = prefetcher;
 }
 
-template <class Format, class Ahead>
-void multiply_byte_tiles(Index rows, const InputRow* x, const char* w, Index blocks, float* out, Ahead& ahead) {
+template <class Format, class Prefetcher>
+void multiply_byte_tiles(Index rows, const InputRow* x, const char* w, Index blocks, float* out,
+                         Prefetcher& prefetcher) {
   const Tiles tiles(rows, kByteTileRows);
-  ahead.spread(tiles.passes(byte_tile_vectors) * blocks * kBlockTicks);
-  tiles.each<kByteTileRows>(
-      [&]<int kRows>(Index row) { multiply_byte_tile<Format, kRows>(x + row, w, blocks, out + row * kPanel, ahead); });
+  prefetcher.spread_over(tiles.passes(byte_tile_vectors) * blocks * kBlockTicks);
+  tiles.each<kByteTileRows>([&]<int kRows>(Index row) {
+    multiply_byte_tile<Format, kRows>(x + row, w, blocks, out + row * kPanel, prefetcher);
+  });
 }
 
 template <class Format>
@@ -74,13 +76,14 @@ void decode_block(const char* block, char* to) {
   }
 }
 
-// out[rows, kPanel] += x * w, over at most kChunkBlocks. One tile decodes as it multiplies; more share one decoding.
-template <class Format, class Ahead>
-void multiply_blocks(Index rows, const InputRow* x, const char* w, Index blocks, float* out, Ahead& ahead) {
-  if (Format::kWide || rows <= kByteTileRows) return multiply_byte_tiles<Format>(rows, x, w, blocks, out, ahead);
+// out[rows, kPanel] += x * w, over at most kChunkBlocks. A single tile decodes the weights as it multiplies. For
+// several tiles they are decoded once, into a buffer.
+template <class Format, class Prefetcher>
+void multiply_blocks(Index rows, const InputRow* x, const char* w, Index blocks, float* out, Prefetcher& prefetcher) {
+  if (Format::kWide || rows <= kByteTileRows) return multiply_byte_tiles<Format>(rows, x, w, blocks, out, prefetcher);
   alignas(kCacheLine) char decoded[kChunkBlocks * DecodedBytes::kBytes];
   for (Index block = 0; block < blocks; ++block) {
     decode_block<Format>(w + block * Format::kBytes, decoded + block * DecodedBytes::kBytes);
   }
-  multiply_byte_tiles<DecodedBytes>(rows, x, decoded, blocks, out, ahead);
+  multiply_byte_tiles<DecodedBytes>(rows, x, decoded, blocks, out, prefetcher);
 }

@@ -1,14 +1,16 @@
-// Quantised weights, and the 8-bit activations that meet them. device/numpy/quantise.py is the readable definition.
+// The arithmetic of quantised weights, and of the 8-bit activations that they multiply. device/formats/hadamard.py is
+// the readable definition.
 //
-// K is cut into blocks of 64, and both sides of the product are turned by a Hadamard matrix, block by block. That
-// leaves the product as it was, but spreads an outlier over its block, so one scale fits all 64 values.
+// K is cut into blocks of 64. Each block of weights and each block of activations gets a Hadamard rotation. That leaves
+// their dot product unchanged, but spreads an outlier over its whole block, so that one scale suits all 64 values.
 //
-// A block of a panel is 16 steps. In step s a lane holds its column's weights s, s + 16, s + 32 and s + 48, as bytes.
+// A block of a panel is 16 steps. In step s, a lane holds four bytes: its column's weights s, s + 16, s + 32, s + 48.
 constexpr int kBlock = 64, kBlockSteps = kBlock / 4;
 constexpr int kBlockVectors = kBlockSteps * kPanelVectors;
 constexpr int kChunkBlocks = 8;
 
-// The sixteen values of a 4-bit weight, plus 32. They are Lloyd's fit to Gaussian blocks with searched scales.
+// The sixteen values of a 4-bit weight, plus 32. Rotated blocks are nearly Gaussian, so the levels are fitted to a
+// Gaussian with Lloyd's algorithm. The rounding error is 0.082 of the weights' RMS, against 0.090 for even levels.
 constexpr std::uint8_t kFourBitLevels[16] = {0, 7, 13, 17, 21, 24, 27, 30, 33, 35, 38, 41, 44, 48, 52, 58};
 
 #ifdef RINGMILL_BYTE_DOT
@@ -53,15 +55,18 @@ struct Dot {
   static constexpr bool kShortPairs = false, kShortSums = false;
   static RINGMILL_INLINE Words add(Bytes w, Bytes x, Words sum) { return dot_bytes(w, x, sum); }
 
-  // A sum that starts from kRounder's bits is already a float, kRounder too large. That saves converting it.
+  // The integer sum starts from the bits of kRounder. Read as a float it is then kRounder plus the true sum, which
+  // saves a conversion. `unbias` takes kRounder out again.
   static constexpr std::uint32_t kZero = std::bit_cast<std::uint32_t>(kRounder);
   static RINGMILL_INLINE Floats scaled(Words sum, Floats scale, Floats unbias) {
     return mul_add((Floats)sum, scale, unbias);
   }
 };
 #else
-// Without a dot product, two products must fit 16 bits, so two inputs that meet 8-bit weights share one's range.
-// Narrower weights keep their sums in 16 bits through a whole block, which saves a third of the instructions.
+// Without a dot product instruction, neighbouring products are added in 16 bits, which must not overflow.
+// InputBlock::fill scales the activations to make sure of that, in one of two ways:
+//   kShortPairs  8-bit weights. The magnitudes of two neighbouring activations add up to at most 127.
+//   kShortSums   Narrower weights. The sums stay in 16 bits for a whole block, which saves a third of the instructions.
 template <bool kWide>
 struct Dot {
   static constexpr bool kShortPairs = kWide, kShortSums = !kWide;
@@ -76,8 +81,8 @@ struct Dot {
 };
 #endif
 
-// Multiplies by the 64 x 64 Hadamard matrix, which is its own inverse but for a factor of 64.
-RINGMILL_INLINE void turn(Floats (&values)[kBlock / kLanes]) {
+// Multiplies by the 64 x 64 Hadamard matrix. Doing so twice gives the original values times 64.
+RINGMILL_INLINE void hadamard_rotate(Floats (&values)[kBlock / kLanes]) {
   RINGMILL_UNROLL for (Floats& each : values) each = butterflies(each);
   RINGMILL_UNROLL for (int apart = 1; apart < kBlock / kLanes; apart *= 2) {
     RINGMILL_UNROLL for (int i = 0; i < kBlock / kLanes; ++i) {
@@ -88,10 +93,10 @@ RINGMILL_INLINE void turn(Floats (&values)[kBlock / kLanes]) {
   }
 }
 
-// One block of one row of activations.
+// One block of one row of activations, rotated and quantised to 8 bits.
 struct InputBlock {
   std::uint32_t steps[kBlockSteps];
-  std::uint32_t start;  // sums begin here, which takes the weights' offset out again
+  std::uint32_t start;  // the sums' first value, which cancels the kOffset that is added to every weight
   float scale;
   float unbias;  // -kRounder * scale, which is exact because the scale's last two bits are zero
 
@@ -103,14 +108,15 @@ struct InputBlock {
     RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
       values[v] = v * kLanes < count ? load_some(x + v * kLanes, count - v * kLanes) : Floats{};
     }
-    turn(values);
+    hadamard_rotate(values);
     RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
       peaks = larger(peaks, magnitude(values[v]) + magnitude(Product::kShortPairs ? values[v ^ kQuarter] : Floats{}));
       masses[v / (kVectors / 2)] += magnitude(values[v]);
     }
     float step = max_lanes(peaks) * (1.0f / 127);
     if constexpr (Product::kShortSums) {
-      // Each half of the block goes to one 16-bit sum, which no weights may overflow. Rounding adds up to 16.
+      // Each half of the block is added into one 16-bit sum, which must not overflow even with the largest weights.
+      // The margin of 17 covers rounding, which can add 0.5 to each of the half's 32 magnitudes.
       const float mass = std::max(sum_lanes(masses[0]), sum_lanes(masses[1]));
       step = std::max(step, mass * (1.0f / (32767 / Format::kOffset - 17)));
     }

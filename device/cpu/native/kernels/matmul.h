@@ -1,9 +1,9 @@
 // The gather_in0 matmul: out = residual + scale * activation(x * w + bias), times silu(x * gate + gate_bias) if there
 // is a gate.
 //
-// Phase 0 gathers the activation's shards, normalises them if there is a `gain`, and puts them into the form that the
-// weight format multiplies by. In phase 1 an item is one weight shard times one block of rows. `offsets` says which
-// rows go to which expert, and `gather` which row of x each of them is.
+// Phase 0 gathers the activation's shards, normalises them if there is a `gain`, and puts them into the layout that the
+// weight format multiplies by. In phase 1 an item is one weight shard times one block of rows. In a mixture of experts,
+// `offsets` gives each expert's range of output rows, and `gather` gives the row of x behind each output row.
 template <class Format>
 class Matmul final : public Kernel {
  public:
@@ -21,10 +21,10 @@ class Matmul final : public Kernel {
         offsets_(call.optional("offsets")),
         scale_(call.real("scale")),
         eps_(gain_ ? call.real("eps") : 0),
-        activation_(static_cast<Activation>(call.whole("activation"))),
+        activation_(static_cast<Activation>(call.integer("activation"))),
         depth_(x_.shape[1]),
         panels_(w_.shape[1]),
-        shard_panels_(call.whole("shard_width") / kPanel),
+        shard_panels_(call.integer("shard_width") / kPanel),
         shards_(ceil_div(panels_, shard_panels_)),
         row_bytes_(ceil_div(depth_, Format::kChunk) * Format::kRowBytes) {
     phases = 2;
@@ -43,8 +43,8 @@ class Matmul final : public Kernel {
     // A narrow matrix has too few shards for the workers, so its rows are cut finer.
     const Index most = std::clamp<Index>(rows * shards_ / (4 * workers), 8, kBlockRows);
     blocks_.clear();
-    Index row =
-        offsets_ ? std::clamp<Index>(offsets_.integer(0), 0, rows) : 0;  // a mesh's member has only some experts
+    // A mesh's member has only some of the experts, so its rows need not start at 0.
+    Index row = offsets_ ? std::clamp<Index>(offsets_.integer(0), 0, rows) : 0;
     for (Index expert = 0; expert < w_.shape[0]; ++expert) {
       const Index end = offsets_ ? std::clamp<Index>(offsets_.integer(expert + 1), row, rows) : rows;
       if (end == row) continue;
@@ -84,7 +84,7 @@ class Matmul final : public Kernel {
     return gather_ ? std::clamp<Index>(gather_.integer(row), 0, x_.shape[0] - 1) : row;
   }
 
-  // Takes kGatherRows rows of x. One that several experts want is prepared once, and then copied.
+  // Prepares kGatherRows rows of x. A row that is routed to several experts is prepared once, and then copied.
   void gather(Index first, const Context& context) const {
     struct {
       char* data;
@@ -118,11 +118,11 @@ class Matmul final : public Kernel {
 
   void multiply(const View& w, const Block& block, Index index, Index run_end, bool fresh, char* x, float* sums) const {
     const Panel panel = panel_of(w, block.expert, index, depth_);
-    // The first tile of many reads a whole chunk, so it has to be there already.
+    // With several tiles, the first one reads a whole chunk of weights in a rush, so prefetching runs a chunk ahead.
     const Index lead = block.rows > kDecodingRows ? 16 << 10 : 0;
-    WeightStream ahead(panel.data + lead, panel_at(w, block.expert, run_end));
-    if (fresh) ahead.catch_up(panel.data);
-    Format::multiply(block.rows, x, panel, sums, ahead);
+    WeightPrefetcher prefetcher(panel.data + lead, panel_at(w, block.expert, run_end));
+    if (fresh) prefetcher.catch_up(panel.data);
+    Format::multiply(block.rows, x, panel, sums, prefetcher);
   }
 
   // Columns past the weight's width were computed from padding, and are dropped here.

@@ -1,6 +1,6 @@
-// Turns checkpoint rows, source[outputs, K], into panels of the same values. Padding is zero.
+// Packs a checkpoint's rows, source[outputs, K], into panels, without changing their values. Padding is zero.
 
-// One panel as out[steps, kPanel]. A word is one weight, or two if they are bf16.
+// Writes one panel as out[steps, kPanel]. A word is one weight, or two if they are bf16.
 template <class Word>
 void transpose_panel(const View& source, Index panel, Index steps, Word* out) {
   constexpr Index kAtOnce = 64;  // steps, so that the scattered writes stay in the first-level cache
@@ -21,10 +21,10 @@ void transpose_panel(const View& source, Index panel, Index steps, Word* out) {
   }
 }
 
-// fp32 and fp16, into out[panels, steps, kPanel].
-class Pack final : public Kernel {
+// Packs fp32 or fp16 weights into out[panels, steps, kPanel].
+class PackFloats final : public Kernel {
  public:
-  explicit Pack(const Call& call) : Kernel(call), source_(call.tensor("source")), out_(call.tensor("out")) {}
+  explicit PackFloats(const Call& call) : Kernel(call), source_(call.tensor("source")), out_(call.tensor("out")) {}
 
   Index plan(int, int) override { return out_.shape[0]; }
 
@@ -37,17 +37,18 @@ class Pack final : public Kernel {
   const View source_, out_;
 };
 
-// bf16, into the panels of coded.h. `out` is the whole matrix, whose table of offsets is filled in up to `first_panel`.
-// Phase 0 picks each panel's table, which settles its size, and phase 1 writes it.
-class Code final : public Kernel {
+// Packs bf16 weights into the panels of coded.h. `out` is the whole matrix, whose table of offsets earlier calls have
+// filled in up to `first_panel`. Phase 0 picks each panel's table of high bytes, which fixes the panel's size. Phase 1
+// writes the panels.
+class PackBf16 final : public Kernel {
  public:
-  explicit Code(const Call& call)
+  explicit PackBf16(const Call& call)
       : Kernel(call),
         source_(call.tensor("source")),
         out_(call.tensor("out").data),
-        offsets_(reinterpret_cast<Index*>(out_) + call.whole("first_panel")),
-        coded_(kFastLookup && call.whole("coded")),
-        steps_(round_up(ceil_div(source_.shape[1], 2), kStretch)),
+        offsets_(reinterpret_cast<Index*>(out_) + call.integer("first_panel")),
+        coded_(kFastLookup && call.integer("coded")),
+        steps_(round_up(ceil_div(source_.shape[1], 2), kStepsPerTick)),
         weights_(2 * steps_ * kPanel),
         headers_(ceil_div(source_.shape[0], kPanel)) {
     phases = 2;

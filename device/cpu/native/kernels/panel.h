@@ -26,17 +26,17 @@ constexpr int tile_vectors(int rows) {
   return vectors;
 }
 
-// Rows cut into the fewest tiles of at most some height, as equal as may be.
+// Splits rows into as few tiles as possible, each of at most `most` rows. Their heights differ by at most one.
 class Tiles {
  public:
   Tiles(int rows, int most) : count_(ceil_div(rows, most)), least_(rows / count_), taller_(rows % count_) {}
 
-  // How often the panel is walked, when a tile takes this many of its vectors at a time.
+  // How many passes over the panel all the tiles make, if one pass of a tile covers vectors(its height) vectors.
   RINGMILL_INLINE Index passes(int (*vectors)(int rows)) const {
     return taller_ * (kPanelVectors / vectors(least_ + 1)) + (count_ - taller_) * (kPanelVectors / vectors(least_));
   }
 
-  // Calls function<kRows>(first row) for each.
+  // Calls function<kRows>(first row) for each tile, with the tile's height as a compile-time constant.
   template <int kMost, class Function>
   RINGMILL_INLINE void each(Function&& function) const {
     for (int tile = 0, row = 0; tile < count_; row += least_ + (tile++ < taller_)) {
@@ -56,22 +56,24 @@ class Tiles {
   const int count_, least_, taller_;
 };
 
-// Weights that have been decoded into the first-level cache, a part to a step.
+// A reader of weights that a CachingReader has already decoded into a small buffer, which stays in the L1 cache. Each
+// part of a stored step (see floats.h) is a step of its own here, so these weights need no more unpacking.
 template <class Stored>
 struct Decoded {
   using Format = std::conditional_t<Stored::kInputsPerWord == 1, F32, Stored>;
-  static constexpr bool kWholeStretches = false;
+  static constexpr bool kWholeTicksOnly = false;
   const Floats* data;
 
   RINGMILL_INLINE Floats vector(int step, int v) const { return data[step * kPanelVectors + v]; }
   RINGMILL_INLINE void advance(int steps) { data += steps * kPanelVectors; }
 };
 
-// A reader that leaves what it decodes, for a `Decoded` to read.
+// Wraps a reader, and also writes every weight that it decodes to a buffer. The first tile of a matmul reads through
+// this, and the other tiles read the buffer through `Decoded`, so each weight is decoded only once.
 template <class Reader>
-struct Sharing {
+struct CachingReader {
   using Format = typename Reader::Format;
-  static constexpr bool kWholeStretches = Reader::kWholeStretches;
+  static constexpr bool kWholeTicksOnly = Reader::kWholeTicksOnly;
   Reader reader;
   Floats* to;
 
@@ -108,10 +110,10 @@ RINGMILL_INLINE void multiply_steps(Inputs& x, Reader& w, int first, Floats (&su
   x = x.from(0, kSteps * Format::kParts);
 }
 
-// Returns the reader, moved on by `steps`.
-template <int kRows, class Inputs, class Reader, class Ahead>
+// out[kRows, kPanel] = inputs * panel over `steps` steps, with the sums in registers. Returns the advanced reader.
+template <int kRows, class Inputs, class Reader, class Prefetcher>
 __attribute__((noinline)) Reader multiply_tile(Inputs inputs, const Reader& panel, Index steps, Rows out, bool resume,
-                                               Ahead& shared_ahead) {
+                                               Prefetcher& shared_prefetcher) {
   constexpr int kVectors = tile_vectors(kRows);
   for (int first = 0;; first += kVectors) {
     Floats sums[kRows][kVectors];
@@ -122,20 +124,20 @@ __attribute__((noinline)) Reader multiply_tile(Inputs inputs, const Reader& pane
     }
     Inputs x = inputs;
     Reader w = panel;
-    Ahead ahead = shared_ahead;
+    Prefetcher prefetcher = shared_prefetcher;
     const float* next_tile = inputs[kRows];
-    for (Index left = steps / kStretch; left > 0; --left) {
-      ahead.tick();
+    for (Index left = steps / kStepsPerTick; left > 0; --left) {
+      prefetcher.tick();
       if constexpr (kRows > 2 && std::is_same_v<Reader, Decoded<typename Reader::Format>>) {
-        RINGMILL_UNROLL for (int i = 0; i < kRows * kStretch; i += 16) __builtin_prefetch(next_tile + i);
-        next_tile += kRows * kStretch;
+        RINGMILL_UNROLL for (int i = 0; i < kRows * kStepsPerTick; i += 16) __builtin_prefetch(next_tile + i);
+        next_tile += kRows * kStepsPerTick;
       }
-      multiply_steps<kStretch>(x, w, kVectors == kPanelVectors ? 0 : first, sums);
+      multiply_steps<kStepsPerTick>(x, w, kVectors == kPanelVectors ? 0 : first, sums);
     }
-    if constexpr (!Reader::kWholeStretches) {
-      for (Index left = steps % kStretch; left > 0; --left) multiply_steps<1>(x, w, first, sums);
+    if constexpr (!Reader::kWholeTicksOnly) {
+      for (Index left = steps % kStepsPerTick; left > 0; --left) multiply_steps<1>(x, w, first, sums);
     }
-    shared_ahead = ahead;
+    shared_prefetcher = prefetcher;
     RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
       RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) store(out[r] + (first + v) * kLanes, sums[r][v]);
     }
@@ -144,7 +146,7 @@ __attribute__((noinline)) Reader multiply_tile(Inputs inputs, const Reader& pane
 }
 
 template <int kSteps, class Reader>
-RINGMILL_INLINE void decode_steps(Sharing<Reader>& w) {
+RINGMILL_INLINE void decode_steps(CachingReader<Reader>& w) {
   RINGMILL_UNROLL for (int step = 0; step < kSteps; ++step) {
     RINGMILL_UNROLL for (int v = 0; v < kPanelVectors; ++v) w.vector(step, v);
   }
@@ -153,32 +155,34 @@ RINGMILL_INLINE void decode_steps(Sharing<Reader>& w) {
 
 template <class Reader>
 Reader decode_chunk(Reader reader, Index steps, Floats* to) {
-  Sharing<Reader> w{reader, to};
-  for (Index left = steps / kStretch; left > 0; --left) decode_steps<kStretch>(w);
-  if constexpr (!Reader::kWholeStretches) {
-    for (Index left = steps % kStretch; left > 0; --left) decode_steps<1>(w);
+  CachingReader<Reader> w{reader, to};
+  for (Index left = steps / kStepsPerTick; left > 0; --left) decode_steps<kStepsPerTick>(w);
+  if constexpr (!Reader::kWholeTicksOnly) {
+    for (Index left = steps % kStepsPerTick; left > 0; --left) decode_steps<1>(w);
   }
   return w.reader;
 }
 
 // out[rows, kPanel] = x * w over the reader's next steps, which take at most kChunkWords of each row of x. With
-// `resume` the sums go on from what `out` holds. The first rows decode as they multiply, for all the others.
-template <class Inputs, class Reader, class Ahead>
-void multiply_chunk(Index rows, Inputs x, Reader& w, Index steps, Rows out, bool resume, Ahead& ahead) {
+// `resume` the sums continue from what `out` holds. The first tile decodes the weights as it multiplies, and the other
+// tiles reuse what it decoded.
+template <class Inputs, class Reader, class Prefetcher>
+void multiply_chunk(Index rows, Inputs x, Reader& w, Index steps, Rows out, bool resume, Prefetcher& prefetcher) {
   static_assert(tile_vectors(kDecodingRows) == kPanelVectors);
   if (rows <= kDecodingRows) {
-    ahead.spread(steps / kStretch);
+    prefetcher.spread_over(steps / kStepsPerTick);
     return Tiles(rows, rows).each<kDecodingRows>([&]<int kRows>(Index) {
-      w = multiply_tile<kRows>(x, w, steps, out, resume, ahead);
+      w = multiply_tile<kRows>(x, w, steps, out, resume, prefetcher);
     });
   }
   Floats buffer[kChunkWords * kPanelVectors];
   const Decoded<typename Decoded<typename Reader::Format>::Format> decoded{buffer};
   const Index words = steps * Reader::Format::kParts;
   const Tiles tiles(rows - kDecodingRows, kTileRows);
-  ahead.spread(steps / kStretch + tiles.passes(tile_vectors) * (words / kStretch));
-  w = multiply_tile<kDecodingRows>(x, Sharing<Reader>{w, buffer}, steps, out, resume, ahead).reader;
+  prefetcher.spread_over(steps / kStepsPerTick + tiles.passes(tile_vectors) * (words / kStepsPerTick));
+  w = multiply_tile<kDecodingRows>(x, CachingReader<Reader>{w, buffer}, steps, out, resume, prefetcher).reader;
   x = x.from(kDecodingRows), out = out.from(kDecodingRows);
-  tiles.each<kTileRows>(
-      [&]<int kRows>(Index row) { multiply_tile<kRows>(x.from(row), decoded, words, out.from(row), resume, ahead); });
+  tiles.each<kTileRows>([&]<int kRows>(Index row) {
+    multiply_tile<kRows>(x.from(row), decoded, words, out.from(row), resume, prefetcher);
+  });
 }

@@ -1,7 +1,8 @@
-// Waits before it starts and while it runs: a known delay, to check the time split against.
+// Sleeps for a given time before its span starts, and again inside it. Tests check the timings against these delays.
 class Pause final : public Kernel {
  public:
-  explicit Pause(const Call& call) : Kernel(call), before_(call.whole("before_ns")), inside_(call.whole("inside_ns")) {}
+  explicit Pause(const Call& call)
+      : Kernel(call), before_(call.integer("before_ns")), inside_(call.integer("inside_ns")) {}
 
   Index plan(int, int) override {
     std::this_thread::sleep_for(before_);

@@ -1,12 +1,13 @@
-// The machine's limits, for a roofline: each worker reads its share of `memory` once, or else multiplies in registers.
+// Measures the machine's limits for a roofline. With `memory`, each worker reads its share of it once, which shows the
+// bandwidth. Without it, each worker multiplies in registers, which shows the peak arithmetic rate.
 class Probe final : public Kernel {
  public:
   explicit Probe(const Call& call)
       : Kernel(call),
         memory_(call.optional("memory")),
         out_(call.tensor("out")),
-        multiplies_(call.whole("multiplies")),
-        bits_(call.whole("bits")) {}
+        multiplies_(call.integer("multiplies")),
+        bits_(call.integer("bits")) {}
 
   Index plan(int, int) override { return out_.shape[0]; }
 
@@ -21,12 +22,12 @@ class Probe final : public Kernel {
 
  private:
   static std::uint32_t read(const char* data, Index bytes) {
-    Run ahead(data, data + bytes);
-    ahead.catch_up(data);
+    RangePrefetcher prefetcher(data, data + bytes);
+    prefetcher.catch_up(data);
     Words sum{};
-    for (Index at = 0; at + kPullBytes <= bytes; at += kPullBytes) {
-      ahead.pull();
-      RINGMILL_UNROLL for (Index i = 0; i < kPullBytes; i += kVectorBytes) sum += load<Words>(data + at + i);
+    for (Index at = 0; at + kBurstBytes <= bytes; at += kBurstBytes) {
+      prefetcher.burst();
+      RINGMILL_UNROLL for (Index i = 0; i < kBurstBytes; i += kVectorBytes) sum += load<Words>(data + at + i);
     }
     return sum_lanes(sum);
   }

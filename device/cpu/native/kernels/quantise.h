@@ -1,6 +1,6 @@
-// Turns checkpoint rows, source[outputs, K], into the blocks of integers.h, out[panels, blocks].
+// Quantises a checkpoint's rows, source[outputs, K], into blocks, out[panels, blocks].
 //
-// Lanes are columns here too, and no column's codes depend on another's.
+// Each lane works on one column, and no column's result depends on another's.
 template <int kBits>
 class Quantise final : public Kernel {
  public:
@@ -34,7 +34,7 @@ class Quantise final : public Kernel {
 
   static Floats reciprocal(Floats x) { return magnitude(x) > 0x1p-120f ? 1 / x : Floats{}; }
 
-  // values[k] is input `first + k` of kLanes outputs, turned.
+  // values[k] is input `first + k` of kLanes outputs, after the Hadamard rotation.
   void read(Index output, Index first, Floats* values) const {
     const Index count = std::min<Index>(kBlock, source_.shape[1] - first);
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -47,7 +47,7 @@ class Quantise final : public Kernel {
         } else {
           for (Index k = 0; k < count; ++k) numbers[k] = read_number(source_.type, from + k * source_.stride[1]);
         }
-        turn(row);
+        hadamard_rotate(row);
       }
       for (int k = 0; k < kBlock; ++k) reinterpret_cast<float*>(values)[k * kLanes + lane] = numbers[k] / kBlock;
     }
@@ -69,8 +69,9 @@ class Quantise final : public Kernel {
     return (Words)index;
   }
 
-  // Tries the block's largest value near each end of the range, fits a scale to the levels that result, and keeps the
-  // one with the least squared error. A NaN or an infinity in the block makes the scale NaN.
+  // Searches for the block's scale. Each try maps the largest value to a point near one end of the levels, rounds the
+  // block, and fits a scale to the result by least squares. The try with the least squared error wins. A NaN or an
+  // infinity in the block makes the scale NaN.
   static Floats search(const Floats* values) {
     Floats extreme{};
     for (int k = 0; k < kBlock; ++k) extreme = magnitude(values[k]) > magnitude(extreme) ? values[k] : extreme;
@@ -79,15 +80,16 @@ class Quantise final : public Kernel {
     for (int i = 0; i < 2 * kTries; ++i) {
       const float top =
           (i < kTries ? kLowest : kHighest) * (kFirstTry + (kLastTry - kFirstTry) * (i % kTries) / (kTries - 1));
-      Floats errors{}, along{}, squares{};
+      Floats errors{}, error_dot_level{}, squares{};
       for (int k = 0; k < kBlock; ++k) {
         const Floats x = values[k] * (unit * top), level = nearest(x), error = x - level;
         errors = mul_add(error, error, errors);
-        along = mul_add(error, level, along);
+        error_dot_level = mul_add(error, level, error_dot_level);
         squares = mul_add(level, level, squares);
       }
-      const Floats stretch = along * reciprocal(squares), error = (errors - along * stretch) / (top * top);
-      best = error < least ? (1 + stretch) / top : best;
+      const Floats correction = error_dot_level * reciprocal(squares),
+                   error = (errors - error_dot_level * correction) / (top * top);
+      best = error < least ? (1 + correction) / top : best;
       least = error < least ? error : least;
     }
     return best * extreme + values[0] * 0.0f;
@@ -117,5 +119,5 @@ inline std::unique_ptr<Kernel> make_pack(const Call& call) {
   if (type == Type::kQ5) return Made(new Quantise<5>(call));
   if (type == Type::kQ6) return Made(new Quantise<6>(call));
   if (type == Type::kQ8) return Made(new Quantise<8>(call));
-  return type == Type::kBf16Pair ? Made(new Code(call)) : Made(new Pack(call));
+  return type == Type::kBf16Pair ? Made(new PackBf16(call)) : Made(new PackFloats(call));
 }

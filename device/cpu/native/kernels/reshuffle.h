@@ -1,8 +1,8 @@
 // into[index[i]] = reduce(into[index[i]], scale[i] * source[i]), in order of i.
 //
 // `into` is any strided view [blocks, rows, groups, columns]: the first two axes number its rows and the last two its
-// columns. An item takes some of its columns, or some of its rows, through every i. So duplicates need no atomics and
-// always meet in one order.
+// columns. A work item owns some of its columns, or a band of its rows, and goes through every i for them. So repeated
+// indices need no atomics, and are always reduced in the same order.
 class Reshuffle final : public Kernel {
  public:
   explicit Reshuffle(const Call& call)
@@ -11,14 +11,15 @@ class Reshuffle final : public Kernel {
         index_(call.tensor("index")),
         scale_(call.optional("scale")),
         into_(call.tensor("into")),
-        reduce_(static_cast<Reduce>(call.whole("reduce"))),
+        reduce_(static_cast<Reduce>(call.integer("reduce"))),
         chunks_per_group_(ceil_div(into_.shape[3], kChunk)),
         dense_(is_dense(source_, 1) && is_dense(into_, 3)) {}
 
   Index plan(int, int workers) override {
     rows_ = live_rows(source_.shape[0]);
-    if (dense_ && into_.shape[2] == 1 && rows_ >= kManyRows) {  // many rows go whole, which reads longer runs
-      // A small job is over before a second worker has woken. Each band walks the index, so narrow rows get few.
+    if (dense_ && into_.shape[2] == 1 && rows_ >= kManyRows) {  // bands of whole rows read memory in longer runs
+      // A small job is over before a second worker has woken. Every band scans the whole index, which costs more than
+      // moving narrow rows does, so narrow rows get fewer bands.
       const bool small = rows_ * into_.shape[3] < kWorthBanding;
       return bands_ = small ? 1 : workers * std::clamp<Index>(into_.shape[3] / 64, 1, 8);
     }
@@ -50,7 +51,7 @@ class Reshuffle final : public Kernel {
     return into.shape[0] == 1 ? into.at(0, row) : into.at(row / into.shape[1], row % into.shape[1]);
   }
 
-  // Takes some columns of the rows whose targets lie between `low` and `high`.
+  // Moves some columns of those source rows whose index is at least `low` and below `high`.
   void shuffle(Index group, Index first, Index columns, Index low, Index high) const {
     View source = source_, into = into_;
     source.data = source_.at(0, group * into_.shape[3] + first);
@@ -68,7 +69,7 @@ class Reshuffle final : public Kernel {
     }
   }
 
-  // It works on copies, because the compiler must assume that each store changes the members.
+  // The views are local copies. If they were members, the compiler would have to load them again after every store.
   void move_vectors(std::span<const Index> picked, const View source, const View into, Index columns) const {
     const Reduce reduce = reduce_;
     const View index = index_, scales = scale_;

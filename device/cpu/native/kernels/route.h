@@ -8,16 +8,16 @@ class Route final : public Kernel {
         tokens_(call.tensor("tokens")),
         shares_(call.tensor("shares")),
         offsets_(call.tensor("offsets")),
-        top_(call.whole("top")),
+        top_(call.integer("top")),
         experts_(logits_.shape[1]) {
-    own_bytes = tokens_.shape[0] * sizeof(Choice) + 2 * experts_ * sizeof(std::int32_t);
+    own_bytes = tokens_.shape[0] * sizeof(ExpertChoice) + 2 * experts_ * sizeof(std::int32_t);
   }
 
   Index plan(int, int) override { return 1; }
 
   void run(int, Index, const Context& context) const override {
     const Index tokens = live_rows(logits_.shape[0]);
-    auto* choices = reinterpret_cast<Choice*>(context.own);
+    auto* choices = reinterpret_cast<ExpertChoice*>(context.own);
     auto* next = reinterpret_cast<std::int32_t*>(choices + tokens_.shape[0]);  // [experts]
     auto* taken_by = next + experts_;                                          // [experts]
     std::fill_n(next, experts_, 0);
@@ -38,12 +38,12 @@ class Route final : public Kernel {
   }
 
  private:
-  struct Choice {
+  struct ExpertChoice {
     std::int32_t expert;
     float share;
   };
 
-  void choose(Index token, std::int32_t* taken_by, Choice* choices) const {
+  void choose(Index token, std::int32_t* taken_by, ExpertChoice* choices) const {
     const float* logits = logits_.row(token);
     float sum = 0;
     for (Index rank = 0; rank < top_; ++rank) {

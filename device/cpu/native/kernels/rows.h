@@ -19,8 +19,8 @@ class RowKernel : public Kernel {
   Index rows_ = 0;
 };
 
-// Reads a column of a matmul's weights, so that tied embeddings are stored once. Their first column is the id
-// `first`, and an id outside them gives zeros.
+// An embedding is a column of a matmul's weights, so that tied embeddings are stored once. On a mesh the weights hold
+// only the ids from `first` on, and an id that they do not hold gives zeros.
 template <class Format>
 class Embedding final : public RowKernel {
  public:
@@ -28,8 +28,8 @@ class Embedding final : public RowKernel {
       : RowKernel(call),
         ids_(call.tensor("ids")),
         table_(call.tensor("w")),
-        first_(call.whole("first")),
-        vocab_(call.whole("vocab")),
+        first_(call.integer("first")),
+        vocab_(call.integer("vocab")),
         scale_(call.real("scale")) {}
 
  private:
@@ -48,7 +48,7 @@ class Embedding final : public RowKernel {
 inline void normalise(const float* x, const float* gain, float eps, Index width, float* out) {
   Floats squares{};
   for (Index c = 0; c < width; c += kLanes) {
-    __builtin_prefetch(gain + c);  // a whole model's weights have passed through the cache since its last use
+    __builtin_prefetch(gain + c);  // the other weights have evicted the gain from the cache since the last step
     const Floats values = load_some(x + c, width - c);
     squares = mul_add(values, values, squares);
   }
@@ -94,7 +94,7 @@ class RopeAngles final : public RowKernel {
   const float scale_;
 };
 
-// Turns element i of each head's first half together with element i of its second half.
+// Rotates pairs of elements: element i of a head's first half, with element i of its second half.
 class Rope final : public RowKernel {
  public:
   explicit Rope(const Call& call) : RowKernel(call), x_(call.tensor("x")), angles_(call.tensor("angles")) {}

@@ -7,7 +7,7 @@ class Sample final : public Kernel {
   explicit Sample(const Call& call)
       : Kernel(call),
         logits_(call.tensor("logits")),
-        rules_(call.tensor("rules")),
+        params_(call.tensor("rules")),
         history_(call.tensor("history")),
         biases_(call.tensor("biases")),
         masks_(call.tensor("masks")),
@@ -21,22 +21,22 @@ class Sample final : public Kernel {
   Index plan(int, int) override { return live_rows(logits_.shape[0]); }
 
   void run(int, Index row, const Context& context) const override {
-    const auto rule = load<Rule>(rules_.at(row));
+    const auto params = load<SamplingParams>(params_.at(row));
     float* values = reinterpret_cast<float*>(context.own);
     Entry* entries = reinterpret_cast<Entry*>(values + padded_);
-    std::int32_t token = rule.forced < vocab_ ? rule.forced : -1;
-    if (rule.forced < 0) {
+    std::int32_t token = params.forced < vocab_ ? params.forced : -1;
+    if (params.forced < 0) {
       copy_logits(row, values);
-      adjust(rule, values, reinterpret_cast<std::int32_t*>(entries));
-      token = pick(rule, values, entries);
+      adjust_logits(params, values, reinterpret_cast<std::int32_t*>(entries));
+      token = pick(params, values, entries);
     }
     tokens_.integer(row) = token;
-    if (rule.logprobs >= 0 && token >= 0)
-      report(row, token, std::min({Index{rule.logprobs}, tokens_.shape[1] - 1, vocab_}), values);
+    if (params.logprobs >= 0 && token >= 0)
+      write_logprobs(row, token, std::min({Index{params.logprobs}, tokens_.shape[1] - 1, vocab_}), values);
   }
 
  private:
-  struct Rule {  // RULE in device/sampling.py
+  struct SamplingParams {  // mirrors SAMPLING_PARAMS in device/sampling.py
     std::uint64_t key;
     float temperature, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty;
     std::int32_t top_k, position, forced, logprobs, mask, history_start, answer_start, history_stop, bias_start,
@@ -55,49 +55,51 @@ class Sample final : public Kernel {
   static constexpr int kBucketShift = 19;  // a bucket is a sixteenth of a power of two
   static constexpr int kBuckets = (0x3f800000 >> kBucketShift) + 1;
 
-  bool known(Index token) const { return token >= 0 && token < vocab_; }
+  bool in_vocab(Index token) const { return token >= 0 && token < vocab_; }
 
   void copy_logits(Index row, float* values) const {
     std::memcpy(values, logits_.row(row), vocab_ * sizeof(float));
     std::fill(values + vocab_, values + padded_, -kInfinity);
   }
 
-  void adjust(const Rule& rule, float* logits, std::int32_t* counts) const {
-    for (Index i = std::max(rule.bias_start, 0); i < std::min<Index>(rule.bias_stop, biases_.shape[0]); ++i) {
-      if (known(biases_.integer(i))) logits[biases_.integer(i)] += *biases_.at<float>(i, 1);
+  void adjust_logits(const SamplingParams& params, float* logits, std::int32_t* counts) const {
+    for (Index i = std::max(params.bias_start, 0); i < std::min<Index>(params.bias_stop, biases_.shape[0]); ++i) {
+      if (in_vocab(biases_.integer(i))) logits[biases_.integer(i)] += *biases_.at<float>(i, 1);
     }
-    const Index start = std::max(rule.history_start, 0), stop = std::min<Index>(rule.history_stop, history_.shape[0]);
+    const Index start = std::max(params.history_start, 0),
+                stop = std::min<Index>(params.history_stop, history_.shape[0]);
     for (Index i = start; i < stop; ++i) {
-      if (known(history_.integer(i))) counts[history_.integer(i)] = 0;
+      if (in_vocab(history_.integer(i))) counts[history_.integer(i)] = 0;
     }
-    for (Index i = std::max<Index>(start, rule.answer_start); i < stop; ++i) {
-      if (known(history_.integer(i))) ++counts[history_.integer(i)];
+    for (Index i = std::max<Index>(start, params.answer_start); i < stop; ++i) {
+      if (in_vocab(history_.integer(i))) ++counts[history_.integer(i)];
     }
     for (Index i = start; i < stop; ++i) {
       const Index token = history_.integer(i);
-      if (!known(token) || counts[token] < 0) continue;
+      if (!in_vocab(token) || counts[token] < 0) continue;
       float& logit = logits[token];
-      logit = logit > 0 ? logit / rule.repetition_penalty : logit * rule.repetition_penalty;
-      if (counts[token] > 0) logit -= rule.frequency_penalty * counts[token] + rule.presence_penalty;
+      logit = logit > 0 ? logit / params.repetition_penalty : logit * params.repetition_penalty;
+      if (counts[token] > 0) logit -= params.frequency_penalty * counts[token] + params.presence_penalty;
       counts[token] = -1;  // once for each token
     }
-    if (rule.mask < 0 || rule.mask >= masks_.shape[0]) return;
+    if (params.mask < 0 || params.mask >= masks_.shape[0]) return;
     for (Index i = 0; i < vocab_; i += kLanes) {
-      const Ints allowed = (Ints{} + masks_.integer(rule.mask, i / 32)) >> (lane_numbers() + std::int32_t(i % 32)) & 1;
+      const Ints allowed =
+          (Ints{} + masks_.integer(params.mask, i / 32)) >> (lane_numbers() + std::int32_t(i % 32)) & 1;
       store(logits + i, allowed != 0 ? load(logits + i) : splat(-kInfinity));
     }
   }
 
-  // NaN if any value is.
+  // The maximum, or NaN if any value is NaN.
   static float highest(const float* values, Index count) {
     Floats peaks = splat(-kInfinity);
-    Ints broken{};
+    Ints is_nan{};
     for (Index i = 0; i < count; i += kLanes) {
       const Floats some = load(values + i);
       peaks = larger(some, peaks);
-      broken |= some != some;
+      is_nan |= some != some;
     }
-    return max_lanes(broken ? splat(1) : splat(0)) > 0 ? std::nanf("") : max_lanes(peaks);
+    return max_lanes(is_nan ? splat(1) : splat(0)) > 0 ? std::nanf("") : max_lanes(peaks);
   }
 
   static float block_sum(const float* weights) {
@@ -112,30 +114,31 @@ class Sample final : public Kernel {
     return sum;
   }
 
-  // Turns logits into e^((logit - peak) / temperature), with anything under `floor` dropped.
-  void weigh(float* values, float peak, float temperature, float floor) const {
-    const float sharpness = 1 / temperature;
+  // Replaces logits by weights, e^((logit - peak) / temperature), with anything under `floor` dropped.
+  void exponentiate(float* values, float peak, float temperature, float floor) const {
+    const float inverse_temperature = 1 / temperature;
     for (Index i = 0; i < padded_; i += kLanes) {
-      const Floats weights = exponential((load(values + i) - peak) * sharpness);
+      const Floats weights = exponential((load(values + i) - peak) * inverse_temperature);
       store(values + i, weights >= floor ? weights : Floats{});
     }
   }
 
-  std::int32_t pick(const Rule& rule, float* values, Entry* entries) const {
+  std::int32_t pick(const SamplingParams& params, float* values, Entry* entries) const {
     const float peak = highest(values, padded_);
     if (!std::isfinite(peak)) return -1;
-    if (!(rule.temperature > 0)) return std::find(values, values + vocab_, peak) - values;
-    weigh(values, peak, rule.temperature, rule.min_p);
-    if (rule.top_k > 0 && rule.top_k < vocab_) keep_heaviest<false>(values, rule.top_k, entries);
-    if (rule.top_p < 1) keep_heaviest<true>(values, rule.top_p * total(values), entries);
-    return draw(values, uniform(rule.key, rule.position) * total(values));
+    if (!(params.temperature > 0)) return std::find(values, values + vocab_, peak) - values;
+    exponentiate(values, peak, params.temperature, params.min_p);
+    if (params.top_k > 0 && params.top_k < vocab_) keep_likeliest<false>(values, params.top_k, entries);
+    if (params.top_p < 1) keep_likeliest<true>(values, params.top_p * total(values), entries);
+    return draw(values, uniform(params.key, params.position) * total(values));
   }
 
   static int bucket(float weight) { return load<std::uint32_t>(&weight) >> kBucketShift; }
 
-  // Keeps the fewest heaviest tokens whose count, or weight, reaches `goal`, and at least one.
+  // Top-k, or top-p with kByWeight. Keeps the likeliest tokens until their count, or their total weight, reaches
+  // `goal`, and zeroes the others. At least one token is kept.
   template <bool kByWeight>
-  void keep_heaviest(float* weights, double goal, Entry* entries) const {
+  void keep_likeliest(float* weights, double goal, Entry* entries) const {
     // Four histograms, because neighbours often fall into one bucket and would wait for each other's stores.
     float amounts[kBuckets][4] = {};
     for (Index i = 0; i < padded_; i += 4) {
@@ -171,7 +174,7 @@ class Sample final : public Kernel {
     return ((z ^ z >> 31) >> 11) * 0x1p-53;
   }
 
-  // The token in which the running sum of weights passes `target`. Rounding never lets a dropped token through.
+  // The token at which the running sum of weights passes `target`. Whatever the rounding, its weight is above zero.
   std::int32_t draw(const float* weights, double target) const {
     Index block = 0;
     double before = 0, sum = 0;
@@ -187,12 +190,13 @@ class Sample final : public Kernel {
     return token;
   }
 
-  // Column 0 is the chosen token, and the most likely follow. These are the model's own probabilities, before any rule.
-  void report(Index row, std::int32_t token, Index count, float* values) const {
+  // Column 0 is the chosen token, and the likeliest tokens follow. These are the model's own probabilities, before any
+  // sampling parameter is applied.
+  void write_logprobs(Index row, std::int32_t token, Index count, float* values) const {
     const float* logits = logits_.row(row);
     copy_logits(row, values);
     const float peak = highest(values, padded_);
-    weigh(values, peak, 1, 0);
+    exponentiate(values, peak, 1, 0);
     const float log_total = std::log(total(values));
     std::int32_t* ranked = &tokens_.integer(row, 1);
     for (Index i = 0, held = 0; i < vocab_ && count > 0; ++i) {
@@ -205,6 +209,6 @@ class Sample final : public Kernel {
     for (Index i = 0; i < count; ++i) logprobs_.row(row)[i + 1] = logits[ranked[i]] - peak - log_total;
   }
 
-  const View logits_, rules_, history_, biases_, masks_, tokens_, logprobs_;
+  const View logits_, params_, history_, biases_, masks_, tokens_, logprobs_;
   const Index vocab_, padded_;
 };

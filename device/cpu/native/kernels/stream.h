@@ -1,72 +1,77 @@
-// Prefetching, paced by the multiplies, so that memory and arithmetic are busy at the same time.
+// Software prefetching, paced by the multiplies, so that memory and arithmetic are busy at the same time.
 //
-// An Intel core that reads one page at a time waits on the hardware prefetcher at the start of each. Reading eight
-// pages at once raised one Ice Lake core from 13 to 17 GB/s, so there a pull asks for a line from each of eight pages.
-// Elsewhere it asks for the next eight lines: on Zen 5, one user decodes up to a fifth faster that way.
-constexpr int kPullLines = 8;
-constexpr Index kPullBytes = kPullLines * kCacheLine;
+// Prefetches go out in bursts of eight cache lines. An Intel core that reads one page at a time waits for the hardware
+// prefetcher at the start of each page. Reading eight pages at once raised one Ice Lake core from 13 to 17 GB/s, so on
+// Intel a burst takes one line from each of eight pages. Elsewhere it takes the next eight lines: on Zen 5, one user
+// decodes up to a fifth faster that way.
+constexpr int kBurstLines = 8;
+constexpr Index kBurstBytes = kBurstLines * kCacheLine;
 
+// Spreads a Source's bursts evenly through a multiply loop, which calls `tick` at regular intervals.
 template <class Source>
-class Paced : public Source {
+class PacedPrefetcher : public Source {
  public:
   using Source::Source;
 
-  // The next multiply is to fetch this much more,
-  void owe(Index bytes) { debt_ = bytes * kOne; }
-  // evenly over this many ticks.
-  void spread(Index ticks) { rate_ = ceil_div(std::exchange(debt_, 0), std::max<Index>(ticks, 1)); }
+  // Sets how many bytes the next multiply loop should prefetch.
+  void request(Index bytes) { requested_ = bytes * kOne; }
+  // The loop calls this first, with the number of ticks that it will make.
+  void spread_over(Index ticks) { rate_ = ceil_div(std::exchange(requested_, 0), std::max<Index>(ticks, 1)); }
 
   RINGMILL_INLINE void tick() {
-    for (due_ += rate_; due_ > 0; due_ -= kPullBytes * kOne) this->pull();
+    for (due_ += rate_; due_ > 0; due_ -= kBurstBytes * kOne) this->burst();
   }
 
  private:
   static constexpr Index kOne = 256;  // amounts are fixed-point
-  Index debt_ = 0, rate_ = 0, due_ = 0;
+  Index requested_ = 0, rate_ = 0, due_ = 0;
 };
 
-// One run of memory, fetched in order or along a diagonal: the nearer a page is, the more of it has been asked for.
-class Run {
+// Prefetches one contiguous range of memory, ahead of the code that reads it. On Intel the order is diagonal: eight
+// pages are in progress at once, and the nearer a page is to the reader, the more of it has been prefetched.
+class RangePrefetcher {
  public:
-  // Fetches on from where a reader at `position` would have left off, and never past `end`.
-  Run(const char* position, const char* end) : position_(address(position)), end_(address(end)) {}
+  // Assumes that the bursts for everything before `position` have been issued. It never prefetches past `end`.
+  RangePrefetcher(const char* position, const char* end) : position_(address(position)), end_(address(end)) {}
 
-  // For a reader that is new to this run, which begins at `start`: fetches what earlier pulls would have.
+  // Issues those earlier bursts, for a worker that has only just begun to read at `start`.
   void catch_up(const char* start) const {
     is_intel ? catch_up<Diagonal>(address(start)) : catch_up<InOrder>(address(start));
   }
 
-  RINGMILL_INLINE void pull() { is_intel ? pull<Diagonal>() : pull<InOrder>(); }
+  RINGMILL_INLINE void burst() { is_intel ? burst<Diagonal>() : burst<InOrder>(); }
 
  private:
-  // A pull's lines lie kStep apart, and the first about kLead past the reader.
+  // A burst's lines lie kStep apart, and the first lies about kLead ahead of the reader.
   struct InOrder {
-    static constexpr std::uintptr_t kStep = kCacheLine, kLead = 6 << 10;  // less starves 8 rows; more slows 1
+    // A shorter lead measured slower for matmuls of 8 rows, and a longer one for those of 1 row.
+    static constexpr std::uintptr_t kStep = kCacheLine, kLead = 6 << 10;
     static std::uintptr_t first_line(std::uintptr_t position) { return position + kLead; }
   };
 
   struct Diagonal {
-    static constexpr std::uintptr_t kPage = 4096, kStep = kPage - kPullBytes, kLead = 2 * kPage - kPullBytes;
+    static constexpr std::uintptr_t kPage = 4096, kStep = kPage - kBurstBytes, kLead = 2 * kPage - kBurstBytes;
     static std::uintptr_t first_line(std::uintptr_t position) {
-      return position / kPage * kPage + position % kPage / kPullBytes * kCacheLine + kLead;
+      return position / kPage * kPage + position % kPage / kBurstBytes * kCacheLine + kLead;
     }
   };
 
   template <class Order>
   void catch_up(std::uintptr_t start) const {
-    for (std::uintptr_t past = start - Order::kLead - kPullLines * Order::kStep; past < position_; past += kPullBytes) {
-      for (int i = 0; i < kPullLines; ++i) {
+    for (std::uintptr_t past = start - Order::kLead - kBurstLines * Order::kStep; past < position_;
+         past += kBurstBytes) {
+      for (int i = 0; i < kBurstLines; ++i) {
         if (const auto at = Order::first_line(past) + i * Order::kStep; at >= start && at < end_) fetch(at);
       }
     }
   }
 
   template <class Order>
-  RINGMILL_INLINE void pull() {
+  RINGMILL_INLINE void burst() {
     const std::uintptr_t first = Order::first_line(position_);
-    position_ += kPullBytes;
-    if (first + kPullLines * Order::kStep < end_) {
-      RINGMILL_UNROLL for (int i = 0; i < kPullLines; ++i) fetch(first + i * Order::kStep);
+    position_ += kBurstBytes;
+    if (first + kBurstLines * Order::kStep < end_) {
+      RINGMILL_UNROLL for (int i = 0; i < kBurstLines; ++i) fetch(first + i * Order::kStep);
     } else {
       for (std::uintptr_t at = first; at < end_; at += Order::kStep) fetch(at);
     }
@@ -81,13 +86,13 @@ class Run {
   std::uintptr_t position_, end_;
 };
 
-// Eight separate pieces of memory, fetched side by side.
-class Pieces {
+// Prefetches eight pages of the KV cache side by side: a burst takes the next line of each.
+class PagePrefetcher {
  public:
-  explicit Pieces(const char* const* starts) : starts_(starts) {}
+  explicit PagePrefetcher(const char* const* starts) : starts_(starts) {}
 
-  RINGMILL_INLINE void pull() {
-    RINGMILL_UNROLL for (int i = 0; i < kPullLines; ++i) __builtin_prefetch(starts_[i] + offset_);
+  RINGMILL_INLINE void burst() {
+    RINGMILL_UNROLL for (int i = 0; i < kBurstLines; ++i) __builtin_prefetch(starts_[i] + offset_);
     offset_ += kCacheLine;
   }
 

@@ -1,7 +1,9 @@
-// The ring all-gather: each member has made a piece of the matrix `data`, and ends up with all of it.
+// The ring all-gather: each member of a mesh has computed a piece of the matrix `data`, and ends up with all of it.
 //
-// Member m's piece is bounds m to m + 1 of the columns. With `offsets` the bounds count experts, and the piece is their
-// rows. With `ids` they count tokens, and the piece is the rows that hold one of those.
+// Member m owns the range from bounds[m] up to bounds[m + 1]. What the range counts depends on the op that came before:
+//   - After a dense matmul it counts columns, and the piece is those columns of every row.
+//   - After an expert matmul (`offsets` is given) it counts experts, and the piece is the rows routed to them.
+//   - After an embedding (`ids` is given) it counts token ids, and the piece is the rows whose token is in the range.
 //
 // Phase 0 packs this member's piece, phase 1 passes the pieces round the ring, and phase 2 unpacks the others.
 #pragma once
@@ -17,10 +19,10 @@ class AllGather final : public Kernel {
         data_(call.tensor("data")),
         offsets_(call.optional("offsets")),
         ids_(call.optional("ids")),
-        member_(call.whole("member")),
-        members_(call.whole("members")),
+        member_(call.integer("member")),
+        members_(call.integer("members")),
         link_(link) {
-    for (Index m = 0; m <= members_; ++m) bounds_.push_back(call.whole("bound" + std::to_string(m)));
+    for (Index m = 0; m <= members_; ++m) bounds_.push_back(call.integer("bound" + std::to_string(m)));
     phases = 3;
     shared_bytes = data_.shape[0] * data_.shape[1] * sizeof(float);
     starts_.resize(members_ * data_.shape[0] + 1);
@@ -56,17 +58,18 @@ class AllGather final : public Kernel {
  private:
   static constexpr Index kRowsPerItem = 8;
 
-  // The bytes of a row that a member made. An id outside the vocabulary belongs to the nearest member.
+  // The bytes of a row that member m computed. An id outside the vocabulary belongs to the nearest member.
   std::span<char> owned(Index m, Index row) const {
     const Index first = bounds_[m], end = bounds_[m + 1];
     if (!offsets_ && !ids_) return {data_.at(row, first), data_.at(row, end)};
     const Index at = ids_ ? std::clamp<Index>(ids_.integer(row), 0, bounds_.back() - 1) : row;
-    const bool mine = ids_ ? at >= first && at < end : at >= offset(first) && at < offset(end);
+    const bool mine = ids_ ? at >= first && at < end : at >= first_row_of(first) && at < first_row_of(end);
     return {data_.at(row), mine ? data_.shape[1] * sizeof(float) : 0};
   }
 
-  // The highest so far, so that no row has two owners whatever the offsets hold.
-  Index offset(Index expert) const {
+  // The first row of the expert at a member's bound. `offsets` is device data, and a caller may pass offsets that
+  // decrease. Taking the running maximum keeps the members' rows from overlapping, which would overflow the scratch.
+  Index first_row_of(Index expert) const {
     Index highest = 0;
     for (Index m = 0; m <= members_ && bounds_[m] <= expert; ++m) {
       highest = std::max<Index>(highest, offsets_.integer(bounds_[m]));
@@ -74,9 +77,9 @@ class AllGather final : public Kernel {
     return highest;
   }
 
-  // That of the member who is this many places back.
-  std::span<char> piece(Index back, const Context& context) const {
-    const Index m = (member_ + members_ - back) % members_;
+  // The packed piece of the member that is this many hops before this one in the ring.
+  std::span<char> piece(Index hops_back, const Context& context) const {
+    const Index m = (member_ + members_ - hops_back) % members_;
     return {context.shared + starts_[m * rows_], context.shared + starts_[(m + 1) * rows_]};
   }
 
@@ -87,7 +90,7 @@ class AllGather final : public Kernel {
   Index rows_ = 0;
 };
 
-// A member's part in an op that gives it nothing to do.
+// The kernel of a member that has no share of an op. It keeps all members' programs the same length.
 class Idle final : public Kernel {
  public:
   using Kernel::Kernel;

@@ -1,9 +1,9 @@
-// A member's place in the ring.
+// A mesh member's connection to its two neighbours in the ring.
 #pragma once
 
 #include <cstring>
 
-#include "news.h"
+#include "wake_signal.h"
 
 namespace ringmill {
 
@@ -11,14 +11,16 @@ class Link {
  public:
   virtual ~Link() = default;
 
-  // Sends to the next member and receives from the one before. Both ends know each size, so an empty one is skipped.
+  // Sends to the next member and receives from the previous one. Both ends know each size, so neither sends or waits
+  // for an empty message.
   virtual void exchange(std::span<const char> send, std::span<char> receive) = 0;
 
  protected:
-  static constexpr std::int64_t kLinkSpinNs = 2'000;  // with more members than cores, the sender needs this core
+  // The spin is short because, with more members than cores, the sender may be waiting for the receiver's core.
+  static constexpr std::int64_t kLinkSpinNs = 2'000;
 };
 
-// Between members of one process. The receiver copies straight out of the sender's buffer.
+// A link between members in one process. The receiver copies straight out of the sender's buffer.
 class MemoryLink final : public Link {
  public:
   void follow(MemoryLink& previous) { previous_ = &previous; }
@@ -26,12 +28,12 @@ class MemoryLink final : public Link {
   void exchange(std::span<const char> send, std::span<char> receive) override {
     if (!send.empty()) {
       offer_ = send.data();
-      offered_.announce();
+      offered_.notify();
     }
     if (!receive.empty()) {
       previous_->offered_.wait(received_++, kLinkSpinNs);
       std::memcpy(receive.data(), previous_->offer_, receive.size());
-      previous_->taken_.announce();
+      previous_->taken_.notify();
     }
     if (!send.empty()) taken_.wait(sent_++, kLinkSpinNs);
   }
@@ -40,11 +42,11 @@ class MemoryLink final : public Link {
   MemoryLink* previous_ = this;
   std::uint32_t sent_ = 0, received_ = 0;
   const char* offer_ = nullptr;
-  News offered_, taken_;
+  WakeSignal offered_, taken_;
 };
 
-// Between MPI ranks. Python hands over the functions and handles, so MPI is no build dependency. A handle is an int in
-// MPICH and a pointer in Open MPI; a 64-bit argument serves for both on x86-64 and ARM64 Linux.
+// A link between MPI ranks. Python passes in MPI's functions and handles, so building needs no MPI. A handle is an int
+// in MPICH and a pointer in Open MPI; a 64-bit argument serves for both on x86-64 and ARM64 Linux.
 class MpiLink final : public Link {
  public:
   using Handle = std::uintptr_t;
@@ -74,9 +76,9 @@ class MpiLink final : public Link {
  private:
   using Start = int (*)(const void* buffer, int count, Handle type, int rank, int tag, Handle communicator, Handle*);
   using Test = int (*)(Handle* request, int* done, void* status);
-  static constexpr std::size_t kMostBytes = 1 << 30;  // a count is an int
+  static constexpr std::size_t kMostBytes = 1 << 30;  // MPI counts bytes in an int
 
-  // MPI_Wait would keep the core from a rank that shares it.
+  // Polls and yields, because MPI_Wait spins and would starve another rank on the same core.
   void finish(Handle& request) const {
     std::int64_t status[8];
     int done = 0;

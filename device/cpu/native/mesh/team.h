@@ -1,4 +1,4 @@
-// Runs a program on each member of a mesh at once, in one call.
+// The worker pools of an in-process mesh. One call runs a program on each of them at the same time.
 #pragma once
 
 #include <deque>
@@ -9,42 +9,43 @@ namespace ringmill {
 
 class Team {
  public:
-  // The caller of `run` is this pool's first worker.
+  // The thread that calls `run` acts as worker 0 of the first member's pool.
   explicit Team(Pool& first) : first_(first) {}
 
   ~Team() {
     for (Member& member : others_) {
       member.program = nullptr;
-      member.started.announce();
+      member.started.notify();
       if (member.thread.joinable()) member.thread.join();
     }
   }
 
-  // Starts the thread that is this pool's first worker. It inherits the caller's affinity.
+  // Adds a member, and starts the thread that acts as worker 0 of its pool. The thread inherits the caller's affinity.
   void add(Pool& pool) {
     Member& member = others_.emplace_back(pool);
     member.thread = std::thread([&member] {
       for (std::uint32_t runs = 0; member.started.wait(runs), member.program; ++runs) {
         member.pool.run(*member.program, member.spans.data());
-        member.finished.announce();
+        member.finished.notify();
       }
     });
   }
 
   const Pool& first() const { return first_; }
 
-  // The spans and shifts are the first member's.
-  void run(const std::vector<const Program*>& programs, Span* spans, Shift* shifts) {
-    const std::lock_guard only(one_run_);
+  // Only the first member's times are recorded in `spans` and `worker_spans`.
+  void run(const std::vector<const Program*>& programs, Span* spans, WorkerSpan* worker_spans) {
+    const std::lock_guard lock(one_run_);
     if (programs.size() != others_.size() + 1) throw std::invalid_argument("a team needs a program per member");
-    // Whatever can throw comes first: a member that has started would wait for the others for ever.
+    // Everything that can throw happens before any member starts. A member that had started would wait for ever in its
+    // first all-gather.
     first_.reserve(*programs[0]);
     for (std::size_t i = 0; i < others_.size(); ++i) {
       others_[i].pool.reserve(*(others_[i].program = programs[i + 1]));
       others_[i].spans.resize(programs[i + 1]->size());
     }
-    for (Member& member : others_) member.started.announce();
-    first_.run(*programs[0], spans, shifts);
+    for (Member& member : others_) member.started.notify();
+    first_.run(*programs[0], spans, worker_spans);
     for (Member& member : others_) member.finished.wait(runs_);
     ++runs_;
   }
@@ -56,7 +57,7 @@ class Team {
     Pool& pool;
     const Program* program = nullptr;
     std::vector<Span> spans;
-    News started, finished;
+    WakeSignal started, finished;
     std::thread thread;
   };
 

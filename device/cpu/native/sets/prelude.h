@@ -51,7 +51,8 @@ constexpr bool is_intel = false;
 #define RINGMILL_UNROLL RINGMILL_PRAGMA(GCC unroll 128)
 #endif
 
-// Hides a vector's value from the optimiser, which would reorder a long sum of integers and spill its terms.
+// Pins a vector to a register and hides its value from the optimiser. Otherwise the compiler reorders a long sum of
+// integers, runs out of registers and spills the terms to memory.
 #if defined(__x86_64__) && !defined(RINGMILL_EMULATE_X86)
 #define RINGMILL_IN_REGISTER(vector) asm volatile("" : "+v"(vector))
 #elif defined(__aarch64__)

@@ -1,5 +1,7 @@
 constexpr int kLanes = 16;
-constexpr int kTileRows = 8, kAccumulators = 16;  // of 32 registers; taller tiles measured no faster
+// Float tiles of 12 and 14 rows would fit the 32 registers, but measured no faster on Ice Lake: that core sustains
+// about one vector load per cycle, and a taller tile still loads an input for every two multiplies.
+constexpr int kTileRows = 8, kAccumulators = 16;
 constexpr int kDecodingRows = 8, kByteTileRows = 8;
 constexpr bool kFastLookup = true;
 #include "simd/types.h"

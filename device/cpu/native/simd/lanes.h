@@ -1,24 +1,24 @@
 // Operations across the lanes of a vector.
 template <class Vector, int... kIndex>
-RINGMILL_INLINE Vector counting(std::integer_sequence<int, kIndex...>) {
+RINGMILL_INLINE Vector iota(std::integer_sequence<int, kIndex...>) {
   return Vector{kIndex...};
 }
-RINGMILL_INLINE Ints lane_numbers() { return counting<Ints>(std::make_integer_sequence<int, kLanes>()); }
-RINGMILL_INLINE Bytes byte_numbers() { return counting<Bytes>(std::make_integer_sequence<int, kVectorBytes>()); }
+RINGMILL_INLINE Ints lane_numbers() { return iota<Ints>(std::make_integer_sequence<int, kLanes>()); }
+RINGMILL_INLINE Bytes byte_numbers() { return iota<Bytes>(std::make_integer_sequence<int, kVectorBytes>()); }
 
 // Lane i gets lane i ^ kApart.
 template <int kApart, class Vector, int... kLane>
-RINGMILL_INLINE Vector partners(Vector values, std::integer_sequence<int, kLane...>) {
+RINGMILL_INLINE Vector swap_lanes(Vector values, std::integer_sequence<int, kLane...>) {
   return __builtin_shufflevector(values, values, (kLane ^ kApart)...);
 }
 template <int kApart, class Vector>
-RINGMILL_INLINE Vector partners(Vector values) {
-  return partners<kApart>(values, std::make_integer_sequence<int, kLanes>());
+RINGMILL_INLINE Vector swap_lanes(Vector values) {
+  return swap_lanes<kApart>(values, std::make_integer_sequence<int, kLanes>());
 }
 
 template <int kApart = kLanes / 2, class Vector>
 RINGMILL_INLINE auto sum_lanes(Vector values) {
-  values += partners<kApart>(values);
+  values += swap_lanes<kApart>(values);
   if constexpr (kApart > 1)
     return sum_lanes<kApart / 2>(values);
   else
@@ -27,7 +27,7 @@ RINGMILL_INLINE auto sum_lanes(Vector values) {
 
 template <int kApart = kLanes / 2>
 RINGMILL_INLINE float max_lanes(Floats values) {
-  values = larger(partners<kApart>(values), values);
+  values = larger(swap_lanes<kApart>(values), values);
   if constexpr (kApart > 1)
     return max_lanes<kApart / 2>(values);
   else
@@ -37,14 +37,15 @@ RINGMILL_INLINE float max_lanes(Floats values) {
 // The Hadamard transform of one vector.
 template <int kApart = 1>
 RINGMILL_INLINE Floats butterflies(Floats values) {
-  values = mul_add(values, (lane_numbers() & kApart) != 0 ? splat(-1) : splat(1), partners<kApart>(values));
+  values = mul_add(values, (lane_numbers() & kApart) != 0 ? splat(-1) : splat(1), swap_lanes<kApart>(values));
   if constexpr (2 * kApart < kLanes)
     return butterflies<2 * kApart>(values);
   else
     return values;
 }
 
-// Within each 16 bytes, the first (kHalf 0) or last eight of `low`, each followed by its fellow of `high`.
+// Alternates bytes of `low` and `high`, as x86's unpack instructions do. Within each group of 16 bytes, it takes the
+// first eight of both if kHalf is 0, and the last eight if it is 1.
 template <int kHalf, int... kByte>
 RINGMILL_INLINE Bytes interleave(Bytes low, Bytes high, std::integer_sequence<int, kByte...>) {
   return __builtin_shufflevector(low, high,
@@ -55,7 +56,7 @@ RINGMILL_INLINE Bytes interleave(Bytes low, Bytes high) {
   return interleave<kHalf>(low, high, std::make_integer_sequence<int, kVectorBytes>());
 }
 
-// Sixteen entries in the form that `lookup` takes.
+// Repeats a table of 16 bytes across a vector, which is the layout that `lookup` needs.
 template <int... kLane>
 RINGMILL_INLINE Bytes repeat_table(const std::uint8_t* entries, std::integer_sequence<int, kLane...>) {
   return (Bytes)Words{load<std::uint32_t>(entries + kLane % 4 * 4)...};

@@ -2,7 +2,7 @@
 // lane it is.
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// Loads and stores for the ragged end of a row: `count` may be anything above zero.
+// Loads and stores that may be shorter than a vector, for the end of a row. `count` is the floats left, at least one.
 RINGMILL_INLINE Floats load_some(const float* from, Index count, float rest = 0) {
   if (count >= kLanes) return load(from);
   Floats values = splat(rest);
@@ -21,7 +21,7 @@ RINGMILL_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 
 RINGMILL_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
-// Adding this to a small number rounds it to a whole one, which is then the sum's low bits.
+// Adding this to a float of magnitude under 2^22 rounds it to an integer, and leaves that in the low bits of the sum.
 constexpr float kRounder = 0x1.8p23f;
 
 // To nearest, ties to even.

@@ -1,14 +1,16 @@
-// The vocabulary that an instruction set supplies, in plain C++.
+// The constants and vector operations that every instruction set's header supplies, here in plain C++.
 constexpr int kLanes = 4;
-constexpr int kTileRows = 4, kAccumulators = 8;  // a float tile's rows, and its sums in vectors
-constexpr int kDecodingRows = 1;                 // rows that leave enough registers to decode weights beside their sums
-constexpr int kByteTileRows = 4;                 // an integer tile's rows
-constexpr bool kFastLookup = false;
+// A tile is the rows that a matmul multiplies at once, with their sums held in registers.
+constexpr int kTileRows = 4;         // the most rows in a float tile
+constexpr int kAccumulators = 8;     // the most vectors of sums in a float tile
+constexpr int kDecodingRows = 1;     // the most rows that leave enough registers to decode weights as well
+constexpr int kByteTileRows = 4;     // the most rows in an integer tile
+constexpr bool kFastLookup = false;  // whether `lookup` is one instruction
 #include "simd/types.h"
 
 RINGMILL_INLINE Floats splat(float value) { return Floats{value, value, value, value}; }
 
-// Two roundings, in every kernel alike: without the instruction, a fused multiply-add is a library call.
+// This rounds twice, in all of this set's kernels alike. Without an FMA instruction, rounding once is a library call.
 RINGMILL_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 RINGMILL_INLINE Words widen(Halves halves) { return __builtin_convertvector(halves, Words); }
@@ -22,12 +24,13 @@ RINGMILL_INLINE Halves to_halves(Floats values) {
   return Halves{to_half(values[0]), to_half(values[1]), to_half(values[2]), to_half(values[3])};
 }
 
-// `table` holds its 16 entries over and over, and `at` is below 16.
+// Returns table[at[i]] for each byte i. `table` comes from repeat_table, and every index is below 16.
 __attribute__((noinline)) inline Bytes lookup(Bytes table, Bytes at) {
   for (int i = 0; i < kVectorBytes; ++i) at[i] = table[at[i]];
   return at;
 }
 
-// Unsigned weights times signed inputs, with neighbours added; and neighbouring 16-bit sums added into 32 bits. A set
-// with a byte dot product defines RINGMILL_BYTE_DOT, and supplies dot_bytes instead.
+// pair_products multiplies unsigned weight bytes by signed input bytes, and adds neighbouring products into 16 bits.
+// pair_sums adds neighbouring 16-bit sums into 32 bits. A set with a byte dot product instruction defines
+// RINGMILL_BYTE_DOT, and supplies dot_bytes instead of these two.
 #include "simd/pairs.h"

@@ -1,4 +1,4 @@
-// A counter that threads wait on.
+// A wake-up signal: a counter that one thread increments and other threads wait on.
 #pragma once
 
 #include <atomic>
@@ -10,12 +10,13 @@
 
 namespace ringmill {
 
-// Waits inside a step are a few microseconds: spin. Waits between steps are a few hundred: offer the core to the HTTP
-// thread but stay awake, because waking from a sleep costs about as much. After that the server is idle.
+// A waiting thread spins, then yields, then sleeps. Spinning suits waits inside a step, which take a few microseconds.
+// Waits between steps take a few hundred, about as long as waking from a sleep, so the thread stays awake but yields
+// its core to the HTTP thread. A longer wait means that the server is idle.
 constexpr std::int64_t kSpinNs = 30'000;
 constexpr std::int64_t kYieldNs = 2'000'000;
 
-class News {
+class WakeSignal {
  public:
   std::uint32_t count() const { return count_; }
 
@@ -35,11 +36,12 @@ class News {
     --sleepers_;
   }
 
-  void announce() {
+  void notify() {
     ++count_;
     if (sleepers_ == 0) return;
     {
-      const std::lock_guard sleepers_are_waiting(sleep_);
+      // A sleeper holds this lock from its last check of the count until it sleeps, so it cannot miss the wake-up.
+      const std::lock_guard lock(sleep_);
     }
     wake_.notify_all();
   }
