@@ -3,7 +3,17 @@ from collections.abc import Sequence
 from ..tensor import Array
 from .lower import Call
 
-def kernel_sets() -> list[str]: ...
+def runnable_sets() -> list[str]:
+    """The kernel sets that this processor can run, fastest first, whether or not they were built."""
+
+def built_sets() -> list[str]:
+    """The kernel sets in this build, whether or not this processor can run them."""
+
+def kernel_sets() -> list[str]:
+    """The kernel sets that are both runnable and built, fastest first."""
+
+def type_names() -> list[str]:
+    """The tensor types and weight formats. A view gives its type as a position in this list."""
 
 class Link: ...
 

@@ -9,6 +9,7 @@
 
 #include "mesh/all_gather.h"
 #include "mesh/team.h"
+#include "processor.h"
 
 namespace nb = nanobind;
 using namespace ringmill;
@@ -22,19 +23,14 @@ struct BoundProgram {
   BoundProgram(const BoundProgram&) = delete;
   BoundProgram(const std::string& set, const std::vector<RawCall>& calls, Link* link) {
     const auto sets = kernel_sets();
-    const auto found = std::find_if(sets.begin(), sets.end(), [&](const auto& entry) { return entry.first == set; });
-    if (found == sets.end()) throw std::invalid_argument("this processor cannot run the kernel set " + set);
+    if (std::ranges::count(sets, set) == 0) throw std::invalid_argument("the kernel set " + set + " is not available");
     for (const auto& [kind, tensors, numbers] : calls) {
       Call call{kind, {}, numbers};
       for (const auto& [name, raw] : tensors) {
         const auto& [address, type, shape, stride] = raw;
         call.tensors[name] = {reinterpret_cast<char*>(address), static_cast<Type>(type), shape, stride};
       }
-      if (link && kind == "all_gather") {
-        kernels.push_back(std::make_unique<AllGather>(call, *link));
-      } else {
-        kernels.push_back(link && kind == "idle" ? std::make_unique<Idle>(call) : found->second(call));
-      }
+      kernels.push_back(bind_call(call, *built_sets().at(set), link));
     }
   }
 
@@ -59,9 +55,16 @@ std::pair<Span*, WorkerSpan*> checked_spans(const Pool& pool, const BoundProgram
 NB_MODULE(_kernels, module) {
   nb::set_leak_warnings(false);  // a program may exit with a device still open
 
-  module.def("kernel_sets", [] {
+  module.def("kernel_sets", kernel_sets);
+  module.def("runnable_sets", runnable_sets);
+  module.def("built_sets", [] {
     std::vector<std::string> names;
-    for (const auto& [name, make] : kernel_sets()) names.push_back(name);
+    for (const auto& [name, set] : built_sets()) names.push_back(name);
+    return names;
+  });
+  module.def("type_names", [] {
+    std::vector<std::string> names;
+    for (const WeightFormat& format : built_sets().begin()->second->formats) names.push_back(format.name);
     return names;
   });
 

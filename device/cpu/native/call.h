@@ -11,8 +11,8 @@ namespace ringmill {
 
 using Index = std::int64_t;
 
-// lower.py and packing.py have the same numbers. Those from kBf16Pair on are packed weights.
-enum class Type { kF32, kF16, kBf16, kI32, kBf16Pair, kQ4, kQ5, kQ6, kQ8 };
+// A tensor's type is a position in the list in formats/list.h. Only those that kernels test for are named here.
+enum class Type { kF32, kF16, kBf16, kI32, kBf16Pair };
 
 struct View {
   char* data = nullptr;

@@ -55,7 +55,22 @@ class Kernel {
 
 using MakeKernel = std::unique_ptr<Kernel> (*)(const Call&);
 
-// The kernel sets that this processor can run, fastest first.
-std::vector<std::pair<std::string, MakeKernel>> kernel_sets();
+// The kernels that multiply by a format, look up embeddings in it, and pack a checkpoint's rows into it.
+struct WeightFormat {
+  const char* name;
+  MakeKernel matmul, embedding, pack;
+};
+
+// All the kernels, compiled for one instruction set.
+struct KernelSet {
+  MakeKernel make;
+  std::span<const WeightFormat> formats;  // the same names in every set
+};
+
+// The kernel sets that were compiled into this build, whether or not this processor can run them.
+const std::map<std::string, const KernelSet*>& built_sets();
+
+// The names of those that this processor can run, fastest first.
+std::vector<std::string> kernel_sets();
 
 }  // namespace ringmill

@@ -1,4 +1,10 @@
 // All the kernels, written once for every instruction set. Each file under sets/ includes this in its own namespace.
+
+template <class Made>
+std::unique_ptr<Kernel> make_kernel(const Call& call) {
+  return std::unique_ptr<Kernel>(new Made(call));
+}
+
 #include "simd/math.h"
 #include "simd/lanes.h"
 #include "kernels/stream.h"
@@ -7,11 +13,11 @@
 #include "kernels/panel.h"
 #include "kernels/integers.h"
 #include "kernels/integer_panel.h"
-#include "kernels/formats.h"
+#include "kernels/weights.h"
 #include "kernels/rows.h"
 #include "kernels/matmul.h"
 #include "kernels/pack.h"
-#include "kernels/quantise.h"
+#include "formats/list.h"
 #include "kernels/attention.h"
 #include "kernels/reshuffle.h"
 #include "kernels/formula.h"
@@ -21,19 +27,20 @@
 #include "kernels/probe.h"
 
 std::unique_ptr<Kernel> make(const Call& call) {
-  using Made = std::unique_ptr<Kernel>;
-  if (call.kind == "matmul") return make_for_weights<Matmul>(call);
-  if (call.kind == "pack") return make_pack(call);
-  if (call.kind == "attention") return Made(new Attention(call));
-  if (call.kind == "reshuffle") return Made(new Reshuffle(call));
-  if (call.kind == "formula") return Made(new Formula(call));
-  if (call.kind == "route") return Made(new Route(call));
-  if (call.kind == "embedding") return make_for_weights<Embedding>(call);
-  if (call.kind == "rms_norm") return Made(new RmsNorm(call));
-  if (call.kind == "rope_angles") return Made(new RopeAngles(call));
-  if (call.kind == "rope") return Made(new Rope(call));
-  if (call.kind == "sample") return Made(new Sample(call));
-  if (call.kind == "pause") return Made(new Pause(call));
-  if (call.kind == "probe") return Made(new Probe(call));
+  if (call.kind == "matmul") return format_of(call, "w").matmul(call);
+  if (call.kind == "pack") return format_of(call, "out").pack(call);
+  if (call.kind == "attention") return make_kernel<Attention>(call);
+  if (call.kind == "reshuffle") return make_kernel<Reshuffle>(call);
+  if (call.kind == "formula") return make_kernel<Formula>(call);
+  if (call.kind == "route") return make_kernel<Route>(call);
+  if (call.kind == "embedding") return format_of(call, "w").embedding(call);
+  if (call.kind == "rms_norm") return make_kernel<RmsNorm>(call);
+  if (call.kind == "rope_angles") return make_kernel<RopeAngles>(call);
+  if (call.kind == "rope") return make_kernel<Rope>(call);
+  if (call.kind == "sample") return make_kernel<Sample>(call);
+  if (call.kind == "pause") return make_kernel<Pause>(call);
+  if (call.kind == "probe") return make_kernel<Probe>(call);
   throw std::invalid_argument("the cpu device has no kernel for the op " + call.kind);
 }
+
+extern constinit const KernelSet kernel_set{make, kFormats};

@@ -9,44 +9,27 @@ constexpr int kBlock = 64, kBlockSteps = kBlock / 4;
 constexpr int kBlockVectors = kBlockSteps * kPanelVectors;
 constexpr int kChunkBlocks = 8;
 
-// The sixteen values of a 4-bit weight, plus 32. Rotated blocks are nearly Gaussian, so the levels are fitted to a
-// Gaussian with Lloyd's algorithm. The rounding error is 0.082 of the weights' RMS, against 0.090 for even levels.
-constexpr std::uint8_t kFourBitLevels[16] = {0, 7, 13, 17, 21, 24, 27, 30, 33, 35, 38, 41, 44, 48, 52, 58};
-
+// What is added to an 8-bit weight. Most instructions multiply unsigned weights by signed inputs.
 #ifdef RINGMILL_BYTE_DOT
 constexpr int kWideOffset = kSignedWeights ? 0 : 128;
 #else
 constexpr int kWideOffset = 128;
 #endif
 
-// A stored block is a bf16 scale for each column and then the weights: whole bytes, or else a plane of their low 4 bits
-// and a plane of the rest. A decoded weight is its value plus kOffset.
-template <int kWidth>
-struct Quantised {
-  static constexpr int kBits = kWidth, kOffset = kBits == 8 ? kWideOffset : kBits == 5 ? 16 : 32;
-  static constexpr int kScaleBytes = 2 * kPanel, kBytes = kScaleBytes + kBlock * kPanel * kBits / 8;
-  static constexpr int kHighBits = kBits - 4, kHighPlane = kScaleBytes + kBlock * kPanel / 2;
-  static constexpr bool kWide = kBits == 8;
+// A quantised format is a decoder with the members below, and the matmul is written once over all decoders. This one
+// reads a bf16 scale for each column, followed by whole bytes. It is also how narrower weights are held once they have
+// been decoded into the L1 cache. A format also defines kOffset, the number that is added to each of its decoded
+// weights.
+struct DecodedBytes {
+  static constexpr int kScaleBytes = 2 * kPanel, kBytes = kScaleBytes + kBlock * kPanel;  // of one block of a panel
+  static constexpr bool kWide = false;  // whether the weights use all 8 bits
 
+  // The scales of the columns in vector v.
   static RINGMILL_INLINE Floats scales(const char* block, int v) { return Bf16::decode(block + 2 * v * kLanes); }
-
   // Vector `index` of the block's kBlockVectors.
   static RINGMILL_INLINE Bytes weights(const char* block, int index) {
-    if constexpr (kWide) return load<Bytes>(block + kScaleBytes + index * kVectorBytes);
-    const Bytes low = (Bytes)(load<Words>(block + kScaleBytes + index / 2 * kVectorBytes) >> index % 2 * 4) & 15;
-    if constexpr (kBits == 4) {
-      return lookup(repeat_table(kFourBitLevels), low);
-    } else {
-      const Words plane = load<Words>(block + kHighPlane + index * kHighBits / 8 * kVectorBytes);
-      const int at = index * kHighBits % 8;
-      return low | ((Bytes)(at < 4 ? plane << (4 - at) : plane >> (at - 4)) & std::uint8_t{(1 << kBits) - 16});
-    }
+    return load<Bytes>(block + kScaleBytes + index * kVectorBytes);
   }
-};
-
-// Narrow weights that have been decoded to bytes, in the first-level cache.
-struct DecodedBytes : Quantised<8> {
-  static constexpr bool kWide = false;
 };
 
 #ifdef RINGMILL_BYTE_DOT

@@ -98,4 +98,11 @@ class Idle final : public Kernel {
   void run(int, Index, const Context&) const override {}
 };
 
+// Binds a call to a kernel set's kernel. A mesh's member passes its link, and then has the two kernels above as well.
+inline std::unique_ptr<Kernel> bind_call(const Call& call, const KernelSet& set, Link* link) {
+  if (link && call.kind == "all_gather") return std::make_unique<AllGather>(call, *link);
+  if (link && call.kind == "idle") return std::make_unique<Idle>(call);
+  return set.make(call);
+}
+
 }  // namespace ringmill

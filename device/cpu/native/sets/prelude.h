@@ -26,7 +26,7 @@ constexpr bool is_intel = false;
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
-#include RINGMILL_EMULATE_X86
+#include "intrinsics.h"  // in tests/support/emulator
 #define RINGMILL_TARGET_BEGIN(features)
 #define RINGMILL_TARGET_END
 #elif defined(__x86_64__) && defined(__clang__)

@@ -81,9 +81,8 @@ struct FloatWeights {
   }
 };
 
-template <int kBits>
+template <class Format>
 struct IntegerWeights {
-  using Format = Quantised<kBits>;
   static constexpr Index kChunk = kChunkBlocks * kBlock, kRowBytes = sizeof(InputRow);
 
   static void prepare(const float* x, Index count, char* row) {
@@ -120,18 +119,3 @@ struct IntegerWeights {
     }
   }
 };
-
-template <template <class> class Made>
-std::unique_ptr<Kernel> make_for_weights(const Call& call) {
-  using Pointer = std::unique_ptr<Kernel>;
-  const Type type = call.tensor("w").type;
-  if (type == Type::kF32) return Pointer(new Made<FloatWeights<F32>>(call));
-  if (type == Type::kF16) return Pointer(new Made<FloatWeights<F16>>(call));
-  if (type == Type::kBf16) return Pointer(new Made<FloatWeights<Bf16>>(call));
-  if (type == Type::kBf16Pair) return Pointer(new Made<FloatWeights<Bf16Pair>>(call));
-  if (type == Type::kQ4) return Pointer(new Made<IntegerWeights<4>>(call));
-  if (type == Type::kQ5) return Pointer(new Made<IntegerWeights<5>>(call));
-  if (type == Type::kQ6) return Pointer(new Made<IntegerWeights<6>>(call));
-  if (type == Type::kQ8) return Pointer(new Made<IntegerWeights<8>>(call));
-  throw std::invalid_argument(call.kind + " cannot use weights of this type");
-}

@@ -1,4 +1,4 @@
-// Quantises a checkpoint's rows, source[outputs, K], into blocks, out[panels, blocks].
+// Quantises a checkpoint's rows, source[outputs, K], into the blocks of hadamard.h, out[panels, blocks].
 //
 // Each lane works on one column, and no column's result depends on another's.
 template <int kBits>
@@ -26,7 +26,7 @@ class Quantise final : public Kernel {
   }
 
  private:
-  using Format = Quantised<kBits>;
+  using Format = Hadamard<kBits>;
   static constexpr float kLowest = kBits == 4 ? -32 : -(1 << (kBits - 1)), kHighest = kBits == 4 ? 26 : -kLowest - 1;
   static constexpr int kTries = kBits == 8 ? 2 : 6;  // at each end of the range
   static constexpr float kFirstTry = kBits == 4 ? 0.88f : 1 - 1.2f / (1 << kBits);
@@ -111,13 +111,3 @@ class Quantise final : public Kernel {
 
   const View source_, out_;
 };
-
-inline std::unique_ptr<Kernel> make_pack(const Call& call) {
-  using Made = std::unique_ptr<Kernel>;
-  const Type type = call.tensor("out").type;
-  if (type == Type::kQ4) return Made(new Quantise<4>(call));
-  if (type == Type::kQ5) return Made(new Quantise<5>(call));
-  if (type == Type::kQ6) return Made(new Quantise<6>(call));
-  if (type == Type::kQ8) return Made(new Quantise<8>(call));
-  return type == Type::kBf16Pair ? Made(new PackBf16(call)) : Made(new PackFloats(call));
-}

@@ -1,0 +1,34 @@
+// Asks the processor which kernel sets it can run. Only code built for the baseline instruction set may include this.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+namespace ringmill {
+
+// Fastest first. Each name is a file under sets/.
+inline std::vector<std::string> runnable_sets() {
+  std::vector<std::string> sets;
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA also has F16C, which older compilers cannot ask about.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni");
+  if (has_vnni && __builtin_cpu_supports("avx512bf16")) sets.push_back("avx512");
+  if (has_vnni) sets.push_back("avx512vnni");
+  if (has_avx512) sets.push_back("avx512f");
+  if (has_avx2) sets.push_back("avx2");
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back("neondot");
+  sets.push_back("neon");
+#endif
+  sets.push_back("portable");
+  return sets;
+}
+
+}  // namespace ringmill
