@@ -4,19 +4,34 @@ FUZZ ?= -seed=1 -runs=8000
 BIN := .venv/bin
 LAYERS := scripts serve models ops device
 NATIVE := $(shell find device tests -name '*.cpp' -o -name '*.h')
+BUILD_INPUTS := pyproject.toml device/cpu/CMakeLists.txt $(filter device/%,$(NATIVE))
+CMAKE := $(BIN)/cmake -G Ninja --log-level=WARNING -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN)/ninja)
 TREE := build/tree
 GPU_TESTS := tests/ops tests/device/test_traces.py tests/device/cuda/test_models.py \
 	tests/models/test_logits.py tests/models/test_true_widths.py tests/serve/test_same_bits.py
 
-.PHONY: serve test test-full test-gpu check-gpu bench-gpu build-gpu sanitize fuzz lint format
+# The tests start many Python processes, and each would otherwise compile every module that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: serve kernels wheel test test-full test-gpu check-gpu bench-gpu build-gpu sanitize fuzz lint format always
 
 serve: .venv/installed
 	$(BIN)/ringmill serve $(MODEL) $(FLAGS)
 
+# `make serve` builds only this machine's fastest kernel set. This adds all the others.
+kernels: | .venv/build-tools
+	$(call install,all,.)
+
+# One wheel with every kernel set, in dist/. It installs with no compiler.
+wheel: | .venv/wheel-tools
+	rm -rf build/wheel dist/ringmill-*.whl
+	env -u RINGMILL_KERNEL_SETS $(BIN)/pip wheel --verbose --no-deps --no-build-isolation --wheel-dir build/wheel .
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+
 test: lint
 	$(BIN)/pytest -m "not full"
 
-test-full: .venv/installed .venv/test-tools
+test-full: .venv/test-tools
 	$(BIN)/pip install --quiet triton==3.7.1  # the one that the CUDA build of the tests' torch takes
 	$(BIN)/pytest -m full
 	$(MAKE) fuzz
@@ -42,7 +57,7 @@ build-gpu:
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .
 
 # The op suite and a short serving run under ASan and UBSan, then the worker pool under TSan.
-sanitize: .venv/installed .venv/test-tools
+sanitize: .venv/test-tools
 	$(BIN)/cmake -S device/cpu -B build/sanitize -G Ninja --log-level=WARNING -DSKBUILD=ON \
 		-DCMAKE_MAKE_PROGRAM=$(abspath $(BIN)/ninja) -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
 		-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir) \
@@ -54,33 +69,62 @@ sanitize: .venv/installed .venv/test-tools
 	$(BIN)/pytest tests/sanitize
 
 # Fuzzes the config and checkpoint readers. A failing input is left in build/; pass it as FUZZ to run it again.
-fuzz: .venv/installed .venv/test-tools
+fuzz: .venv/test-tools
 	$(BIN)/pip install --quiet atheris
 	PYTHONPATH=tests $(BIN)/python tests/fuzz/readers.py -artifact_prefix=build/ -len_control=0 -max_len=256 $(FUZZ)
 
 # mypy and import-linter need the folders in their installed shape.
-lint: .venv/installed .venv/test-tools
+lint: .venv/test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 	mkdir -p $(TREE)/ringmill && ln -sfn $(addprefix ../../../,$(LAYERS)) $(TREE)/ringmill
 	cd $(TREE) && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p ringmill
-	cd $(TREE) && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd $(TREE) && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
 
 format: .venv/test-tools
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(NATIVE)
 	$(BIN)/ruff check --fix .
 
+# Builds of tests/support/emulator, which runs the kernels in a process of its own.
+RUNNER_arm := -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DRINGMILL_KERNEL_SETS=neondot,neon \
+	-DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LINKER_FLAGS=-static
+# SIMDe splits an AVX-512 vector into two AVX2 halves, so a multiply-add still rounds once.
+RUNNER_simde := -DRINGMILL_KERNEL_SETS=avx512,avx512f -DCMAKE_CXX_FLAGS="-O1 -mavx2 -mfma -mf16c -DRINGMILL_EMULATE_X86"
+RUNNER_tsan := -DRINGMILL_KERNEL_SETS=portable -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=thread"
+# The library that the latest install or wheel was linked from.
+RUNNER_shipped = -DCMAKE_EXE_LINKER_FLAGS=-static \
+	-DRUNTIME=$$(echo $(CURDIR)/build/cp$$($(BIN)/python -c 'import sys; print("%d%d" % sys.version_info[:2])')-*/libruntime.a)
+
+runner-%: always | .venv/build-tools
+	$(CMAKE) -S tests/support/emulator -B build/runner-$* $(RUNNER_$*)
+	$(BIN)/cmake --build build/runner-$*
+
 $(BIN)/pip:
+	@echo "== Making a virtual environment in .venv"
 	$(PYTHON) -m venv .venv
 
 # The build tools live in .venv, so that a change to one kernel rebuilds only what includes it.
-.venv/installed: pyproject.toml device/cpu/CMakeLists.txt $(filter device/%,$(NATIVE)) | $(BIN)/pip
-	$(BIN)/pip install --quiet "scikit-build-core>=0.11" "nanobind>=2.4" cmake ninja
-	$(BIN)/pip install --quiet --no-build-isolation --editable .
-	touch $@
+.venv/build-tools: | $(BIN)/pip
+	@echo "== Installing the build tools"
+	$(BIN)/pip install "scikit-build-core>=0.11" "nanobind>=2.4" cmake ninja
+	@touch $@
 
-.venv/test-tools: pyproject.toml | .venv/installed
-	$(BIN)/pip install --quiet --no-build-isolation --editable ".[test]"
-	touch $@
+# $(call install,KERNEL_SETS,REQUIREMENT). Only with --verbose does pip show the compiler's progress.
+define install
+	@echo "== Compiling the kernels ($(1)), which takes about half a minute for each set, and installing ringmill"
+	RINGMILL_KERNEL_SETS=$(1) $(BIN)/pip install --verbose --no-compile --no-build-isolation --editable $(2)
+	@touch .venv/installed
+endef
+
+.venv/installed: $(BUILD_INPUTS) | .venv/build-tools
+	$(call install,best,.)
+
+.venv/wheel-tools: | .venv/build-tools
+	$(BIN)/pip install --quiet auditwheel patchelf
+	@touch $@
+
+.venv/test-tools: $(BUILD_INPUTS) | .venv/build-tools
+	$(call install,runnable,".[test]")
+	@touch $@

@@ -2,31 +2,77 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from ringmill.device.cpu import _kernels
 from ringmill.serve import Engine
+from support.builds import ROOT, make
 
 pytestmark = pytest.mark.full
 
-ROOT = Path(__file__).parents[1]
 
-
-def run(*command, cwd):
+def run(*command, cwd, status=0, **variables):
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_"))}
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    done = subprocess.run(command, cwd=cwd, env=environment | variables, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stderr if status else done.stdout
 
 
-def built_wheel(source):
-    run(sys.executable, "-m", "build", cwd=source)  # by way of the sdist, which must therefore be whole too
-    [wheel] = source.glob("dist/*.whl")
-    return wheel
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """The programs of a virtual environment that has only what ringmill's installation brings."""
+    folder = tmp_path_factory.mktemp("venv")
+    run(sys.executable, "-m", "venv", "--without-pip", folder, cwd=folder)
+    return folder / "bin"
+
+
+@pytest.fixture
+def install(environment, tmp_path):
+    def pip(*arguments, **variables):
+        run(sys.executable, "-m", "pip", "--python", environment / "python", *arguments, cwd=tmp_path, **variables)
+
+    yield lambda requirement, **variables: pip("install", "--no-compile", requirement, **variables)
+    pip("uninstall", "--yes", "ringmill")
+
+
+def check_installed(programs, model, cwd):
+    with Engine(model) as engine:
+        [expected] = engine.generate("Hello", max_tokens=8, temperature=0)
+    flags = "--prompt", "Hello", "--max-tokens", "8", "--temperature", "0"
+    printed = run(programs / "ringmill", "generate", model, *flags, cwd=cwd)
+    assert printed.splitlines() == f"{expected.text}\n".splitlines()
+    accuracy = json.loads(run(programs / "decode-bench", model, "--accuracy", "--json", cwd=cwd))
+    assert accuracy["tokens"] == 512  # its text is package data
+
+    program = """
+import importlib.util, ringmill.serve.http.app, ringmill.serve.http.server
+print(*(name for name in ("models", "ops", "serve", "device", "scripts", "torch") if importlib.util.find_spec(name)))
+"""
+    assert run(programs / "python", "-c", program, cwd=cwd).split() == []
+
+
+def test_the_wheel_has_every_kernel_set_and_needs_no_compiler(environment, install, tiny, tmp_path):
+    make("wheel")
+    [wheel] = ROOT.glob("dist/ringmill-*.whl")
+    assert "manylinux" in wheel.name
+    install(wheel, PATH=str(environment), CC="false", CXX="false")
+    check_installed(environment, tiny("mixtral"), tmp_path)
+
+    program = "from ringmill.device.cpu import _kernels; print(*_kernels.built_sets())"
+    family = {"x86_64": "avx*", "aarch64": "neon*"}[platform.machine()]
+    sets = {"portable", *(path.stem for path in ROOT.glob(f"device/cpu/native/sets/{family}.cpp"))}
+    assert set(run(environment / "python", "-c", program, cwd=tmp_path).split()) == sets
+
+
+def sdist(source):
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", cwd=source)
+    [archive] = source.glob("dist/*.tar.gz")
+    return archive
 
 
 def git_url(source):
@@ -37,29 +83,22 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("requirement", [built_wheel, git_url])
-def test_pip_install(tmp_path, tiny, monkeypatch, requirement):
-    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")  # every other test runs on the optimised build
-    source, programs = tmp_path / "source", tmp_path / "venv" / "bin"  # a copy leaves the checkout's build/ alone
+@pytest.mark.parametrize(
+    ("requirement", "sets"), [(sdist, "best"), pytest.param(git_url, None, marks=pytest.mark.long)]
+)
+def test_pip_builds_it_from_source(environment, install, tiny, tmp_path, requirement, sets):
+    source = tmp_path / "source"  # a copy leaves the checkout's build/ alone
     for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).is_file():
             (source / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, source / name)
-    run(sys.executable, "-m", "venv", programs.parent, cwd=tmp_path)
-    run(programs / "pip", "install", requirement(source), cwd=tmp_path)
+    # Unoptimised, to save time. Every other test runs on the optimised build.
+    install(requirement(source), SKBUILD_CMAKE_BUILD_TYPE="None", **({"RINGMILL_KERNEL_SETS": sets} if sets else {}))
     shutil.rmtree(source)
+    check_installed(environment, tiny("mixtral"), tmp_path)
 
-    model = tiny("mixtral")
-    with Engine(model) as engine:
-        [expected] = engine.generate("Hello", max_tokens=8, temperature=0)
-    flags = "--prompt", "Hello", "--max-tokens", "8", "--temperature", "0"
-    printed = run(programs / "ringmill", "generate", model, *flags, cwd=tmp_path)
-    assert printed.splitlines() == f"{expected.text}\n".splitlines()
-    accuracy = json.loads(run(programs / "decode-bench", model, "--accuracy", "--json", cwd=tmp_path))
-    assert accuracy["tokens"] == 512  # its text is package data
-
-    program = """
-import importlib.util, ringmill.serve.http.app, ringmill.serve.http.server
-print(*(name for name in ("models", "ops", "serve", "device", "scripts", "torch") if importlib.util.find_spec(name)))
-"""
-    assert run(programs / "python", "-c", program, cwd=tmp_path).split() == []
+    portable = environment / "ringmill", "generate", tiny(), "--prompt", "a", "--device", "cpu:portable"
+    if sets == "best" and len(_kernels.runnable_sets()) > 1:
+        assert "make kernels" in run(*portable, cwd=tmp_path, status=1)
+    else:
+        run(*portable, cwd=tmp_path)

@@ -59,7 +59,7 @@ def test_the_kernel_sets_are_those_that_linux_reports_best_first():
 @pytest.mark.parametrize(("machine", "sets"), [("nehalem", ["portable"]), ("neon", ["neon", "portable"])])
 def test_another_processor_is_offered_only_what_it_runs(machine, sets):
     with open_named(f"emulated:{machine}") as device:
-        assert device.kernel_sets == sets
+        assert device.runner.runnable_sets == sets
 
 
 @pytest.mark.parametrize("name", ["numpy", "cpu"])

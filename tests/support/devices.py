@@ -10,7 +10,7 @@ from ringmill.device import open_device
 from ringmill.device.cpu import _kernels
 from ringmill.device.tensor import BFLOAT16, FLOAT16
 
-from .emulator import MACHINES, EmulatedDevice
+from .emulator import MACHINES, EmulatedDevice, Runner
 
 NATIVE = [f"cpu:{name}" for name in _kernels.kernel_sets()]
 MESHES = ["mesh:2", "mesh:3", pytest.param("mesh:8", marks=pytest.mark.full)]
@@ -22,7 +22,8 @@ if platform.machine() != "x86_64":
 def open_named(name, threads=None):
     """`open_device`, which also knows emulated:MACHINE."""
     if name.startswith("emulated:"):
-        return EmulatedDevice(name.removeprefix("emulated:"), threads or 2)
+        machine = name.removeprefix("emulated:")
+        return EmulatedDevice(machine, Runner(MACHINES[machine], threads or 2))
     return open_device(name, threads)
 
 

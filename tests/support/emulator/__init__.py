@@ -1,105 +1,67 @@
 """Runs the native kernels that this processor cannot: runner.cpp executes the calls, on memory shared with it."""
 
-import functools
 import mmap
 import os
-import shutil
 import subprocess
-import sysconfig
 import weakref
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from ringmill.device import RingmillError
 from ringmill.device.cpu import CpuDevice
+from ringmill.device.cpu.lower import lower
 from ringmill.device.cpu.memory import SLACK
+from ringmill.device.mesh.device import Mesh
 from ringmill.device.tensor import round_up
 
-SOURCE = Path(__file__).parent
-BUILD = SOURCE.parents[2] / "build" / "emulator"
+from ..builds import ROOT, make
+
 MEMORY_BYTES = 4 << 30  # of addresses, which are never reused; only live tensors take up memory
-PACKAGES = "g++-aarch64-linux-gnu, qemu-user and libsimde-dev"
 
 
 @dataclass(frozen=True)
 class Machine:
     kernel_set: str
-    target: str = "runner"
-    compiler: str = "g++"
+    build: str  # `make runner-BUILD` compiles it
     wrapper: tuple[str, ...] = ()
 
 
 MACHINES = {
-    "neon": Machine("neon", compiler="aarch64-linux-gnu-g++", wrapper=("qemu-aarch64", "-cpu", "cortex-a72")),
-    "neondot": Machine("neondot", compiler="aarch64-linux-gnu-g++", wrapper=("qemu-aarch64",)),
-    "avx512": Machine("avx512", "simde_runner"),
-    "avx512f": Machine("avx512f", "simde_runner"),
-    "nehalem": Machine("portable", wrapper=("qemu-x86_64", "-cpu", "Nehalem")),  # from before AVX
+    "neon": Machine("neon", "arm", ("qemu-aarch64", "-cpu", "cortex-a72")),
+    "neondot": Machine("neondot", "arm", ("qemu-aarch64",)),
+    "avx512": Machine("avx512", "simde"),
+    "avx512f": Machine("avx512f", "simde"),
+    "nehalem": Machine("portable", "shipped", ("qemu-x86_64", "-cpu", "Nehalem")),  # from before AVX
 }
-# It cannot map its shadow memory under every kernel's address randomisation.
-TSAN = Machine("portable", "tsan_runner", wrapper=("setarch", "-R", "env", "TSAN_OPTIONS=halt_on_error=1"))
+# ThreadSanitizer cannot map its shadow memory under every kernel's address randomisation.
+TSAN = Machine("portable", "tsan", ("setarch", "-R", "env", "TSAN_OPTIONS=halt_on_error=1"))
 
 
-def tool(name):
-    path = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]))
-    if path is None:
-        raise FileNotFoundError(f"{name} is missing; the emulated kernel sets need {PACKAGES}")
-    return path
+class Runner:
+    """A process of runner.cpp, and the memory that it shares with this one."""
 
-
-@functools.cache
-def build(compiler, target):
-    """The runner's path, brought up to date with the sources."""
-    folder = BUILD / compiler
-    settings = {"BUILD_TYPE": "Release", "CXX_COMPILER": tool(compiler), "MAKE_PROGRAM": tool("ninja")}
-    configure = ["-S", SOURCE, "-B", folder, "-G", "Ninja", *(f"-DCMAKE_{k}={v}" for k, v in settings.items())]
-    configure.append(f"-DPYTHON_VERSION={sysconfig.get_config_var('py_version_nodot')}")
-    for arguments in (configure, ["--build", folder, "--target", target]):
-        done = subprocess.run([tool("cmake"), *arguments], capture_output=True, text=True)
-        if done.returncode:
-            raise RuntimeError(f"could not build {target}, which needs {PACKAGES}:\n{done.stdout}{done.stderr}")
-    return folder / target
-
-
-class EmulatedDevice(CpuDevice):
-    def __init__(self, name, threads):
-        machine = TSAN if name == "tsan" else MACHINES[name]
-        wrapper = [tool(machine.wrapper[0]), *machine.wrapper[1:]] if machine.wrapper else []
-        command = [*wrapper, build(machine.compiler, machine.target)]
-        super().__init__("portable", 1)
-        self.name, self.threads, self._kernel_set = f"emulated:{name}", threads, machine.kernel_set
+    def __init__(self, machine, threads, members=1):
+        make(f"runner-{machine.build}")
+        self.machine, self.threads = machine, threads
         with open(os.memfd_create("ringmill"), "r+b") as file:
             file.truncate(MEMORY_BYTES)
             self._memory = mmap.mmap(file.fileno(), MEMORY_BYTES)
+            command = *machine.wrapper, ROOT / f"build/runner-{machine.build}/runner", file.fileno(), threads, members
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "pass_fds": [file.fileno()]}
-            self._runner = subprocess.Popen([*command, str(file.fileno()), str(threads)], text=True, **pipes)
+            self._process = subprocess.Popen([*map(str, command)], text=True, **pipes)
         self._base, self._used = np.frombuffer(self._memory, np.uint8).ctypes.data, 0
-        self.kernel_sets = self._answer()
+        self.runnable_sets = self._answer()
 
-    def _address(self, array):  # the runner packs the rows, so it has to see them
-        self._shared = self._allocate(array.nbytes).view(array.dtype).reshape(array.shape)
-        self._shared[...] = array
-        return self._shared.ctypes.data
-
-    def close(self):
-        if not self._closed:
-            super().close()
-            self._runner.communicate()
-
-    def _allocate(self, nbytes):
+    def allocate(self, nbytes):
         start, size = self._used, round_up(nbytes + SLACK, mmap.PAGESIZE)
         self._used += size
         block = np.frombuffer(self._memory, np.uint8, size, start)
         weakref.finalize(block, self._memory.madvise, mmap.MADV_REMOVE, start, size)
         return block[:nbytes]
 
-    def _allocate_weights(self, nbytes):
-        return self._allocate(nbytes)
-
-    def _program(self, calls):
-        words = [self._kernel_set, len(calls)]
+    def bind(self, calls, member=0):
+        words = [self.machine.kernel_set, member, len(calls)]
         for kind, views, numbers in calls:
             words += kind, len(views)
             for name, (address, native_type, shape, strides) in views.items():
@@ -107,21 +69,70 @@ class EmulatedDevice(CpuDevice):
                 words += name, address - self._base, native_type, *shape, *strides
             words += len(numbers), *(f"{name} {float(value)!r}" for name, value in numbers.items())
         [program] = self._ask("bind", *words)
+        return program
 
-        def run(spans, _):
-            spans.flat = [int(reading) for reading in self._ask("run", program)]
+    def launcher(self, command, *programs):
+        def launch(spans, _):
+            spans.flat = [int(reading) for reading in self._ask(command, *programs)]
 
-        return run
+        return launch
+
+    def close(self):
+        if not self._process.stdin.closed:
+            self._process.communicate()
+            assert self._process.returncode == 0, f"the runner ended with status {self._process.returncode}"
 
     def _ask(self, *words):
-        print(*words, file=self._runner.stdin, flush=True)
+        self._process.stdin.write(" ".join(map(str, words)) + "\n")
+        self._process.stdin.flush()
         return self._answer()
 
     def _answer(self):
-        line = self._runner.stdout.readline()
+        line = self._process.stdout.readline()
         if not line:
-            raise RuntimeError(f"the runner of {self.name} died with status {self._runner.wait()}")
+            raise RuntimeError(f"the runner of {self.machine} died with status {self._process.wait()}")
         status, *words = line.split()
         if status != "ok":
             raise RingmillError(" ".join(words))
         return words
+
+
+class EmulatedDevice(CpuDevice):
+    def __init__(self, name, runner):
+        super().__init__(None, 1)
+        self.name, self.threads, self.runner = f"emulated:{name}", runner.threads, runner
+
+    def close(self):
+        super().close()
+        self.runner.close()
+
+    def _address(self, array):  # the runner packs the rows, so it has to see them
+        self._shared = self._allocate(array.nbytes).view(array.dtype).reshape(array.shape)
+        self._shared[...] = array
+        return self._shared.ctypes.data
+
+    def _allocate(self, nbytes):
+        return self.runner.allocate(nbytes)
+
+    _allocate_weights = _allocate
+
+    def _program(self, calls):
+        return self.runner.launcher("run", self.runner.bind(calls))
+
+
+class EmulatedMesh(Mesh):
+    """mesh:N, with its Team and MemoryLinks in the runner."""
+
+    def __init__(self, machine, threads, members):
+        self.name, self._runner = f"emulated mesh:{members}", Runner(machine, threads, members)
+        super().__init__(members, {member: EmulatedDevice("member", self._runner) for member in range(members)})
+
+    def free_memory(self):
+        return MEMORY_BYTES
+
+    def _on_each(self, function):
+        return [function(member, device) for member, device in self._here.items()]
+
+    def _bind_steps(self, steps):
+        programs = [self._runner.bind([lower(step.parts[member]) for step in steps], member) for member in self._here]
+        return self._runner.launcher("run_team", *programs)
