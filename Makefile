@@ -50,7 +50,7 @@ sanitize: .venv/installed .venv/test-tools
 	$(BIN)/cmake --build build/sanitize
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 PYTHONPATH=tests $(BIN)/pytest -p support.sanitized --capture=sys -m "not full" \
-		tests/ops tests/serve/test_speculation.py tests/serve/http/test_completions.py -k "not trained and not numpy"
+		tests/ops tests/serve/decoding/test_speculation.py tests/serve/http/test_completions.py -k "not trained and not numpy"
 	$(BIN)/pytest tests/sanitize
 
 # Fuzzes the config and checkpoint readers. A failing input is left in build/; pass it as FUZZ to run it again.

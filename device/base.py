@@ -5,32 +5,20 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from .arrays import FLOAT16, FLOAT32, FLOATS, INT32, TILE, Array, Shape, ceil_div, dense_strides
 from .errors import RingmillError
+from .formats import EXACT, QUANTISED, Format
 from .formula import fuse
-from .quantisation import BITS
-from .tensor import FLOAT16, FLOAT32, FLOATS, INT32, Array, Shape, ShardSpec, Storage, Tensor, dense_strides
+from .matrix import Matrix
+from .tensor import ShardSpec, Storage, Tensor
 from .workload import Bound, Op, Timeline, Trace, Workload
 
 ALIGNMENT = 64
-
-
-class Matrix(Protocol):
-    """Weights as a checkpoint holds them, [experts, outputs, inputs]. `experts` is 0 where there is no such axis."""
-
-    @property
-    def experts(self) -> int: ...
-    @property
-    def outputs(self) -> int: ...
-    @property
-    def inputs(self) -> int: ...
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-    def read(self, expert: int, start: int, stop: int) -> Array: ...
 
 
 class Device(ABC):
@@ -38,12 +26,12 @@ class Device(ABC):
 
     name: str
     threads: int
-    members = 1  # of a mesh
-    quantisations: tuple[int, ...] = BITS
+    members = 1  # the devices in a mesh
+    formats: tuple[Format, ...] = (*EXACT.values(), *QUANTISED)  # that its matmul reads
     memory_name = "memory"
-    row_bytes = 0  # the working memory that it takes up front, for each of a step's rows and outputs
-    computes = True  # the mock does not
-    has_probe = False  # whether limits.py can measure it
+    row_bytes = 0  # working memory that the device reserves for each row and each output of a step
+    computes = True  # false for the mock, which only counts costs
+    has_probe = False  # whether perf/limits.py can measure it
     times_workers = False  # set it to fill Timeline.workers
 
     def __init__(self) -> None:
@@ -52,6 +40,11 @@ class Device(ABC):
 
     def __str__(self) -> str:
         return f"{self.name}, {self._counted_threads()}"
+
+    @property
+    def quantisations(self) -> tuple[int, ...]:
+        """The values that `weights` takes for `bits`."""
+        return tuple(each.bits for each in self.formats if each.bits)
 
     def _counted_threads(self) -> str:
         return f"{self.threads} thread{'s' * (self.threads > 1)}"
@@ -63,7 +56,7 @@ class Device(ABC):
         """The bytes that can still be allocated."""
 
     @abstractmethod
-    def _pack(self, matrix: Matrix, bits: int | None) -> Tensor: ...
+    def _pack(self, matrix: Matrix, format: Format) -> Tensor: ...
 
     @abstractmethod
     def _allocate(self, nbytes: int) -> Any:
@@ -91,7 +84,7 @@ class Device(ABC):
         return self.empty(shape, FLOAT16)
 
     def largest_share(self, count: int) -> float:
-        """Of this many heads, experts or tiles, the share that has to fit in `free_memory`."""
+        """When this many heads, experts or tiles are sharded, the fraction that must fit in `free_memory`."""
         return 1.0
 
     def lead(self) -> None:  # noqa: B027
@@ -101,22 +94,26 @@ class Device(ABC):
         """Say that the caller has failed for good, so that no other process waits for it."""
 
     def _arrange(self, ops: Sequence[Op], scratch: Collection[Storage]) -> Sequence[Op]:
-        """The ops as they will run. Nobody reads `scratch` after them."""
+        """Rewrite the ops for this device, by fusing or sharding them. `scratch` is not read after the last one."""
         return ops
 
     # Memory.
 
-    def weights(self, matrix: Matrix, bits: int | None = None) -> Tensor:
+    def weights(self, matrix: Matrix, bits: int | None = None, *, format: Format | None = None) -> Tensor:
         """Load a matrix slice by slice, as [experts, inputs, outputs], in the layout that matmul reads fastest.
 
-        With `bits` it is quantised.
+        It keeps its values, unless `bits` or a `format` asks for it to be quantised.
         """
         self._check_host_access("write")
         if bits not in (None, *self.quantisations):
             raise RingmillError(f"{self.name} cannot store weights in {bits!r} bits; it has {self.quantisations}")
         if matrix.dtype not in FLOATS or min(matrix.inputs, matrix.outputs) < 1:
             raise RingmillError(f"{matrix.outputs} x {matrix.inputs} of {matrix.dtype} cannot be a matmul's weights")
-        return self._pack(matrix, bits)
+        exact = EXACT[matrix.dtype]
+        format = format or (next(each for each in self.formats if each.bits == bits) if bits else exact)
+        if format not in self.formats or not (format.quantised or format is exact):
+            raise RingmillError(f"{self.name} cannot store {matrix.dtype} weights as {format}")
+        return self._pack(matrix, format)
 
     def empty(self, shape: Shape, dtype: DTypeLike = FLOAT32, shards: int | None = None) -> Tensor:
         """Allocate a tensor. It holds zeros, unless it is made during a capture.
@@ -242,6 +239,14 @@ class Device(ABC):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _packed(self, matrix: Matrix, format: Format, storage: Storage, shard_width: int = TILE) -> Tensor:
+        """The tensor for a matrix that `_pack` has laid out in `storage`."""
+        shape = (max(matrix.experts, 1), matrix.inputs, matrix.outputs)
+        spec = ShardSpec.of(shape, ceil_div(matrix.outputs, shard_width))
+        return Tensor(
+            self, storage, shape, matrix.dtype, (0, 0, 0), shard_spec=spec, packed=True, bits=format.bits, format=format
+        )
 
     def _check_open(self) -> None:
         if self._closed:

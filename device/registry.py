@@ -9,8 +9,8 @@ from .cpu import CpuDevice
 from .cuda import open_cuda
 from .errors import RingmillError
 from .mesh import LocalMesh
-from .mock import MockMesh
 from .numpy import NumpyDevice
+from .perf.mock import MockMesh
 
 MAX_THREADS = 1024
 MAX_MEMBERS = 64

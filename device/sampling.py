@@ -2,8 +2,8 @@
 
 import numpy as np
 
-# One record per row of logits. struct Rule in cpu/native/kernels/sample.h mirrors it.
-RULE = np.dtype(
+# One record per row of logits. cpu/native/kernels/sample.h has a struct with the same layout.
+SAMPLING_PARAMS = np.dtype(
     [
         ("key", np.uint64),  # with `position`, fixes the random number
         ("temperature", np.float32),  # 0 is greedy

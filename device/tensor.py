@@ -4,36 +4,25 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike
 
+from .arrays import TILE, Array, Shape, ceil_div, round_up
 from .errors import RingmillError
-
-if TYPE_CHECKING:
-    from .base import Device
-
-Array = NDArray[Any]
-Shape = tuple[int, ...]
-
-TILE = 32
-FLOAT32, FLOAT16, BFLOAT16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
-INT32 = np.dtype(np.int32)
-FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
+from .formats import Format
 
 
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+class Owner(Protocol):
+    """The part of a Device that tensors and ops use."""
 
+    name: str
 
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
-
-
-def dense_strides(shape: Shape, dtype: np.dtype[Any]) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+    def empty(self, shape: Shape, dtype: DTypeLike = ..., shards: int | None = ...) -> Tensor: ...
+    def read(self, tensor: Tensor) -> Array: ...
+    def write(self, tensor: Tensor, array: Array) -> None: ...
+    def submit(self, op: Any) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -66,7 +55,7 @@ class Storage:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Tensor:
-    device: Device
+    device: Owner
     storage: Storage
     shape: Shape
     dtype: np.dtype[Any]
@@ -75,8 +64,9 @@ class Tensor:
     shard_spec: ShardSpec | None = None
     live: Tensor | None = None  # int32 [1]: how many rows mean anything in this step; the rest only fill the bucket
     packed: bool = False  # laid out for the device's matmul, which the strides do not describe
-    bits: int | None = None  # of a packed weight, if it has been quantised
+    bits: int | None = None  # per weight, if `format` quantises them
     label: tuple[str, int | None] | None = None  # a weight's role and layer, for profiles
+    format: Format | None = None  # of packed weights
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .arrays import Array, Shape, round_up
 from .errors import RingmillError
-from .tensor import Array, Shape, Storage, Tensor, round_up
+from .tensor import Storage, Tensor
 
 REDUCTIONS = ("sum", "max", "prod", "replace")
 ACTIVATIONS = (None, "silu", "relu")
@@ -48,8 +49,8 @@ class Timeline:
 
     @classmethod
     def starting(cls, kernels: int, workers: int = 0) -> Timeline:
-        spans, shifts = np.empty((kernels, 2), np.int64), np.zeros((kernels, workers, 3), np.int64)
-        return cls(time.monotonic_ns(), spans, shifts)
+        spans, worker_spans = np.empty((kernels, 2), np.int64), np.zeros((kernels, workers, 3), np.int64)
+        return cls(time.monotonic_ns(), spans, worker_spans)
 
     @property
     def finished(self) -> int:

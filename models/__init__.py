@@ -1,1 +1,1 @@
-"""Model configs, checkpoint reading, and the architectures as wiring of ops."""
+"""Models: the decoder as wiring of ops, the families that configure it, and the sources of its weights."""

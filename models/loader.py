@@ -1,28 +1,27 @@
-"""Moves a checkpoint's tensors onto a device."""
+"""Moves a source's weights onto a device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from .. import ops
 from ..device import Device, Tensor
-from .checkpoint import Checkpoint
-from .outline import Outline
 from .precision import Precision
+from .weights import WeightSource
 
 
 @dataclass
 class Loader:
     device: Device
-    checkpoint: Checkpoint | Outline
+    source: WeightSource
     precision: Precision
     on_read: Callable[[int], None] = lambda nbytes: None
     weight_bytes: int = 0  # as they lie on the device
 
     def matrix(self, name: str, layer: int | None = None) -> Tensor:
-        stored = self.checkpoint.matrix(name, layer)
-        # Some kernel sets round what meets bf16 weights, and a rounding in the router can change which expert runs.
-        source = stored.as_float32() if name == "router" else stored
-        tensor = self.device.weights(source, self.precision.bits(name, layer))
+        stored = self.source.matrix(name, layer)
+        # Some kernel sets round the activations of a bf16 matmul. In the router, that could change which expert runs.
+        matrix = stored.as_float32() if name == "router" else stored
+        tensor = self.device.weights(matrix, format=self.precision.format(name, layer, matrix.dtype))
         tensor.label = name, layer
         self.on_read(max(stored.experts, 1) * stored.outputs * stored.inputs * stored.dtype.itemsize)
         return self._counted(tensor)
@@ -31,7 +30,7 @@ class Loader:
         return ops.Norm(self.vector(name, layer), self.precision.config.norm_eps)
 
     def vector(self, name: str, layer: int | None = None) -> Tensor:
-        return self._counted(self.device.tensor(self.checkpoint.vector(name, layer)))
+        return self._counted(self.device.tensor(self.source.vector(name, layer)))
 
     def _counted(self, tensor: Tensor) -> Tensor:
         self.weight_bytes += tensor.storage.nbytes

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: how fast each pair of a head's dimensions turns."""
+"""Rotary position embeddings: the frequency at which each pair of a head's dimensions rotates."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from .files import Fields
+from .fields import Fields
 
 KINDS = ("default", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Every kind stretches the context in the same way: it slows some of the pairs by `factor`.
+    """Every kind of scaling extends the context in the same way: it divides some pairs' frequencies by `factor`.
 
-    `linear` slows them all. `llama3` and `yarn` count a pair's turns over the context that the model was first
-    trained on: below `slow_turns` it is slowed, above `fast_turns` it is left alone, and in between it is blended.
+    `linear` slows them all. `llama3` and `yarn` count a pair's full rotations over the context that the model was first
+    trained on. Below `slow_rotations` it is slowed, above `fast_rotations` it is left alone, and between it is blended.
     """
 
     head_dim: int
@@ -25,8 +25,8 @@ class Rope:
     factor: float = 1.0
     scale: float = 1.0  # multiplies cos and sin
     trained_positions: int = 0
-    slow_turns: float = 0.0
-    fast_turns: float = 0.0
+    slow_rotations: float = 0.0
+    fast_rotations: float = 0.0
     truncate: bool = True  # yarn's blend starts and ends on whole pairs
 
     def frequencies(self) -> NDArray[np.float32]:
@@ -40,19 +40,19 @@ class Rope:
 
     def _slowed(self, plain: NDArray[np.float64]) -> NDArray[np.float64]:
         """Each pair's share of the slowing, from 0 to 1."""
-        if self.kind == "llama3":  # blends by number of turns
-            turns = plain * self.trained_positions / math.tau
-            return np.clip((self.fast_turns - turns) / (self.fast_turns - self.slow_turns), 0, 1)
+        if self.kind == "llama3":  # blends by number of rotations
+            rotations = plain * self.trained_positions / math.tau
+            return np.clip((self.fast_rotations - rotations) / (self.fast_rotations - self.slow_rotations), 0, 1)
         if self.kind == "yarn":  # blends by pair index
-            first, last = self._pair_that_makes(self.fast_turns), self._pair_that_makes(self.slow_turns)
+            first, last = self._pair_that_makes(self.fast_rotations), self._pair_that_makes(self.slow_rotations)
             if self.truncate:
                 first, last = math.floor(first), math.ceil(last)
             first, last = max(first, 0), min(last, self.head_dim - 1)
             return np.clip((np.arange(len(plain), dtype=np.float64) - first) / (last - first or 0.001), 0, 1)
         return np.ones_like(plain)
 
-    def _pair_that_makes(self, turns: float) -> float:
-        return self.head_dim / 2 * math.log(self.trained_positions / (math.tau * turns), self.theta)
+    def _pair_that_makes(self, rotations: float) -> float:
+        return self.head_dim / 2 * math.log(self.trained_positions / (math.tau * rotations), self.theta)
 
 
 def parse_rope(config: Fields, head_dim: int) -> Rope:
@@ -73,7 +73,7 @@ def parse_rope(config: Fields, head_dim: int) -> Rope:
         return _yarn(rope, fields, config.count("max_position_embeddings"))
     slow = fields.number("low_freq_factor")
     fast = fields.number("high_freq_factor", above=slow)
-    return replace(rope, factor=fields.number("factor"), slow_turns=slow, fast_turns=fast)
+    return replace(rope, factor=fields.number("factor"), slow_rotations=slow, fast_rotations=fast)
 
 
 def _gather(config: Fields) -> Fields:
@@ -114,7 +114,7 @@ def _yarn(rope: Rope, fields: Fields, max_positions: int) -> Rope:
         rope,
         factor=factor,
         scale=scale,
-        slow_turns=optional("beta_slow", 1.0),
-        fast_turns=optional("beta_fast", 32.0),
+        slow_rotations=optional("beta_slow", 1.0),
+        fast_rotations=optional("beta_fast", 32.0),
         truncate=fields.flag("truncate") if "truncate" in fields.values else True,
     )

@@ -6,7 +6,9 @@ from .matmul import Norm, matmul, swiglu
 from .moe import Routes, expert_matmul, expert_swiglu, moe_combine, route
 from .reshuffle import embedding_backward, pick_rows, reshuffle
 from .rows import embedding, rms_norm, rope, rope_angles
-from .sample import MAX_LOGPROBS, Rules, sample
+from .sample import MAX_LOGPROBS, SamplingTensors, sample
+
+Rules = SamplingTensors  # its name in the first release
 
 __all__ = [
     "MAX_LOGPROBS",
@@ -15,6 +17,7 @@ __all__ = [
     "Pages",
     "Routes",
     "Rules",
+    "SamplingTensors",
     "add",
     "attention",
     "broadcast",

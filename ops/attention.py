@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..device import Device, RingmillError, Tensor
-from ..device.tensor import FLOAT16, INT32, TILE
+from ..device.arrays import FLOAT16, INT32, TILE
 from .launch import expect, launch, like
 from .reshuffle import scatter
 

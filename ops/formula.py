@@ -9,8 +9,8 @@ from numbers import Integral, Real
 import numpy as np
 
 from ..device import RingmillError, Tensor
+from ..device.arrays import FLOATS
 from ..device.formula import REDUCERS, single
-from ..device.tensor import FLOATS
 from .launch import expect
 
 Operand = Tensor | float

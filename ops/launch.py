@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..device import RingmillError, Tensor
-from ..device.tensor import FLOAT32, INT32
+from ..device.arrays import FLOAT32, INT32
 from ..device.workload import Op
 
 

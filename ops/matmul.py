@@ -7,7 +7,7 @@ makes its own columns, so the result is sharded as the weights are. Padding neve
 from typing import NamedTuple
 
 from ..device import RingmillError, Tensor
-from ..device.tensor import FLOATS, INT32
+from ..device.arrays import FLOATS, INT32
 from ..device.workload import ACTIVATIONS
 from .launch import expect, launch
 
@@ -77,7 +77,7 @@ def project(
     _, depth, width = stacked.shape
     _check_depth(code, x, depth)
     expect(f"{code}: gate", gate, w.shape, [w.dtype], packed=True, optional=True)
-    if gate and (gate.packed, gate.bits) != (w.packed, w.bits):
+    if gate and gate.format is not w.format:
         raise RingmillError(f"{code}: gate and up must both be packed, in the same bits, or neither")
     gain, eps = norm or (None, 0.0)
     expect(f"{code}: gain", gain, x.shape[-1:], optional=True)

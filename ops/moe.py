@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..device import RingmillError, Tensor
-from ..device.tensor import INT32
+from ..device.arrays import INT32
 from .launch import expect, launch
 from .matmul import Norm, project
 from .reshuffle import as_blocks, scatter

@@ -3,7 +3,7 @@
 from numbers import Integral
 
 from ..device import RingmillError, Tensor
-from ..device.tensor import FLOATS, INT32
+from ..device.arrays import FLOATS, INT32
 from ..device.workload import REDUCTIONS
 from .formula import clear
 from .launch import expect, launch

@@ -1,7 +1,7 @@
 """Ops that make each output row from one input row."""
 
 from ..device import RingmillError, Tensor
-from ..device.tensor import FLOATS, INT32
+from ..device.arrays import FLOATS, INT32
 from .launch import expect, launch, like
 
 

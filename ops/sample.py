@@ -3,35 +3,35 @@
 from dataclasses import dataclass
 
 from ..device import Device, Tensor
-from ..device.sampling import RULE
-from ..device.tensor import INT32, ceil_div
+from ..device.arrays import INT32, ceil_div
+from ..device.sampling import SAMPLING_PARAMS
 from .launch import expect, launch
 
 MAX_LOGPROBS = 20
-_RULE_WORDS = RULE.itemsize // INT32.itemsize
+_PARAMS_WORDS = SAMPLING_PARAMS.itemsize // INT32.itemsize
 
 
 @dataclass(frozen=True)
-class Rules:
+class SamplingTensors:
     """How to sample each row. All are int32; device/sampling.py says what the records hold."""
 
-    rules: Tensor  # [rows, a RULE]
+    rules: Tensor  # [rows, words]: a SAMPLING_PARAMS record for each row
     history: Tensor  # [tokens]: what penalties count
-    biases: Tensor  # [biases, a BIAS]
+    biases: Tensor  # [biases, 2]: BIAS records
     masks: Tensor  # [masks, vocab / 32]: a bit for each token that is allowed
 
     @classmethod
-    def allocate(cls, device: Device, rows: int, vocab: int, history: int, biases: int) -> "Rules":
-        shapes = (rows, _RULE_WORDS), (history,), (biases, 2), (rows, ceil_div(vocab, 32))
+    def allocate(cls, device: Device, rows: int, vocab: int, history: int, biases: int) -> "SamplingTensors":
+        shapes = (rows, _PARAMS_WORDS), (history,), (biases, 2), (rows, ceil_div(vocab, 32))
         return cls(*(device.empty(shape, INT32) for shape in shapes))
 
 
-def sample(logits: Tensor, rules: Rules) -> tuple[Tensor, Tensor]:
+def sample(logits: Tensor, rules: SamplingTensors) -> tuple[Tensor, Tensor]:
     """Return tokens and their logprobs, [rows, 1 + MAX_LOGPROBS]: the chosen token, then the likeliest if asked for."""
     expect("sample: logits", logits, [None, None])
     (rows, vocab), device = logits.shape, logits.device
     records = rules.rules[:rows]
-    expect("sample: rules", records, [rows, _RULE_WORDS], [INT32])
+    expect("sample: rules", records, [rows, _PARAMS_WORDS], [INT32])
     expect("sample: history", rules.history, [None], [INT32])
     expect("sample: biases", rules.biases, [None, 2], [INT32])
     expect("sample: masks", rules.masks, [None, ceil_div(vocab, 32)], [INT32])

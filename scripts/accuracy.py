@@ -5,7 +5,7 @@ from importlib.resources import files
 
 import numpy as np
 
-from ..device.tensor import Array
+from ..device.arrays import Array
 
 
 @dataclass(frozen=True)

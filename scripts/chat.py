@@ -1,17 +1,34 @@
-"""A conversation in the terminal."""
+"""ringmill chat"""
 
 import contextlib
 import sys
-from typing import Any
+from typing import Annotated, Any
 
 from rich.console import Console
 
 from ..device import RingmillError
 from ..serve import Engine
+from ..serve.engine.settings import Settings
+from .command import loads_model, open_engine
+from .flags import Temperature, option
 from .tables import printable, split_line
 
 
-def converse(engine: Engine, system: str | None, **sampling: Any) -> None:
+@loads_model
+def chat(
+    settings: Settings,
+    system: Annotated[str | None, option("TEXT", "The system message.", "the template's")] = None,
+    max_tokens: Annotated[
+        int | None, option("TOKENS", "The longest answer.", "the model's, or no limit", min=1)
+    ] = None,
+    temperature: Temperature = None,
+) -> None:
+    """Chat in the terminal. Each answer is followed by its time split."""
+    with open_engine(settings, progress=True) as engine:
+        _converse(engine, system, max_tokens=max_tokens, temperature=temperature)
+
+
+def _converse(engine: Engine, system: str | None, **sampling: Any) -> None:
     notes = Console(stderr=True, style="dim", markup=False, highlight=False, soft_wrap=True)
     opening = [{"role": "system", "content": system}] if system else []
     engine.chat_prompt([*opening, {"role": "user", "content": "Hello"}])  # fails now if the model cannot chat
@@ -40,12 +57,12 @@ def converse(engine: Engine, system: str | None, **sampling: Any) -> None:
 def _answer(engine: Engine, messages: list[dict[str, Any]], notes: Console, sampling: dict[str, Any]) -> str:
     text, note = "", "stopped"
     with contextlib.suppress(KeyboardInterrupt):
-        for piece in engine.stream(engine.chat_prompt(messages), **sampling):
-            text += piece.text
-            print(printable(piece.text), end="", flush=True)
-            if piece.timings:
-                note = split_line(piece.timings) + (
-                    "; cut at the token limit" if piece.finish_reason == "length" else ""
+        for delta in engine.stream_chat(messages, **sampling):
+            text += delta.text
+            print(printable(delta.text), end="", flush=True)
+            if delta.timings:
+                note = split_line(delta.timings) + (
+                    "; cut at the token limit" if delta.finish_reason == "length" else ""
                 )
     print(flush=True)
     notes.print(note)

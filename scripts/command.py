@@ -12,36 +12,37 @@ import typer
 
 from ..device import RingmillError
 from ..device.registry import NAMES, only_follows
-from ..serve.core import Core
+from ..serve import Engine
+from ..serve.engine.settings import DEFAULT_SPECULATE, Settings
 from ..serve.errors import EngineError
-from ..serve.settings import DEFAULT_SPECULATE, Settings
-
-_PANEL = "Model"
+from .flags import Model, option
 
 
-def _flag(kind: Any, text: str, **options: Any) -> Any:
-    return Annotated[kind, typer.Option(help=text, rich_help_panel=_PANEL, **options)]
+def _flag(kind: Any, placeholder: str, text: str, default: str | None = None) -> Any:
+    return Annotated[kind, option(placeholder, text, default, rich_help_panel="Model")]
 
 
 _MODEL_FLAGS = {
-    "model": Annotated[str, typer.Argument(help="A Hugging Face hub id, or a folder of safetensors.")],
-    "revision": _flag(str | None, "A branch, tag or commit of a hub model.", show_default="main"),
-    "chat_template": _flag(str | None, "A Jinja file, or the template itself.", show_default="the model's"),
-    "device": _flag(str, f"{NAMES}. A kernel set is avx512, avx2, neon or portable."),
+    "model": Model,
+    "revision": _flag(str | None, "REF", "A branch, tag or commit of a hub model.", "main"),
+    "chat_template": _flag(str | None, "FILE", "A Jinja file, or the template itself.", "the model's"),
+    "device": _flag(str, "DEVICE", f"{NAMES}. A kernel set is avx512, avx2, neon or portable."),
     "threads": _flag(
-        int | None, "Worker threads in this process; a mesh's members share them.", show_default="physical cores"
+        int | None, "COUNT", "Worker threads in this process; a mesh's members share them.", "physical cores"
     ),
-    "weights": _flag(str, "exact keeps the checkpoint's values; q8 and q4 quantise them as they load."),
-    "max_users": _flag(int, "Answers in progress at once; more wait their turn."),
-    "max_context": _flag(int | None, "Tokens in a prompt and its answer.", show_default="the model's"),
-    "max_step_tokens": _flag(int, "Tokens in one step; longer prompts are fed in chunks."),
-    "kv_memory": _flag(str | None, "Size of the KV cache, as 512MiB.", show_default="half the memory left"),
+    "weights": _flag(str, "FORMAT", "exact keeps the checkpoint's values; q8 and q4 quantise them as they load."),
+    "max_users": _flag(int, "ANSWERS", "How many are in progress at once; more wait their turn."),
+    "max_context": _flag(int | None, "TOKENS", "The length of a prompt and its answer together.", "the model's"),
+    "max_step_tokens": _flag(int, "TOKENS", "How many run in one step; longer prompts are fed in chunks."),
+    "kv_memory": _flag(str | None, "SIZE", "The KV cache, as in 512MiB.", "half the memory left"),
     "speculate": _flag(
-        int | None,
-        "Most tokens to draft by prompt lookup; 0 is off.",
-        show_default=f"{DEFAULT_SPECULATE}; 0 in benchmarks",
+        int | None, "TOKENS", "The most to draft by prompt lookup; 0 is off.", f"{DEFAULT_SPECULATE}; 0 in benchmarks"
     ),
 }
+
+
+def open_engine(settings: Settings, progress: bool = False, **changes: Any) -> Engine:
+    return Engine(**vars(settings) | changes, progress=progress)
 
 
 def loads_model(command: Callable[..., None]) -> Callable[..., None]:
@@ -51,7 +52,7 @@ def loads_model(command: Callable[..., None]) -> Callable[..., None]:
     def with_flags(**arguments: Any) -> None:
         settings = Settings(**{name: arguments.pop(name) for name in _MODEL_FLAGS})
         if only_follows(settings.device):
-            Core(settings)  # loads this rank's shards, works for rank 0, and exits
+            open_engine(settings)  # loads this rank's shards, works for rank 0, and exits
         command(settings, **arguments)
 
     keyword = inspect.Parameter.KEYWORD_ONLY

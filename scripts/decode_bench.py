@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -15,17 +15,18 @@ from rich.console import Console
 from rich.live import Live
 
 from ..device import RingmillError
-from ..models.config import read_config
-from ..models.hub import resolve
+from ..models.sources.config_json import read_config
+from ..models.sources.hub import resolve
 from ..serve import Engine, Timings
-from ..serve.bench import check_case, measure
-from ..serve.core import Core
-from ..serve.profile.profiler import Profiler, check_folder
-from ..serve.settings import Settings, format_size
-from ..serve.text import Tokenizer
+from ..serve.engine.batch import check_case
+from ..serve.engine.settings import Settings
+from ..serve.sizes import format_size
+from ..serve.telemetry.profile.profiler import Profiler, check_folder
+from ..serve.text.tokenizer import Tokenizer
 from .accuracy import agreement, sample_text
-from .command import loads_model, run
-from .prediction import Bandwidth, Link, LinkLatency, MultiplyRate, Stated, is_mock, predictions
+from .command import loads_model, open_engine, run
+from .flags import NewTokens, Users, counts, option, switch
+from .prediction import Bandwidth, HardwareFlags, Link, LinkLatency, MultiplyRate, is_mock, predictions
 from .tables import case_name, split_table
 
 FORMAT_VERSION = 1
@@ -38,27 +39,27 @@ app = typer.Typer(add_completion=False)
 @loads_model
 def decode_bench(
     settings: Settings,
-    users: Annotated[str, typer.Option(help="A case for each of these batch sizes.")] = "1,8,32",
-    prompt_tokens: Annotated[str, typer.Option(help="And for each of these context lengths.")] = "128",
-    new_tokens: Annotated[int, typer.Option(min=2)] = 64,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per case.")] = False,
-    profile: Annotated[Path | None, typer.Option(metavar="DIR", help="Write per-op dumps and a report here.")] = None,
-    no_trace: Annotated[bool, typer.Option("--no-trace", help="Launch the kernels one by one.")] = False,
-    accuracy: Annotated[bool, typer.Option("--accuracy", help="Compare logits with the numpy device's.")] = False,
+    users: Users = "1,8,32",
+    prompt_tokens: Annotated[str, option("N,N,...", "And for each of these context lengths.")] = "128",
+    new_tokens: NewTokens = 64,
+    as_json: Annotated[bool, switch("--json", "Print one JSON object per case.")] = False,
+    profile: Annotated[Path | None, option("DIR", "Write per-op dumps and a report here.", "off")] = None,
+    no_trace: Annotated[bool, switch("--no-trace", "Launch the kernels one by one.")] = False,
+    accuracy: Annotated[bool, switch("--accuracy", "Compare logits with the numpy device's.")] = False,
     bandwidth: Bandwidth = None,
     multiply_rate: MultiplyRate = None,
     link: Link = None,
     link_latency: LinkLatency = None,
 ) -> None:
     """Measure decode, and split each token's time into device, dispatch, readback and host."""
-    cases = list(product(_counts("--prompt-tokens", prompt_tokens), _counts("--users", users)))
+    cases = list(product(counts("--prompt-tokens", prompt_tokens), counts("--users", users)))
     settings = replace(settings, trace=not no_trace, prefix_cache=False, speculate=settings.speculate or 0)
-    stated = Stated(bandwidth, multiply_rate, link, link_latency)
-    stated.check(settings.device)
+    hardware_flags = HardwareFlags(bandwidth, multiply_rate, link, link_latency)
+    hardware_flags.check(settings.device)
     if is_mock(settings.device):
         if accuracy or profile or no_trace:
             raise RingmillError("the mock runs no kernels, so it takes none of --accuracy, --profile and --no-trace")
-        for fields in predictions(settings, stated, cases, new_tokens, as_json):
+        for fields in predictions(settings, hardware_flags, cases, new_tokens, as_json):
             _print_json(settings, fields)
         return
     if accuracy and profile:
@@ -67,33 +68,34 @@ def decode_bench(
         return _compare(settings, as_json)
     if profile:
         check_folder(profile)
-    with closing(Core(settings, progress=True)) as core:
-        _time(core, cases, new_tokens, as_json, profile)
+    with open_engine(settings, progress=True) as engine:
+        _time(engine, cases, new_tokens, as_json, profile)
 
 
-def _time(core: Core, cases: list[tuple[int, int]], new_tokens: int, as_json: bool, profile: Path | None) -> None:
-    settings, device = core.settings, core.device
+def _time(engine: Engine, cases: list[tuple[int, int]], new_tokens: int, as_json: bool, profile: Path | None) -> None:
+    model = engine.model
+    settings, device = model.settings, model.device
     for prompt_tokens, users in cases:
-        check_case(core, users, prompt_tokens, new_tokens)
+        check_case(model.capacity, users, prompt_tokens, new_tokens)
     if not as_json:
-        weights = f"{format_size(core.weight_bytes)} of {settings.weights} weights"
-        print(f"{core.name} on {device}, {weights}\n")
-    profiler = Profiler(core, profile) if profile else None
-    measure(core, 1, min(cases[0][0], settings.max_step_tokens), 2)  # touches the buffers for the first time
+        weights = f"{format_size(model.weight_bytes)} of {settings.weights} weights"
+        print(f"{model.name} on {device}, {weights}\n")
+    profiler = engine.profiler(profile) if profile else None
+    engine.batch(1, min(cases[0][0], settings.max_step_tokens), 2).run()  # touches the buffers for the first time
     with _recording(profiler) if profiler else nullcontext():
         for number, (prompt_tokens, users) in enumerate(cases, 1):
             name = case_name(users, prompt_tokens)
-            if core.recorder:
-                core.recorder.case = name
+            if profiler and profiler.recorder:
+                profiler.recorder.case = name
             with _status(f"case {number} of {len(cases)}: {name}..."):
-                batch = measure(core, users, prompt_tokens, new_tokens)
+                batch = engine.batch(users, prompt_tokens, new_tokens).run()
             timings, spread = batch.watch.timings(), np.percentile(batch.gaps_ms, [10, 50, 90]).tolist()
             if as_json:
                 machine = {
                     "device": device.name,
                     "members": device.members,
                     "threads": device.threads,
-                    "weight_bytes": core.weight_bytes,
+                    "weight_bytes": model.weight_bytes,
                 }
                 case = {"users": users, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
                 modes = {"traced": settings.trace, "speculate": settings.speculate}
@@ -141,9 +143,9 @@ def _compare(settings: Settings, as_json: bool) -> None:
     tokens = Tokenizer(folder).encode(sample_text())[:context]
     logits, names = [], []
     for each in (settings, replace(settings, device="numpy", weights="exact")):
-        with Engine(**vars(each), progress=True) as engine:
+        with open_engine(each, progress=True) as engine:
             logits.append(engine.logits(tokens))
-            names.append(engine._core.device.name)
+            names.append(engine.model.device.name)
     result = agreement(reference=logits[1], logits=logits[0])
     if as_json:
         _print_json(settings, {"device": names[0], "reference": "numpy", "tokens": len(tokens)} | vars(result))
@@ -155,13 +157,6 @@ def _compare(settings: Settings, as_json: bool) -> None:
 def _print_json(settings: Settings, fields: dict[str, Any]) -> None:
     head = {"format_version": FORMAT_VERSION, "model": settings.model, "weights": settings.weights}
     print(json.dumps(head | fields), flush=True)
-
-
-def _counts(flag: str, text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isascii() and part.isdigit() and 0 < len(part.lstrip("0")) < 9 for part in parts):
-        raise RingmillError(f"{flag} is {text!r}; give whole numbers above 0, such as 1,8,32")
-    return [int(part) for part in parts]
 
 
 def main() -> None:

@@ -5,42 +5,36 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from ..device import RingmillError
-from ..device.mock import Hardware
+from ..device.perf.mock import Hardware
 from ..device.registry import members_of
-from ..models.hub import resolve_config
-from ..models.outline import Outline
-from ..serve.prediction import NETWORK_LATENCY, Prediction, hardware_for, predict
-from ..serve.settings import Settings, format_size
+from ..models.sources.hub import resolve_config
+from ..models.sources.shapes import WeightShapes
+from ..serve.engine.prediction import NETWORK_LATENCY, Prediction, hardware_for, predict
+from ..serve.engine.settings import Settings
+from ..serve.sizes import format_size
+from .flags import option
 from .tables import case_name
 
-_PANEL = "Prediction, with --device mock or mock:N"
 _MOST_USERS = 4096
 
-Bandwidth = Annotated[
-    float | None, typer.Option(help="A host's memory, in GB/s.", show_default="this one's", rich_help_panel=_PANEL)
-]
-MultiplyRate = Annotated[
-    float | None,
-    typer.Option(help="What a host's matmuls sustain, in GFLOP/s.", show_default="this one's", rich_help_panel=_PANEL),
-]
-Link = Annotated[
-    float | None,
-    typer.Option(help="Between hosts, in GB/s. Without it the members share one host.", rich_help_panel=_PANEL),
-]
-LinkLatency = Annotated[
-    float | None,
-    typer.Option(help="Of one hop, in µs.", show_default=f"{NETWORK_LATENCY * 1e6:g}", rich_help_panel=_PANEL),
-]
+
+def _flag(placeholder: str, text: str, default: str) -> Any:
+    return option(placeholder, text, default, rich_help_panel="Prediction, with --device mock or mock:N")
+
+
+Bandwidth = Annotated[float | None, _flag("GB/S", "A host's memory bandwidth.", "this host's")]
+MultiplyRate = Annotated[float | None, _flag("GFLOP/S", "What a host's matmuls sustain.", "this host's")]
+Link = Annotated[float | None, _flag("GB/S", "The link between hosts.", "none: the members share one host")]
+LinkLatency = Annotated[float | None, _flag("MICROSECONDS", "The latency of one hop.", f"{NETWORK_LATENCY * 1e6:g}")]
 
 
 @dataclass(frozen=True)
-class Stated:
+class HardwareFlags:
     """The flags, in their own units."""
 
     bandwidth: float | None
@@ -68,17 +62,15 @@ def is_mock(device: str) -> bool:
 
 
 def predictions(
-    settings: Settings, stated: Stated, cases: list[tuple[int, int]], new_tokens: int, as_json: bool
+    settings: Settings, hardware_flags: HardwareFlags, cases: list[tuple[int, int]], new_tokens: int, as_json: bool
 ) -> Iterator[dict[str, Any]]:
     """Yields each case's JSON fields, or else prints it."""
     members = members_of(settings.device)
     if settings.speculate or max(users for _, users in cases) > _MOST_USERS:
         raise RingmillError(f"the mock predicts plain decode, for up to {_MOST_USERS} users (--speculate, --users)")
-    outline = Outline(resolve_config(settings.model, revision=settings.revision))
-    hardware = stated.hardware(settings, members)
-    found = [
-        predict(outline, settings.weights, members, hardware, users, tokens, new_tokens) for tokens, users in cases
-    ]
+    shapes = WeightShapes(resolve_config(settings.model, revision=settings.revision))
+    hardware = hardware_flags.hardware(settings, members)
+    found = [predict(shapes, settings.weights, members, hardware, users, tokens, new_tokens) for tokens, users in cases]
     if not as_json:
         link = f", joined by {hardware.link / 1e9:.3g} GB/s at {hardware.link_latency * 1e6:g} µs" * (members > 1)
         print(f"A PREDICTION, not a measurement: {settings.model} with {settings.weights} weights")

@@ -1,18 +1,49 @@
-"""Profiles, for a terminal."""
+"""ringmill report"""
 
+import math
+import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated
 
+import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..device.tensor import ceil_div
-from ..serve.profile.analysis import Section, describe, sections
-from ..serve.profile.comparison import Change, Comparison, largest_change, unpaired
-from ..serve.profile.dump import Dump
+from ..device import RingmillError
+from ..device.arrays import ceil_div
+from ..serve.telemetry.profile.analysis import Section, describe, sections
+from ..serve.telemetry.profile.comparison import Change, Comparison, compare, judged, largest_change, unpaired
+from ..serve.telemetry.profile.dump import Dump, read_dump
+from .flags import option
 from .tables import printable
 
 _SHADES = " ▁▂▃▄▅▆▇█"
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder that --profile wrote.")],
+    against: Annotated[Path | None, option("DIR", "An earlier profile to compare with.", "none")] = None,
+    fail_over: Annotated[
+        float | None, option("PERCENT", "Exit with 3 if a decode case got slower by more than this.", "never fail")
+    ] = None,
+) -> None:
+    """Say where a profile's time went, or what changed since an earlier one."""
+    if fail_over is not None and (against is None or not 0 <= fail_over < math.inf):
+        raise RingmillError("--fail-over takes a percentage of 0 or more, and needs --against")
+    dump = read_dump(folder)
+    if against is None:
+        return print_report(dump)
+    earlier = read_dump(against)
+    comparisons = compare(earlier, dump)
+    print_comparison(earlier, dump, comparisons)
+    worst = max(judged(comparisons), key=lambda comparison: comparison.percent)
+    if fail_over is not None and worst.percent > fail_over:
+        print(
+            f"ringmill: {worst.after.title} is {worst.percent:.1f}% slower (--fail-over {fail_over:g})", file=sys.stderr
+        )
+        raise typer.Exit(3)
 
 
 def print_report(dump: Dump) -> None:

@@ -1,7 +1,9 @@
-"""Serving: the engine loop, scheduling, text and HTTP."""
+"""Serving. A request goes http, chat, text, engine, scheduling; decoding steers it, and telemetry listens."""
 
-from .engine import Engine
-from .results import Logprob, Piece, Result
-from .timing import Timings
+from .chat.events import ChatDelta, Reply, ToolCall
+from .engine.engine import Engine
+from .results import Delta, Logprob, Result, Timings
 
-__all__ = ["Engine", "Logprob", "Piece", "Result", "Timings"]
+Piece = Delta  # its name in the first release
+
+__all__ = ["ChatDelta", "Delta", "Engine", "Logprob", "Piece", "Reply", "Result", "Timings", "ToolCall"]

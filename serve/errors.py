@@ -1,7 +1,8 @@
 """The ways a request can fail."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 
 from ..device import RingmillError
 
@@ -14,8 +15,17 @@ class RequestError(RingmillError):
         self.param, self.code = param, code
 
 
+class ContextExceeded(RequestError):
+    """A prompt and its answer do not fit. `room` is the longest answer that would, or 0 if the prompt is too long."""
+
+    def __init__(self, problem: str, param: str, context: int, room: int = 0) -> None:
+        message = f"{problem}; the maximum context length is {context} tokens (--max-context)"
+        super().__init__(message, param, "context_length_exceeded")
+        self.room = room
+
+
 class EngineError(RuntimeError):
-    """A sound request could not be finished."""
+    """A valid request could not be finished."""
 
 
 class Stopped(EngineError):
@@ -35,3 +45,9 @@ def blamed_on(param: str) -> Iterator[None]:
         raise
     except RingmillError as error:
         raise RequestError(str(error), param) from None
+
+
+def check_tokens(param: str, tokens: Sequence[int], vocab: int) -> None:
+    for token in tokens:
+        if not (isinstance(token, int | Integral) and 0 <= token < vocab):
+            raise RequestError(f"{param} holds {token!r:.40}; token ids run from 0 to {vocab - 1}", param)

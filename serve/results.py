@@ -3,7 +3,27 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from .timing import Timings
+
+@dataclass(frozen=True)
+class Timings:
+    """The time split, as docs/timing.md defines it. Per-token figures are None for an answer of one token."""
+
+    queue_ms: float | None = None
+    ttft_ms: float | None = None
+    prefill_tps: float | None = None
+    e2e_ms: float | None = None
+    e2e_tsu: float | None = None
+    device_ms: float | None = None
+    device_tsu: float | None = None
+    dispatch_ms: float | None = None
+    readback_ms: float | None = None
+    host_ms: float | None = None
+    other_ms: float | None = None
+    max_gap_ms: float | None = None
+    collective_ms: float | None = None
+    zero_dispatch_speedup: float | None = None
+    draft_tokens: int = 0
+    draft_acceptance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -16,35 +36,44 @@ class Logprob:
 
 
 @dataclass
-class Piece:
-    """The next part of one answer. The last piece has a `finish_reason`, "stop" or "length", and `timings`."""
+class Delta:
+    """The next part of one answer. The last delta has a `finish_reason`, "stop" or "length", and `timings`."""
 
     index: int  # prompt * n + choice
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
-    prompt_logprobs: list[Logprob] = field(default_factory=list)  # in the first piece; none for the first token
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # in the first delta; none for the first token
     cached_tokens: int = 0
     finish_reason: str | None = None
     timings: Timings | None = None
 
 
-class Result(Piece):
-    """A whole answer: all of its pieces in one."""
+class Result(Delta):
+    """A whole answer: all of its deltas in one."""
 
 
-def join(pieces: Iterable[Piece]) -> list[Result]:
+@dataclass(frozen=True)
+class Usage:
+    """A request's token counts. A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+def join(deltas: Iterable[Delta]) -> list[Result]:
     """A result for each index, in their order."""
     results: dict[int, Result] = {}
-    for piece in pieces:
-        result = results.get(piece.index) or results.setdefault(piece.index, Result(piece.index))
-        result.text += piece.text
-        result.token_ids += piece.token_ids
-        result.logprobs += piece.logprobs
-        result.prompt_logprobs += piece.prompt_logprobs
+    for delta in deltas:
+        result = results.get(delta.index) or results.setdefault(delta.index, Result(delta.index))
+        result.text += delta.text
+        result.token_ids += delta.token_ids
+        result.logprobs += delta.logprobs
+        result.prompt_logprobs += delta.prompt_logprobs
         result.cached_tokens, result.finish_reason, result.timings = (
-            piece.cached_tokens,
-            piece.finish_reason,
-            piece.timings,
+            delta.cached_tokens,
+            delta.finish_reason,
+            delta.timings,
         )
     return [results[index] for index in sorted(results)]

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from ringmill.serve.http.app import Options
-from ringmill.serve.text import TextStream
+from ringmill.serve.text.detokenizer import Detokenizer
 from support.server import held, serving
 
 pytestmark = pytest.mark.full
@@ -44,7 +44,7 @@ def visit(browser):
 @pytest.fixture
 def hostile_model(tiny, tmp_path, monkeypatch):
     """Its name and its every word are markup, and it never stops by itself before 40 tokens."""
-    monkeypatch.setattr(TextStream, "push", lambda *_, **__: HOSTILE)
+    monkeypatch.setattr(Detokenizer, "push", lambda *_, **__: HOSTILE)
     folder = shutil.copytree(tiny("mixtral"), tmp_path / HOSTILE)
     (folder / "generation_config.json").write_text('{"max_new_tokens": 40, "do_sample": false}')
     return folder

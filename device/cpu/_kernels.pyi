@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from ..tensor import Array
+from ..arrays import Array
 from .lower import Call
 
 def kernel_sets() -> list[str]: ...

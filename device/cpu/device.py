@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .. import machine
-from ..base import Matrix
+from ..arrays import TILE, Array, ceil_div
 from ..errors import RingmillError
-from ..host import HostDevice, read_slices
-from ..tensor import TILE, Array, ShardSpec, Storage, Tensor, ceil_div
+from ..formats import Format
+from ..host.cores import physical_cores
+from ..host.device import HostDevice
+from ..matrix import Matrix, read_slices
+from ..tensor import Storage, Tensor
 from ..workload import Bound, Op, Timeline
 from . import _kernels, memory
 from .lower import Call, lower, plain_view
@@ -23,16 +25,16 @@ class CpuDevice(HostDevice):
         super().__init__()
         self._kernel_set = _choose(kernel_set)
         self.name = f"cpu:{self._kernel_set}"
-        self.threads = threads or machine.physical_cores()
+        self.threads = threads or physical_cores()
         self._heap = memory.WeightHeap()
         try:
             self.pool = _kernels.Pool(self.threads)
         except RuntimeError as error:
             raise RingmillError(f"could not start {self.threads} threads: {error} (--threads)") from None
 
-    def _pack(self, matrix: Matrix, bits: int | None) -> Tensor:
+    def _pack(self, matrix: Matrix, format: Format) -> Tensor:
         shape = (max(matrix.experts, 1), matrix.inputs, matrix.outputs)
-        layout = Layout.of(shape, matrix.dtype, bits)
+        layout = Layout.of(shape, format)
         block = self._allocate_weights(layout.most_bytes)
         offsets = block[: layout.table_bytes].view(np.int64)
         offsets[:1] = layout.table_bytes
@@ -51,9 +53,8 @@ class CpuDevice(HostDevice):
             self._program([("pack", views, numbers)])(unused.spans, unused.workers)
         if len(offsets):
             block = self._heap.trim(block, int(offsets[shape[0] * layout.shape[1]]))
-        # One tile to a shard, whatever the thread count: small items balance best.
-        storage, spec = Storage(len(block), block), ShardSpec.of(shape, layout.shape[1])
-        return Tensor(self, storage, shape, matrix.dtype, (0, 0, 0), shard_spec=spec, packed=True, bits=bits)
+        # One tile to a shard, whatever the thread count: small work items balance best.
+        return self._packed(matrix, format, Storage(len(block), block))
 
     def program(self, ops: Sequence[Op], link: _kernels.Link) -> _kernels.Program:
         """The kernels of a mesh's member, for its `pool` to run."""

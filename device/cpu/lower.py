@@ -1,7 +1,8 @@
 """Turns an op into the addresses, strides and numbers that its native kernel takes."""
 
+from ..arrays import TILE, Shape, ceil_div
 from ..formula import FUNCTIONS, as_rows, row_axis
-from ..tensor import TILE, Shape, Tensor, ceil_div
+from ..tensor import Tensor
 from ..workload import Op
 from .packing import NATIVE_TYPES, Layout
 
@@ -46,8 +47,8 @@ def _plain(tensor: Tensor) -> View:
 
 
 def _panels(tensor: Tensor) -> View:
-    if tensor.packed:
-        layout = Layout.of(tensor.shape, tensor.dtype, tensor.bits)
+    if tensor.format:
+        layout = Layout.of(tensor.shape, tensor.format)
         return plain_view(_address(tensor), layout.kind, layout.shape, layout.strides)
     # Row-major weights are panels too, whose steps lie a row apart.
     (experts, inputs, outputs), (expert, row, item) = tensor.shape, tensor.strides

@@ -5,9 +5,9 @@ import mmap
 
 import numpy as np
 
+from ..arrays import Array, round_up
 from ..base import ALIGNMENT
 from ..errors import RingmillError
-from ..tensor import Array, round_up
 
 HUGE_PAGE = 2 << 20
 SLACK = 128  # kernels read whole panels, also where a row ends inside one

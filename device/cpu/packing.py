@@ -4,18 +4,15 @@ Weights [experts, K, N] are cut into panels of TILE columns. A panel is contiguo
 """
 
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
+from ..arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, TILE, Shape, ceil_div, round_up
 from ..base import ALIGNMENT
-from ..quantisation import BLOCK, packed_bytes
-from ..tensor import BFLOAT16, FLOAT16, FLOAT32, INT32, TILE, Shape, ceil_div, round_up
+from ..formats import EXACT, Format
 
 # enum Type in native/call.h
 NATIVE_TYPES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, INT32: 3}
 _BF16_PAIR = 4
-_QUANTISED = {4: 5, 5: 6, 6: 7, 8: 8}
+_PACKED_TYPES = {"float32": 0, "float16": 1, "bfloat16": _BF16_PAIR, "q4": 5, "q5": 6, "q6": 7, "q8": 8}
 
 
 @dataclass(frozen=True)
@@ -27,16 +24,14 @@ class Layout:
     strides: Shape
 
     @classmethod
-    def of(cls, shape: Shape, dtype: np.dtype[Any], bits: int | None) -> "Layout":
+    def of(cls, shape: Shape, format: Format) -> "Layout":
         experts, inputs, outputs = shape
-        if bits:
-            kind, steps, step_bytes = _QUANTISED[bits], ceil_div(inputs, BLOCK), packed_bytes(BLOCK, TILE, bits)
-        elif dtype == BFLOAT16:  # at their largest: plain, and with a step's room for the header
-            kind, steps, step_bytes = _BF16_PAIR, round_up(ceil_div(inputs, 2), 4) + 1, 4 * TILE
-        else:
-            kind, steps, step_bytes = NATIVE_TYPES[dtype], inputs, dtype.itemsize * TILE
+        steps, step_bytes = ceil_div(inputs, format.block), TILE * format.block_bytes
+        if format is EXACT[BFLOAT16]:  # a step is two inputs; leave room for a header and for uncompressed weights
+            steps, step_bytes = round_up(ceil_div(inputs, 2), 4) + 1, 2 * step_bytes
         panels = ceil_div(outputs, TILE)
-        return cls(kind, (experts, panels, steps), (panels * steps * step_bytes, steps * step_bytes, step_bytes))
+        strides = (panels * steps * step_bytes, steps * step_bytes, step_bytes)
+        return cls(_PACKED_TYPES[format.name], (experts, panels, steps), strides)
 
     @property
     def table_bytes(self) -> int:

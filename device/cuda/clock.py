@@ -1,6 +1,6 @@
 """Puts the GPU's clock readings on the host's axis. Durations and gaps stay as the GPU measured them."""
 
-from ..tensor import Array
+from ..arrays import Array
 
 _DRIFT = 1e-4  # the most that two quartz clocks part by
 

@@ -6,16 +6,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..base import Device, Matrix
+from ..arrays import Array, round_up
+from ..base import Device
 from ..errors import RingmillError
-from ..host import read_slices
-from ..tensor import Array, ShardSpec, Storage, Tensor, ceil_div
+from ..formats import EXACT, Q8, Format
+from ..matrix import Matrix, read_slices
+from ..tensor import Storage, Tensor
 from ..workload import Bound, Op
 from .clock import Clock
 from .kernels import PLANS
-from .kernels.common import BLOCK_N
+from .kernels.common import BLOCK_K, BLOCK_N
 from .kernels.rope import fuse_cache_updates
-from .kernels.weights import pack, stored_bytes
+from .kernels.weights import pack
 from .launch import Workspace
 from .runtime import Runtime
 
@@ -24,7 +26,7 @@ _READERS = 4
 
 class CudaDevice(Device):
     threads = 1
-    quantisations = (8,)
+    formats = (*EXACT.values(), Q8)
     memory_name = "GPU memory"
     row_bytes = 1 << 20  # mostly the parts of attention's and the matmuls' sums; Mixtral 8x7B takes two thirds of it
 
@@ -43,11 +45,9 @@ class CudaDevice(Device):
         super().close()
         self._workspace = Workspace(self)
 
-    def _pack(self, matrix: Matrix, bits: int | None) -> Tensor:
-        shape = (max(matrix.experts, 1), matrix.inputs, matrix.outputs)
-        nbytes, spec = stored_bytes(shape, matrix.dtype, bits), ShardSpec.of(shape, ceil_div(shape[2], BLOCK_N.value))
-        storage = Storage(nbytes, self._allocate(nbytes))
-        packed = Tensor(self, storage, shape, matrix.dtype, (0, 0, 0), shard_spec=spec, packed=True, bits=bits)
+    def _pack(self, matrix: Matrix, format: Format) -> Tensor:
+        nbytes = max(matrix.experts, 1) * format.nbytes(round_up(matrix.inputs, BLOCK_K.value), matrix.outputs)
+        packed = self._packed(matrix, format, Storage(nbytes, self._allocate(nbytes)), BLOCK_N.value)
         for expert, start, rows in read_slices(matrix, _READERS):
             source = self._workspace.scratch("slice", rows.shape, rows.dtype)
             self._write(source, rows)

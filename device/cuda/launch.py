@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from ..arrays import FLOAT32, INT32, Array, Shape, dense_strides
 from ..base import Device
-from ..tensor import FLOAT32, INT32, Array, Shape, Storage, Tensor, dense_strides
+from ..tensor import Storage, Tensor
 from ..workload import Op
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import machine
+from ..arrays import Array, round_up
 from ..errors import RingmillError
-from ..tensor import Array, Tensor, round_up
+from ..host.memory import free_memory
+from ..tensor import Tensor
 from .launch import Launch
 
 Call = tuple[Any, tuple[int, ...], dict[str, Any]]  # a kernel, its grid and its keywords
@@ -25,7 +26,7 @@ class Runtime:
     _where: str
 
     def free_memory(self) -> int:
-        return machine.free_memory()
+        return free_memory()
 
     def allocate(self, nbytes: int) -> Any:
         """Zeroed bytes. An empty tensor still needs an address."""

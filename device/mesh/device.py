@@ -9,9 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..base import Device, Matrix
+from ..arrays import FLOAT16, TILE, Array, Shape, dense_strides
+from ..base import Device
 from ..errors import RingmillError
-from ..tensor import FLOAT16, TILE, Array, Shape, ShardSpec, Storage, Tensor, ceil_div, dense_strides
+from ..formats import Format
+from ..matrix import Matrix
+from ..tensor import Storage, Tensor
 from ..workload import Bound, Op
 from .memory import Copies, Shards, cut
 from .rules import divide
@@ -80,7 +83,7 @@ class Mesh(Device):
         for member in self._here.values():
             member.close()
 
-    def _pack(self, matrix: Matrix, bits: int | None) -> Tensor:
+    def _pack(self, matrix: Matrix, format: Format) -> Tensor:
         shape = experts, inputs, outputs = max(matrix.experts, 1), matrix.inputs, matrix.outputs
 
         def load(member: int, device: Device) -> Tensor | None:
@@ -90,13 +93,12 @@ class Mesh(Device):
             else:
                 first, end = cut(outputs, self.members, TILE)[member : member + 2] if outputs > TILE else (0, outputs)
                 part = _Part(matrix, 0, end - first, inputs, matrix.dtype, 0, first)
-            return device.weights(part, bits) if first < end else None
+            return device.weights(part, format=format) if first < end else None
 
         shards = self._on_each(load)
-        doing = f"loading {shape} of {matrix.dtype} as {f'q{bits}' if bits else 'exact'}"
+        doing = f"loading {shape} of {matrix.dtype} as {format if format.quantised else 'exact'}"
         nbytes = sum(self._from_all(doing, [shard.storage.nbytes if shard else 0 for shard in shards]))
-        storage, spec = Storage(nbytes, Shards(shards)), ShardSpec.of(shape, ceil_div(outputs, TILE))
-        return Tensor(self, storage, shape, matrix.dtype, (0, 0, 0), shard_spec=spec, packed=True, bits=bits)
+        return self._packed(matrix, format, Storage(nbytes, Shards(shards)))
 
     def _allocate(self, nbytes: int) -> Copies:
         return Copies([Storage(nbytes, member._allocate(nbytes)) for member in self._here.values()])

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from .. import machine
+from ..arrays import Array
 from ..base import Device
 from ..cpu import CpuDevice, _kernels
 from ..errors import RingmillError
-from ..tensor import Array
+from ..host import numa
+from ..host.memory import free_memory
 from ..workload import Bound
 from .device import Mesh, MeshOp, T
 from .memory import cut
@@ -18,7 +19,7 @@ class LocalMesh(Mesh):
     """Threads inherit the cores of the one that starts them, and memory comes from the node that first writes it."""
 
     def __init__(self, members: int, threads: int | None) -> None:
-        self.name, self._places = f"mesh:{members}", machine.places(members)
+        self.name, self._places = f"mesh:{members}", numa.places(members)
         self._cpus: list[CpuDevice] = []
         shares = cut(threads or 0, members)
         with ExitStack() as on_failure:
@@ -34,7 +35,7 @@ class LocalMesh(Mesh):
             link.follow(self._links[member - 1])
 
     def free_memory(self) -> int:
-        return machine.free_memory()
+        return free_memory()
 
     def close(self) -> None:
         if not self._closed:

@@ -5,15 +5,19 @@ Lists have an entry for each member in this process, which under MPI is one.
 
 from dataclasses import dataclass, replace
 
+from ..arrays import ceil_div
 from ..base import Device
 from ..errors import RingmillError
-from ..tensor import Storage, Tensor, ceil_div
+from ..tensor import Storage, Tensor
 
-Bounds = tuple[int, ...]  # member m has those from bounds[m] up to bounds[m + 1]
+Bounds = tuple[int, ...]  # member m owns the indices from bounds[m] up to bounds[m + 1]
 
 
 def cut(count: int, members: int, unit: int = 1) -> Bounds:
-    """Runs of whole units, as even as may be. Nothing is padded, a run may be empty, and none is above the first."""
+    """Divide `count` things among the members as evenly as possible, in multiples of `unit`.
+
+    Nothing is padded, so the last share may end inside a unit. A share may be empty. Member 0's is the largest.
+    """
     units = ceil_div(count, unit)
     return tuple(min(ceil_div(units * member, members) * unit, count) for member in range(members + 1))
 

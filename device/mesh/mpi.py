@@ -19,18 +19,22 @@ from weakref import WeakValueDictionary
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
-from .. import machine
-from ..base import Device, Matrix
+from ..arrays import Array, ceil_div
+from ..base import Device
 from ..cpu import CpuDevice, _kernels
 from ..errors import RingmillError
-from ..tensor import Array, Storage, Tensor, ceil_div
+from ..formats import Format
+from ..host import numa
+from ..host.memory import free_memory
+from ..matrix import Matrix
+from ..tensor import Storage, Tensor
 from ..workload import Bound, Op, Timeline
 from .device import Mesh, MeshOp, T
 from .memory import Copies
 from .watch import Watch, wait_for
 
 _SAMPLED_ROWS = 8
-_LAST_WORDS_SECONDS = 2  # between a failure and the end of the job, for errors to reach the log and the clients
+_ERROR_DELIVERY_SECONDS = 2  # between a failure and the end of the job, for errors to reach the log and the clients
 
 
 def rank() -> int:
@@ -84,13 +88,13 @@ class MpiMesh(Mesh):
         host, cores = MPI.Get_processor_name(), os.sched_getaffinity(0)
         hosts, masks, sets = zip(*self._from_all("opening", [(host, cores, _kernels.kernel_sets())]), strict=True)
         self._ranks_on_host = hosts.count(host)
-        sharing = [other for other, seat in enumerate(zip(hosts, masks, strict=True)) if seat == (host, cores)]
-        place = machine.places(len(sharing))[sharing.index(self._rank)]
+        sharing = [other for other, where in enumerate(zip(hosts, masks, strict=True)) if where == (host, cores)]
+        place = numa.places(len(sharing))[sharing.index(self._rank)]
         os.sched_setaffinity(0, place.cpus or cores)
         return CpuDevice(next(name for name in sets[0] if all(name in own for own in sets)), threads or place.cores)
 
     def free_memory(self) -> int:
-        return min(self._from_all("measuring memory", [machine.free_memory() // self._ranks_on_host]))
+        return min(self._from_all("measuring memory", [free_memory() // self._ranks_on_host]))
 
     def largest_share(self, count: int) -> float:
         return ceil_div(count, self.members) / count
@@ -107,7 +111,7 @@ class MpiMesh(Mesh):
         self._failed = True
         if self.members > 1:
             sys.stderr.write(f"rank {self._rank} on {MPI.Get_processor_name()} has failed, which ends the job\n")
-        timer = threading.Timer(_LAST_WORDS_SECONDS, MPI.COMM_WORLD.Abort, [1])
+        timer = threading.Timer(_ERROR_DELIVERY_SECONDS, MPI.COMM_WORLD.Abort, [1])
         timer.daemon = True
         timer.start()
 
@@ -152,11 +156,11 @@ class MpiMesh(Mesh):
         if self._leading:
             raise RingmillError("the other ranks are following rank 0, and can only run what they have recorded")
 
-    def _pack(self, matrix: Matrix, bits: int | None) -> Tensor:
+    def _pack(self, matrix: Matrix, format: Format) -> Tensor:
         for sample in range(_SAMPLED_ROWS):
             row = sample * (matrix.outputs - 1) // (_SAMPLED_ROWS - 1)
             self._note(matrix.read(sample * matrix.experts // _SAMPLED_ROWS, row, row + 1).tobytes())
-        return super()._pack(matrix, bits)
+        return super()._pack(matrix, format)
 
     def _note(self, data: bytes) -> None:
         self._checksum = zlib.crc32(data, self._checksum)

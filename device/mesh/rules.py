@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ..arrays import TILE
 from ..base import Device
-from ..tensor import TILE, Storage, Tensor
+from ..tensor import Storage, Tensor
 from ..workload import ALL_GATHER, Op
 from .memory import Bounds, Shards, cut
 

@@ -6,24 +6,26 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..base import Matrix
+from ..arrays import FLOAT32, Array
 from ..errors import RingmillError
-from ..host import HostDevice, read_slices, view
-from ..tensor import FLOAT32, Array, Tensor
+from ..formats import Format
+from ..host.device import HostDevice, view
+from ..matrix import Matrix, read_slices
+from ..tensor import Tensor
 from ..workload import Bound, Op
 from .kernels import KERNELS
-from .quantise import quantised
 
 
 class NumpyDevice(HostDevice):
     name = "numpy"
     threads = 1
 
-    def _pack(self, matrix: Matrix, bits: int | None) -> Tensor:
-        stored = self.empty((max(matrix.experts, 1), matrix.outputs, matrix.inputs), FLOAT32 if bits else matrix.dtype)
+    def _pack(self, matrix: Matrix, format: Format) -> Tensor:
+        dtype = FLOAT32 if format.quantised else matrix.dtype
+        stored = self.empty((max(matrix.experts, 1), matrix.outputs, matrix.inputs), dtype)
         for expert, start, rows in read_slices(matrix, self.threads):
-            view(stored)[expert, start : start + len(rows)] = quantised(rows, bits) if bits else rows
-        return replace(stored.permute(0, 2, 1), packed=True, bits=bits)
+            view(stored)[expert, start : start + len(rows)] = format.values(rows)
+        return replace(stored.permute(0, 2, 1), packed=True, bits=format.bits, format=format)
 
     def _allocate(self, nbytes: int) -> Array:
         return np.zeros(nbytes, np.uint8)

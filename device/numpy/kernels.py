@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ..tensor import FLOAT16, FLOAT32, Array
+from ..arrays import FLOAT16, FLOAT32, Array
 from ..workload import ACTIVATIONS, REDUCTIONS, Term
 from .sample import sample
 

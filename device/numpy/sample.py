@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..sampling import BIAS, NO_TOKEN, RULE
-from ..tensor import Array
+from ..arrays import Array
+from ..sampling import BIAS, NO_TOKEN, SAMPLING_PARAMS
 
 _WORD = (1 << 64) - 1
 
@@ -11,44 +11,46 @@ _WORD = (1 << 64) - 1
 def sample(
     logits: Array, rules: Array, history: Array, biases: Array, masks: Array, tokens: Array, logprobs: Array
 ) -> None:
-    for row, (raw, rule) in enumerate(zip(logits, rules.view(RULE).ravel(), strict=False)):
-        token = rule["forced"]
+    for row, (raw, params) in enumerate(zip(logits, rules.view(SAMPLING_PARAMS).ravel(), strict=False)):
+        token = params["forced"]
         if token < 0:
-            token = _pick(_adjust(raw.copy(), rule, history, biases.view(BIAS).ravel(), masks), rule)
+            token = _pick(_adjust(raw.copy(), params, history, biases.view(BIAS).ravel(), masks), params)
         tokens[row, 0] = token
-        if rule["logprobs"] >= 0 and token != NO_TOKEN:
-            shown = [token, *np.argsort(-raw, kind="stable")[: rule["logprobs"]]]
+        if params["logprobs"] >= 0 and token != NO_TOKEN:
+            shown = [token, *np.argsort(-raw, kind="stable")[: params["logprobs"]]]
             tokens[row, : len(shown)] = shown
             logprobs[row, : len(shown)] = raw[shown] - np.logaddexp.reduce(raw.astype(np.float64))
 
 
-def _adjust(logits: Array, rule: np.void, history: Array, biases: Array, masks: Array) -> Array:
-    own = biases[rule["bias_start"] : rule["bias_stop"]]
+def _adjust(logits: Array, params: np.void, history: Array, biases: Array, masks: Array) -> Array:
+    own = biases[params["bias_start"] : params["bias_stop"]]
     np.add.at(logits, own["token"], own["value"])
-    seen, penalty = np.unique(history[rule["history_start"] : rule["history_stop"]]), rule["repetition_penalty"]
+    seen, penalty = np.unique(history[params["history_start"] : params["history_stop"]]), params["repetition_penalty"]
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    said, counts = np.unique(history[rule["answer_start"] : rule["history_stop"]], return_counts=True)
-    logits[said] -= rule["frequency_penalty"] * counts + rule["presence_penalty"]
-    if rule["mask"] >= 0:
-        allowed = np.unpackbits(masks[rule["mask"]].view(np.uint8), count=len(logits), bitorder="little")
+    said, counts = np.unique(history[params["answer_start"] : params["history_stop"]], return_counts=True)
+    logits[said] -= params["frequency_penalty"] * counts + params["presence_penalty"]
+    if params["mask"] >= 0:
+        allowed = np.unpackbits(masks[params["mask"]].view(np.uint8), count=len(logits), bitorder="little")
         logits[allowed == 0] = -np.inf
     return logits
 
 
-def _pick(logits: Array, rule: np.void) -> int:
+def _pick(logits: Array, params: np.void) -> int:
     if not np.isfinite(logits.max()):
         return NO_TOKEN
-    if rule["temperature"] == 0:
+    if params["temperature"] == 0:
         return int(logits.argmax())
-    weights = np.exp((logits.astype(np.float64) - logits.max()) / rule["temperature"])
-    weights[weights < rule["min_p"]] = 0
+    weights = np.exp((logits.astype(np.float64) - logits.max()) / params["temperature"])
+    weights[weights < params["min_p"]] = 0
     order = np.argsort(-weights, kind="stable")
-    if rule["top_k"] > 0:
-        weights[order[rule["top_k"] :]] = 0
-    if rule["top_p"] < 1:
-        weights[order[np.searchsorted(weights[order].cumsum(), rule["top_p"] * weights.sum()) + 1 :]] = 0
+    if params["top_k"] > 0:
+        weights[order[params["top_k"] :]] = 0
+    if params["top_p"] < 1:
+        weights[order[np.searchsorted(weights[order].cumsum(), params["top_p"] * weights.sum()) + 1 :]] = 0
     running = weights.cumsum()
-    return int(np.searchsorted(running, _uniform(int(rule["key"]), int(rule["position"])) * running[-1], side="right"))
+    return int(
+        np.searchsorted(running, _uniform(int(params["key"]), int(params["position"])) * running[-1], side="right")
+    )
 
 
 def _uniform(key: int, position: int) -> float:

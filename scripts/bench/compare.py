@@ -4,18 +4,17 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from operator import methodcaller
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ...device.limits import Limits
-from ...serve.bench import Batch
-from ...serve.core import Core
-from ...serve.settings import Settings
-from ..command import loads_model, run
+from ...device.perf.limits import Limits
+from ...models.precision import main_format
+from ...serve.engine.settings import Settings
+from ..command import loads_model, open_engine, run
+from ..flags import LlamaCpp, PromptTokens, Rounds, Steps, Users, counts, option
 from .figures import spread
 from .peers import Peer
 
@@ -28,18 +27,18 @@ class Ours:
     """The peers' methods, on the step that the server runs: sampling and detokenising included."""
 
     def __init__(self, settings: Settings) -> None:
-        self.core = Core(replace(settings, prefix_cache=False, speculate=0))
-        self.weight_bytes = self.core.weight_bytes
-        self.limits = Limits(self.core.device)
+        self.engine = open_engine(settings, prefix_cache=False, speculate=0)
+        self.weight_bytes = self.engine.model.weight_bytes
+        self.limits = Limits(self.engine.model.device)
         self.shares: list[tuple[float, float]] = []  # of bandwidth and of the multiply rate, for each turn
 
     def prefill(self, tokens: int) -> float:
         began = time.perf_counter()
-        Batch(self.core, 1, tokens, 1)
-        return self._noted(time.perf_counter() - began, tokens, outputs=1)
+        self.engine.batch(1, tokens, 1)
+        return self._note_shares(time.perf_counter() - began, tokens, outputs=1)
 
     def start(self, users: int, tokens: int, steps: int) -> None:
-        self._batch, self._users = Batch(self.core, users, tokens, 1 + steps), users
+        self._batch, self._users = self.engine.batch(users, tokens, 1 + steps), users
 
     def decode(self, steps: int) -> float:
         seconds = []
@@ -47,23 +46,24 @@ class Ours:
             began = time.perf_counter()
             self._workload = self._batch.step().workload
             seconds.append(time.perf_counter() - began)
-        return self._noted(statistics.median(seconds), self._users, outputs=self._users)
+        return self._note_shares(statistics.median(seconds), self._users, outputs=self._users)
 
     def close(self) -> None:
-        self.core.close()
+        self.engine.close()
 
-    def _noted(self, seconds: float, rows: int, outputs: int) -> float:
-        """Set the matmuls' work, over the whole time, against limits that are measured right after it."""
-        config, nbytes, flops = self.core.config, 0.0, 0
+    def _note_shares(self, seconds: float, rows: int, outputs: int) -> float:
+        """Note the matmuls' bytes and FLOPs per second, as shares of limits that are measured right afterwards."""
+        config, nbytes, flops = self.engine.model.config, 0.0, 0
+        last = config.layer(config.layers - 1)
         matmuls = [op.tensors for op in self._workload.ops if op.kind == "matmul"]
         for index, tensors in enumerate(matmuls):
             (experts, depth, width), count = tensors["w"].shape, 1 + ("gate" in tensors)
             # The head and the last feed-forward run only for rows that need logits.
-            live = outputs if index >= len(matmuls) - (4 if config.experts else 3) else rows
-            top = config.experts_per_token if experts > 1 else 1
+            live = outputs if index >= len(matmuls) - (4 if last.experts else 3) else rows
+            top = last.experts_per_token if experts > 1 else 1
             nbytes += count * tensors["w"].storage.nbytes * (1 - (1 - top / experts) ** live)  # if routes are even
             flops += 2 * count * live * top * depth * width
-        peak = self.limits.flops(self.core.settings.weights.replace("exact", "bfloat16"))
+        peak = self.limits.flops(main_format(self.engine.model.settings.weights).multiply)
         self.shares.append((nbytes / seconds / self.limits.bandwidth(), flops / seconds / peak))
         return seconds
 
@@ -72,12 +72,12 @@ class Ours:
 @loads_model
 def compare(
     settings: Settings,
-    llamacpp: Annotated[Path | None, typer.Option(help="A Python that has llama-cpp-python.")] = None,
-    openvino: Annotated[Path | None, typer.Option(help="A Python that has openvino-genai.")] = None,
-    users: str = "1,8,32",
-    prompt_tokens: int = 128,
-    rounds: int = 5,
-    steps: Annotated[int, typer.Option(help="Decode steps in one turn.")] = 6,
+    llamacpp: LlamaCpp = None,
+    openvino: Annotated[Path | None, option("PYTHON", "A Python that has openvino-genai.", "none")] = None,
+    users: Users = "1,8,32",
+    prompt_tokens: PromptTokens = 128,
+    rounds: Rounds = 5,
+    steps: Steps = 6,
 ) -> None:
     """Print each engine's median rate, and the median over the rounds of ringmill / the faster peer.
 
@@ -85,7 +85,7 @@ def compare(
     """
     with ExitStack() as stack:
         ours = stack.enter_context(closing(Ours(settings)))
-        device = ours.core.device
+        device = ours.engine.model.device
         engines: dict[str, Ours | Peer] = {OURS: ours}
         for name, python in {"llamacpp": llamacpp, "ovgenai": openvino}.items():
             if python:
@@ -95,7 +95,7 @@ def compare(
         print(f"{settings.model}, {settings.weights}, {device.name}, {device.threads} threads; {sizes}")
         print(f"  {ours.limits.bandwidth() / 1e9:.1f} GB/s, {ours.limits.flops() / 1e9:.0f} GFLOP/s on exact weights")
 
-        for count in sorted(map(int, users.split(",")), reverse=True):
+        for count in sorted(counts("--users", users), reverse=True):
             for engine in engines.values():
                 engine.start(count, prompt_tokens, rounds * steps)
             seconds = take_turns(engines, methodcaller("decode", steps), rounds)

@@ -4,15 +4,15 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 
 import typer
 
-from ...serve.bench import measure
-from ...serve.core import Core
-from ...serve.settings import Settings
-from ..command import loads_model, run
+from ...serve import Engine
+from ...serve.engine.settings import Settings
+from ..command import loads_model, open_engine, run
+from ..flags import Rounds
 from .figures import spread
 
 app = typer.Typer(add_completion=False)
@@ -20,12 +20,12 @@ app = typer.Typer(add_completion=False)
 
 @app.command()
 @loads_model
-def contention(settings: Settings, rounds: int = 5) -> None:
+def contention(settings: Settings, rounds: Rounds = 5) -> None:
     """Print each rate over that of an undisturbed run just before it."""
     settings = replace(settings, speculate=0, prefix_cache=False)
     with (
-        closing(Core(settings)) as usual,
-        closing(Core(replace(settings, threads=2 * usual.device.threads))) as crowded,
+        open_engine(settings) as usual,
+        open_engine(settings, threads=2 * usual.model.device.threads) as crowded,
     ):
         doubled, disturbed = [], []
         for _ in range(rounds):
@@ -46,8 +46,8 @@ def busy_neighbour() -> Iterator[None]:
             process.kill()
 
 
-def _rate(core: Core) -> float:
-    return measure(core, users=1, prompt_tokens=32, new_tokens=48).watch.timings().e2e_tsu or 0
+def _rate(engine: Engine) -> float:
+    return engine.batch(users=1, prompt_tokens=32, new_tokens=48).run().watch.timings().e2e_tsu or 0
 
 
 if __name__ == "__main__":

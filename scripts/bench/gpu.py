@@ -3,7 +3,7 @@
 import statistics
 import tempfile
 import time
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,10 +13,11 @@ import typer
 from transformers import AutoModelForCausalLM, CompileConfig
 
 from ...device import RingmillError
-from ...serve.bench import Batch, check_case, measure
-from ...serve.core import Core
-from ...serve.settings import Settings
-from ..command import run
+from ...serve import Engine
+from ...serve.engine.batch import Batch, check_case
+from ...serve.engine.settings import Settings
+from ..command import open_engine, run
+from ..flags import NewTokens, PromptTokens, Rounds, Users, counts, option
 from .figures import spread
 from .shapes import SHAPES, write_checkpoint
 
@@ -41,10 +42,10 @@ class Transformers:
         pass
 
     def warm_up(self, users: int, prompt_tokens: int, new_tokens: int) -> None:
-        counts = torch._dynamo.utils.counters["stats"]
-        before = counts["unique_graphs"]
+        stats = torch._dynamo.utils.counters["stats"]
+        before = stats["unique_graphs"]
         self.token_ms(users, prompt_tokens, new_tokens)
-        if counts["unique_graphs"] == before:
+        if stats["unique_graphs"] == before:
             raise RingmillError("transformers did not compile its step, so the comparison would be unfair")
 
     def token_ms(self, users: int, prompt_tokens: int, new_tokens: int) -> float:
@@ -68,15 +69,16 @@ class Transformers:
 @app.command()
 def gpu(
     folder: Annotated[
-        Path | None, typer.Option(help="A dense checkpoint. If there is none in it, the random one is kept there.")
+        Path | None,
+        option("DIR", "A dense checkpoint. If there is none in it, the random one is kept there.", "a temporary one"),
     ] = None,
-    device: Annotated[str, typer.Option(help="cuda, or cpu to try the benchmark itself.")] = "cuda",
-    peak: Annotated[float, typer.Option(help="The GPU's bandwidth in GB/s; this is an H100's.")] = 3350,
-    users: str = "1,32",
-    prompt_tokens: int = 128,
-    new_tokens: int = 64,
-    kv_memory: str = "2GiB",
-    rounds: int = 5,
+    device: Annotated[str, option("DEVICE", "cuda, or cpu to try the benchmark itself.")] = "cuda",
+    peak: Annotated[float, option("GB/S", "The GPU's bandwidth; the default is an H100's.")] = 3350,
+    users: Users = "1,32",
+    prompt_tokens: PromptTokens = 128,
+    new_tokens: NewTokens = 64,
+    kv_memory: Annotated[str, option("SIZE", "The KV cache.")] = "2GiB",
+    rounds: Rounds = 5,
 ) -> None:
     """Print ringmill's rate, its weights' share of the peak, dispatch's share of the token, and the gain."""
     with nullcontext(str(folder)) if folder else tempfile.TemporaryDirectory() as name:
@@ -84,19 +86,19 @@ def gpu(
             Path(name).mkdir(parents=True, exist_ok=True)
             write_checkpoint(Path(name), SHAPES["llama-3-8b"])
         settings = Settings(name, device=device, kv_memory=kv_memory, prefix_cache=False, speculate=0)
-        with closing(Core(settings)) as core:
-            peer, nbytes = Transformers(Path(name), device), _matmul_bytes(core)
+        with open_engine(settings) as engine:
+            peer, nbytes = Transformers(Path(name), device), _matmul_bytes(engine)
             print(f"{torch.cuda.get_device_name() if device == 'cuda' else device}, {nbytes / 1e9:.2f} GB per step")
-            for count in map(int, users.split(",")):
+            for count in counts("--users", users):
                 case = count, prompt_tokens, new_tokens
-                check_case(core, *case)
+                check_case(engine.model.capacity, *case)
                 peer.warm_up(*case)
-                turns = [(measure(core, *case), peer.token_ms(*case)) for _ in range(rounds)]
+                turns = [(engine.batch(*case).run(), peer.token_ms(*case)) for _ in range(rounds)]
                 _report(count, turns, nbytes / peak / 1e6)
 
 
-def _matmul_bytes(core: Core) -> int:
-    batch = Batch(core, 1, 1, 2)
+def _matmul_bytes(engine: Engine) -> int:
+    batch = engine.batch(1, 1, 2)
     matmuls = [op.tensors for op in batch.step().workload.ops if op.kind == "matmul"]
     return sum(tensors[name].storage.nbytes for tensors in matmuls for name in ("w", "gate") if name in tensors)
 

@@ -3,17 +3,17 @@
 import re
 import statistics
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
 import typer
 
 from ...device import RingmillError
-from ...serve.bench import Batch
-from ...serve.core import Core
-from ...serve.settings import Settings
-from ..command import loads_model, run
+from ...serve.engine.batch import Batch
+from ...serve.engine.settings import Settings
+from ..command import loads_model, open_engine, run
+from ..flags import Rounds, Steps, Users, counts
 from .figures import spread
 
 app = typer.Typer(add_completion=False)
@@ -21,24 +21,24 @@ app = typer.Typer(add_completion=False)
 
 @app.command()
 @loads_model
-def mesh(settings: Settings, users: str = "1,32", rounds: int = 9, steps: int = 4) -> None:
+def mesh(settings: Settings, users: Users = "1,32", rounds: Rounds = 9, steps: Steps = 4) -> None:
     """Print each device's rate over cpu's, as they take turns. Rank 0 runs the other devices too."""
     if settings.device != "mpi":
         raise RingmillError("start this as mpirun -n N python -m ringmill.scripts.bench.mesh --device mpi")
     settings = replace(settings, prefix_cache=False, speculate=0)
     with ExitStack() as stack:
-        cores = {"mpi": stack.enter_context(closing(Core(settings)))}
-        resident, ranks = _resident_bytes(), cores["mpi"].device
+        engines = {"mpi": stack.enter_context(open_engine(settings))}
+        resident, ranks = _resident_bytes(), engines["mpi"].model.device
         for name in (f"mesh:{ranks.members}", "cpu"):
             own = replace(settings, device=name, threads=ranks.members * ranks.threads)
-            cores[name] = stack.enter_context(closing(Core(own)))
-        print(f"rank 0's whole process: {resident / cores['cpu'].weight_bytes:.0%} of the weights' bytes")
+            engines[name] = stack.enter_context(open_engine(own))
+        print(f"rank 0's whole process: {resident / engines['cpu'].model.weight_bytes:.0%} of the weights' bytes")
 
-        for count in sorted(map(int, users.split(",")), reverse=True):
-            batches = {name: Batch(core, count, 128, 1 + rounds * steps) for name, core in cores.items()}
+        for count in sorted(counts("--users", users), reverse=True):
+            batches = {name: engine.batch(count, 128, 1 + rounds * steps) for name, engine in engines.items()}
             turns = [{name: _turn(batch, steps) for name, batch in batches.items()} for _ in range(rounds)]
             print(f"{count} users; cpu makes {1 / statistics.median(turn['cpu'] for turn in turns):.2f} t/s/u")
-            for name in list(cores)[:-1]:
+            for name in list(engines)[:-1]:
                 timings = batches[name].watch.timings()
                 share = (timings.collective_ms or 0) / (timings.device_ms or 1)
                 ratios = spread([turn["cpu"] / turn[name] for turn in turns])

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ import typer
 
 from ... import ops
 from ...device import Device, ShardSpec, open_device
-from ...device.tensor import Array
+from ...device.arrays import Array
 from ..command import run
+from ..flags import Rounds, option
 from .figures import spread
 
 MATMULS = [  # M, K, N, cores
@@ -24,7 +26,9 @@ app = typer.Typer(add_completion=False)
 
 
 @app.command()
-def library(threads: int | None = None, rounds: int = 15) -> None:
+def library(
+    threads: Annotated[int | None, option("COUNT", "Worker threads.", "physical cores")] = None, rounds: Rounds = 15
+) -> None:
     """Print how many times as fast as the alternative each op is, as the two take turns."""
     with open_device("cpu", threads) as device:
         torch.set_num_threads(device.threads)

@@ -4,27 +4,34 @@ import json
 import tempfile
 from itertools import product
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from ...device.mock import Hardware
-from ...models.outline import Outline
-from ...serve.prediction import predict
+from ...device.perf.mock import Hardware
+from ...models.sources.shapes import WeightShapes
+from ...serve.engine.prediction import predict
 from ..command import run
+from ..flags import option
 from .shapes import SHAPES
 
 app = typer.Typer(add_completion=False)
 
 
 @app.command()
-def plan(bandwidth: float = 200, multiply_rate: float = 3000, link: float = 3, link_latency: float = 30) -> None:
-    """The flags are decode-bench's."""
+def plan(
+    bandwidth: Annotated[float, option("GB/S", "A host's memory bandwidth.")] = 200,
+    multiply_rate: Annotated[float, option("GFLOP/S", "What a host's matmuls sustain.")] = 3000,
+    link: Annotated[float, option("GB/S", "The link between hosts.")] = 3,
+    link_latency: Annotated[float, option("MICROSECONDS", "The latency of one hop.")] = 30,
+) -> None:
+    """Print the table's rows for these hosts."""
     hardware = Hardware(bandwidth * 1e9, multiply_rate * 1e9, link * 1e9, link_latency / 1e6)
     for shape, hosts in product(("llama-3-70b", "mixtral-8x7b"), (1, 2, 4, 8)):
         with tempfile.TemporaryDirectory() as name:
             (Path(name) / "config.json").write_text(json.dumps(SHAPES[shape]))
-            outline = Outline(Path(name))
-        cases = [predict(outline, "exact", hosts, hardware, users, 1024, 256) for users in (1, 32)]
+            shapes = WeightShapes(Path(name))
+        cases = [predict(shapes, "exact", hosts, hardware, users, 1024, 256) for users in (1, 32)]
         sizes = [f"{max(each) / 1e9:.1f}" for each in (cases[1].weight_bytes, cases[1].kv_bytes)]
         rates = [
             f"{t.e2e_tsu:.1f} ({(t.collective_ms or 0) / (t.e2e_ms or 1):.0%})" for t in (c.timings for c in cases)

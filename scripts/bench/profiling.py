@@ -2,29 +2,30 @@
 
 import statistics
 import time
-from contextlib import closing
-from dataclasses import replace
+from typing import Annotated
 
 import typer
 
-from ...serve.bench import Batch
-from ...serve.core import Core
-from ...serve.profile.recorder import Recorder
-from ...serve.settings import Settings
-from ..command import loads_model, run
+from ...serve.engine.settings import Settings
+from ...serve.telemetry.profile.recorder import Recorder
+from ..command import loads_model, open_engine, run
+from ..flags import option
 
 app = typer.Typer(add_completion=False)
 
 
 @app.command()
 @loads_model
-def profiling(settings: Settings, pairs: int = 200) -> None:
+def profiling(
+    settings: Settings, pairs: Annotated[int, option("COUNT", "Pairs of a plain and a recorded step.", min=1)] = 200
+) -> None:
     """Print the median of a recorded step's time over that of the step before it, for one user."""
-    with closing(Core(replace(settings, speculate=0))) as core:
-        batch, recorder, ratios = Batch(core, 1, 128, 2 * pairs + 1), Recorder(10**9), []
+    with open_engine(settings, speculate=0) as engine:
+        batch, recorder, ratios = engine.batch(1, 128, 2 * pairs + 1), Recorder(10**9), []
         for _ in range(pairs):
             seconds = []
-            for core.recorder in (None, recorder):
+            for switch_recording in (engine.listeners.remove, engine.listeners.add):
+                switch_recording(recorder)
                 began = time.perf_counter()
                 batch.step()
                 seconds.append(time.perf_counter() - began)

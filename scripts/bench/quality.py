@@ -10,14 +10,15 @@ import torch
 import typer
 from transformers import AutoModelForCausalLM
 
-from ...device.tensor import Array
-from ...models.hub import resolve
+from ...device.arrays import Array
 from ...models.precision import WEIGHTS
+from ...models.sources.hub import resolve
 from ...serve import Engine
-from ...serve.settings import DEFAULT_MODEL
-from ...serve.text import Tokenizer
+from ...serve.engine.settings import DEFAULT_MODEL
+from ...serve.text.tokenizer import Tokenizer
 from ..accuracy import agreement, sample_text
 from ..command import run
+from ..flags import LlamaCpp, Model, option
 from .peers import FORMATS, Peer
 
 app = typer.Typer(add_completion=False)
@@ -25,10 +26,12 @@ app = typer.Typer(add_completion=False)
 
 @app.command()
 def quality(
-    model: Annotated[str, typer.Argument()] = DEFAULT_MODEL,
-    llamacpp: Annotated[Path | None, typer.Option(help="A Python that has llama-cpp-python.")] = None,
-    text: Annotated[Path | None, typer.Option(exists=True, help="Its first 1,024 tokens are used.")] = None,
-    device: str = "auto",
+    model: Model = DEFAULT_MODEL,
+    llamacpp: LlamaCpp = None,
+    text: Annotated[
+        Path | None, option("FILE", "Its first 1,024 tokens are used.", "a built-in text", exists=True)
+    ] = None,
+    device: Annotated[str, option("DEVICE", "Where ringmill runs.")] = "auto",
 ) -> None:
     """Print mean KL to fp32 transformers, teacher-forced, and the size of the weights."""
     folder = resolve(model)
@@ -45,8 +48,8 @@ def quality(
     print(f"{model}, {len(tokens)} tokens")
     for weights in WEIGHTS:
         with Engine(model, device=device, weights=weights) as engine:
-            report(f"ringmill {weights}", engine.logits(tokens), engine._core.weight_bytes)
-            threads = engine._core.device.threads
+            report(f"ringmill {weights}", engine.logits(tokens), engine.model.weight_bytes)
+            threads = engine.model.device.threads
         if llamacpp:
             peer = Peer("llamacpp", llamacpp, model, weights, threads)
             with closing(peer), tempfile.NamedTemporaryFile(suffix=".npy") as file:

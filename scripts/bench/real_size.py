@@ -12,9 +12,10 @@ import numpy as np
 import typer
 
 from ...device import RingmillError
-from ...device.tensor import Array
+from ...device.arrays import Array
 from ...serve import Engine
 from ..command import run
+from ..flags import option
 from .shapes import SHAPES, write_checkpoint
 
 _LAYERS = {"mixtral-8x7b": 6, "llama-3-8b": 32}  # that fit in 24 GB
@@ -25,8 +26,10 @@ app = typer.Typer(add_completion=False)
 @app.command()
 def real_size(
     shape: Annotated[str, typer.Argument(help=" or ".join(_LAYERS))],
-    layers: Annotated[int | None, typer.Option(min=1, help="By default what fits in 24 GB of memory.")] = None,
-    scratch: Annotated[Path | None, typer.Option(exists=True, help="Where to write 17 GB for a while.")] = None,
+    layers: Annotated[int | None, option("COUNT", "How many layers.", "what fits in 24 GB of memory", min=1)] = None,
+    scratch: Annotated[
+        Path | None, option("DIR", "Where to write 17 GB for a while.", "the temporary folder", exists=True)
+    ] = None,
 ) -> None:
     """Print load time, peak memory, decode rate and how the logits correlate with transformers' in bf16."""
     if shape not in _LAYERS:
@@ -58,7 +61,7 @@ def measure(folder: str, weights: str, tokens: list[int]) -> tuple[Array, str]:
         seconds = time.perf_counter() - began
         logits, [result] = engine.logits(tokens), engine.generate(tokens, max_tokens=8, ignore_eos=True)
         peak = 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-        sizes = f"{engine._core.weight_bytes / 1e9:.2f} GB of weights, peak {peak / 1e9:.2f} GB"
+        sizes = f"{engine.model.weight_bytes / 1e9:.2f} GB of weights, peak {peak / 1e9:.2f} GB"
     assert result.timings
     return logits, f"{sizes}, loaded in {seconds:.0f} s, {result.timings.e2e_tsu:.2f} t/s/u"
 

@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,10 +16,9 @@ import numpy as np
 import typer
 
 from ...serve import Engine
-from ...serve.core import Core
-from ...serve.sampling import Sampling
-from ...serve.settings import DEFAULT_MODEL, Settings
-from ..command import run
+from ...serve.engine.settings import DEFAULT_MODEL, Settings
+from ..command import open_engine, run
+from ..flags import Model, NewTokens, Rounds, option
 from .figures import spread
 
 SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
@@ -37,11 +35,11 @@ def prompts(count: int, length: int) -> list[list[int]]:
 
 @app.command()
 def serving(
-    model: Annotated[str, typer.Argument()] = DEFAULT_MODEL,
-    weights: str = "exact",
-    users: int = 32,
-    new_tokens: int = 64,
-    rounds: int = 3,
+    model: Model = DEFAULT_MODEL,
+    weights: Annotated[str, option("FORMAT", "exact, q8 or q4.")] = "exact",
+    users: Annotated[int, option("COUNT", "Streams at once.", min=1)] = 32,
+    new_tokens: NewTokens = 64,
+    rounds: Rounds = 3,
 ) -> None:
     """Compare streamed HTTP with Engine.generate, and measure sampling's share and the prefix cache's gain."""
     with Engine(model, weights=weights) as engine, served(model, weights) as url:
@@ -88,15 +86,11 @@ async def stream_all(url: str, batch: list[list[int]], new_tokens: int) -> list[
 
 
 def sampling_shares(settings: Settings, users: int) -> list[float]:
-    core, shares = Core(settings), []
-    for choice in core.choices(prompts(users, PROMPT_TOKENS), replace(Sampling(**SAMPLING), max_tokens=32)):
-        core.scheduler.add(choice)
-    while stepped := core.step():
-        if stepped.rows == len(stepped.outcomes) == users:
-            start, end = stepped.timeline.spans[-1]  # sampling is the last kernel
-            shares.append(100 * (end - start) / (stepped.time.ended - stepped.time.began))
-    core.close()
-    return shares
+    with open_engine(settings, max_users=max(users, settings.max_users)) as engine:
+        batch = engine.batch(users, PROMPT_TOKENS, 32, temperature=SAMPLING["temperature"], top_p=SAMPLING["top_p"])
+        steps = [batch.step() for _ in range(31)]
+    # Sampling is a step's last kernel.
+    return [100 * int(np.ptp(step.timeline.spans[-1])) / (step.time.ended - step.time.began) for step in steps]
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """What prompt lookup gains where an answer repeats its prompt, and what it costs where it does not."""
 
-from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from ...serve import Engine, Result
-from ...serve.settings import Settings
-from ..command import loads_model, run
+from ...serve import Result
+from ...serve.engine.settings import Settings
+from ..command import loads_model, open_engine, run
+from ..flags import Rounds, option
 from .figures import spread
 
 _CODE = '''def moving_average(readings, window):
@@ -38,9 +38,11 @@ app = typer.Typer(add_completion=False)
 
 @app.command()
 @loads_model
-def speculation(settings: Settings, rounds: int = 5, max_tokens: int = 128) -> None:
+def speculation(
+    settings: Settings, rounds: Rounds = 5, max_tokens: Annotated[int, option("TOKENS", "The longest answer.")] = 128
+) -> None:
     """Print t/s/u with speculation over t/s/u without, for one user."""
-    with Engine(**vars(settings)) as on, Engine(**vars(replace(settings, speculate=0))) as off:
+    with open_engine(settings) as on, open_engine(settings, speculate=0) as off:
         for name, (text, sampling) in CASES.items():
             prompt = on.chat_prompt([{"role": "user", "content": text}])
             keywords = {"temperature": 0, "max_tokens": max_tokens} | sampling

@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API, as vLLM extends it."""
+"""The HTTP server: the app, its guards, the chat page, and a module for each protocol."""

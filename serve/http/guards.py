@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .errors import error_response
+from .protocol import Failure
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
@@ -22,16 +23,15 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 class RequireKey:
     def __init__(self, app: ASGIApp, key: str) -> None:
-        # Digests have one length, so that the comparison does not give the key's away either.
+        # Digests are compared because they all have one length, so the time taken does not reveal the key's length.
         self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in _OPEN_PATHS or scope["path"].startswith(f"{STATIC}/") or self._has_key(scope):
             return await self._app(scope, receive, send)
         message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
-        await error_response(401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"})(
-            scope, receive, send
-        )
+        failure = Failure(401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
+        await error_response(scope, failure)(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
@@ -55,11 +55,15 @@ class LimitBody:
 
         app = self._app
         if size > MAX_BODY_BYTES:
-            app = error_response(413, f"the body is larger than this server's limit of {MAX_BODY_BYTES} bytes")
+            app = error_response(
+                scope, Failure(413, f"the body is larger than this server's limit of {MAX_BODY_BYTES} bytes")
+            )
         elif (
             body.count(b"[") + body.count(b"{") > MAX_NESTING and await run_in_threadpool(_nesting, body) > MAX_NESTING
         ):
-            app = error_response(400, f"the body nests deeper than this server's limit of {MAX_NESTING} levels")
+            app = error_response(
+                scope, Failure(400, f"the body nests deeper than this server's limit of {MAX_NESTING} levels")
+            )
         unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
         del body
 

@@ -2,12 +2,12 @@
 
 import threading
 
-from fastapi import FastAPI, HTTPException
+from fastapi import APIRouter, HTTPException
 from typing_extensions import TypedDict
 
 from ...device import RingmillError
 from ..errors import EngineError
-from ..profile.profiler import Profiler
+from ..telemetry.profile.profiler import Profiler
 
 MOST_KERNELS = 100_000
 
@@ -18,30 +18,33 @@ class ProfileStatus(TypedDict):
     truncated: bool
 
 
-def add_routes(app: FastAPI, profiler: Profiler | None) -> None:
-    turn = threading.Lock()  # held while a dump is written, so that one recording at most is in memory
+def profiling_routes(profiler: Profiler | None) -> APIRouter:
+    router = APIRouter()
+    lock = threading.Lock()  # held while a dump is written, so that one recording at most is in memory
 
     def given() -> Profiler:
         if profiler is None:
             raise HTTPException(400, "profiling is off; start the server with --profile DIR")
         return profiler
 
-    @app.post("/start_profile")
+    @router.post("/start_profile")
     def start_profile() -> ProfileStatus:
         """Record every step from now on."""
-        with turn:
-            if given().recording:
+        with lock:
+            if given().recorder:
                 raise HTTPException(400, "a profile is being recorded; POST /stop_profile first")
             given().start(MOST_KERNELS)
         return {"recording": True, "steps": 0, "truncated": False}
 
-    @app.post("/stop_profile")
+    @router.post("/stop_profile")
     def stop_profile() -> ProfileStatus:
         """Write the recorded steps to the server's --profile folder, in place of the dump that is there."""
-        with turn:
+        with lock:
             if (recorder := given().stop()) is None:
                 raise HTTPException(400, "no profile is being recorded; POST /start_profile first")
             try:
                 return {"recording": False, "steps": given().write(recorder), "truncated": recorder.truncated}
             except RingmillError as error:
                 raise EngineError(str(error)) from None
+
+    return router

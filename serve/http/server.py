@@ -9,18 +9,18 @@ import uvicorn
 from fastapi import FastAPI
 
 from ...device import RingmillError
-from ..loop import Loop
+from ..engine.engine import Engine
 
-_LAST_WORDS_SECONDS = 2  # for errors to reach clients once the engine has stopped
+_ERROR_DELIVERY_SECONDS = 2  # for errors to reach clients once the engine has stopped
 
 
 class Server(uvicorn.Server):
     """SIGTERM lets open requests finish, for up to `drain_seconds`. Ctrl-C ends them at once, each with an error."""
 
-    def __init__(self, app: FastAPI, loop: Loop, drain_seconds: float) -> None:
+    def __init__(self, app: FastAPI, engine: Engine, drain_seconds: float) -> None:
         # Clients pool their connections, and one that the server closes first can lose a request.
         super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_keep_alive=75))
-        self._engine, self._drain_seconds = loop, drain_seconds
+        self._engine, self._drain_seconds = engine, drain_seconds
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGINT:
@@ -34,7 +34,7 @@ class Server(uvicorn.Server):
         while not draining.done() and clock() - began < self._drain_seconds:
             await asyncio.wait([draining], timeout=0.1)
         await asyncio.to_thread(self._engine.close, "the server is shutting down")
-        await asyncio.wait([draining], timeout=_LAST_WORDS_SECONDS)
+        await asyncio.wait([draining], timeout=_ERROR_DELIVERY_SECONDS)
         for connection in list(self.server_state.connections):  # clients that neither send nor read
             connection.transport.abort()
         await draining

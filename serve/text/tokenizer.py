@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from ...device.errors import RingmillError
-from ...models.files import read_json
+from ...models.sources.files import read_json
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

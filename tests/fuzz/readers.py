@@ -12,12 +12,11 @@ from pathlib import Path
 import atheris
 
 from ringmill.device import RingmillError
-from ringmill.models.checkpoint import Checkpoint
-from ringmill.models.config import read_config
 from ringmill.models.precision import Precision
-from ringmill.serve.capacity import plan_capacity
-from ringmill.serve.defaults import read_defaults
-from ringmill.serve.settings import Settings
+from ringmill.models.sources.checkpoint import Checkpoint
+from ringmill.models.sources.config_json import read_config
+from ringmill.serve.decoding.defaults import read_defaults
+from ringmill.serve.scheduling.capacity import Memory, plan_capacity
 from support.tiny import write_tiny
 
 NUMBERS = [0, 1, -1, 2, 16, 72, 2**31 - 1, 2**31, 2**64, 10**400, 0.5, 1e-320, 1e308, float("nan"), float("inf")]
@@ -71,16 +70,16 @@ def load(folder):
     config = read_config(folder)
     read_defaults(folder)
     with Checkpoint(folder, config) as checkpoint:
-        plan_capacity(Settings(), config, Precision("q4", config).bytes_for(checkpoint), free=1 << 30)
-        assert all(abs(frequency) < float("inf") for frequency in config.rope.frequencies())
+        plan_capacity(config, Memory(1 << 30, Precision("q4", config).bytes_for(checkpoint)), 64, 256, None, None)
+        assert all(abs(frequency) < float("inf") for frequency in config.layer(0).rope.frequencies())
         for matrix in checkpoint.matrices().values():
             matrix.read(max(matrix.experts, 1) - 1, matrix.outputs - 1, matrix.outputs)
 
 
 def instrument():
     """atheris' import hook does not reach an editable install, so the functions are instrumented in place."""
-    for name in ("models.checkpoint", "models.config", "models.files", "models.rope", "serve.defaults"):
-        module = sys.modules[f"ringmill.{name}"]
+    readers = tuple(f"ringmill.{name}" for name in ("models.", "serve.decoding.defaults"))
+    for module in [module for name, module in sys.modules.items() if name.startswith(readers)]:
         for owner in (module, *(value for value in vars(module).values() if inspect.isclass(value))):
             for function in filter(inspect.isfunction, vars(owner).values()):
                 if function.__code__.co_filename == module.__file__:

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ringmill.device.errors import RingmillError
-from ringmill.models.checkpoint import Checkpoint
-from ringmill.models.config import read_config
+from ringmill.models.sources.checkpoint import Checkpoint
+from ringmill.models.sources.config_json import read_config
 from support.tiny import reference_logits, reference_model, write_tiny
 
 INDEX = "model.safetensors.index.json"

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoConfig
 
 from ringmill.device.errors import RingmillError
-from ringmill.models.config import read_config
+from ringmill.models.sources.config_json import read_config
 from support.tiny import ABSENT, BY_TYPE, reference_model, tiny_config, write_tiny
 
 SAME_AS = {
@@ -19,7 +19,7 @@ SAME_AS = {
     "tied_embeddings": "tie_word_embeddings",
 }
 SAME_AS_OR = {
-    "sliding_window": ("sliding_window", None),
+    "window": ("sliding_window", None),
     "attention_bias": ("attention_bias", False),
     "mlp_bias": ("mlp_bias", False),
     "experts": ("num_local_experts", 0),
@@ -54,15 +54,15 @@ def refusal(folder):
 )
 def test_agrees_with_transformers_in_both_spellings(tmp_path, keys):
     config = config_of(tmp_path, keys)
-    expected = AutoConfig.from_pretrained(tmp_path)
+    expected, read = AutoConfig.from_pretrained(tmp_path), vars(config) | vars(config.layer(0))
     for ours, theirs in SAME_AS.items():
-        assert getattr(config, ours) == getattr(expected, theirs), ours
+        assert read[ours] == getattr(expected, theirs), ours
     for ours, (theirs, default) in SAME_AS_OR.items():
-        assert getattr(config, ours) == getattr(expected, theirs, default), ours
+        assert read[ours] == getattr(expected, theirs, default), ours
     assert config.head_dim == (getattr(expected, "head_dim", None) or config.hidden // config.heads)
     assert config.attention_scale == getattr(expected, "attention_multiplier", config.head_dim**-0.5)
     assert config.logit_scale == 1 / getattr(expected, "logits_scaling", 1)
-    assert config.rope.theta == expected.rope_parameters["rope_theta"]
+    assert config.layer(0).rope.theta == expected.rope_parameters["rope_theta"]
 
     expected.save_pretrained(tmp_path)
     assert "rope_parameters" in (tmp_path / "config.json").read_text()
@@ -74,8 +74,8 @@ def test_keys_of_other_architectures_count_only_where_transformers_reads_them(tm
     write_tiny(tmp_path, model_type, attention_bias=True, mlp_bias=True, attention_multiplier=0.5)
     config, model = read_config(tmp_path), reference_model(tmp_path)
     names = model.state_dict()
-    assert config.attention_bias == ("model.layers.0.self_attn.q_proj.bias" in names)
-    assert config.mlp_bias == ("model.layers.0.mlp.up_proj.bias" in names)
+    assert config.layer(0).attention_bias == ("model.layers.0.self_attn.q_proj.bias" in names)
+    assert config.layer(0).mlp_bias == ("model.layers.0.mlp.up_proj.bias" in names)
     assert config.attention_scale == model.model.layers[0].self_attn.scaling
 
 
@@ -90,7 +90,7 @@ def test_keys_of_other_architectures_count_only_where_transformers_reads_them(tm
 )
 def test_sliding_window(tmp_path, model_type, layer_types, window):
     keys = tiny_config(model_type, sliding_window=16, layer_types=layer_types or ABSENT)
-    assert config_of(tmp_path, keys).sliding_window == window
+    assert config_of(tmp_path, keys).layer(0).window == window
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from ringmill.device.errors import RingmillError
-from ringmill.models.hub import resolve
+from ringmill.models.sources.hub import resolve
 
 REPO, COMMIT = "owner/model", "c0ffee" + "0" * 34
 INDEX, SHARDS = "model.safetensors.index.json", ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from ringmill.models.hub import resolve
+from ringmill.models.sources.hub import resolve
 from ringmill.scripts.accuracy import sample_text
 from ringmill.serve import Engine
 from support.devices import NATIVE
@@ -35,7 +35,7 @@ def last_logits(folder, tokens, count):
 
 def test_the_context_is_what_the_pool_holds(long_model):
     with Engine(long_model, kv_memory=100 * TINY_PAGE_BYTES) as engine:
-        assert engine._core.capacity.context == 3200
+        assert engine.model.capacity.context == 3200
 
 
 def test_an_8000_token_prompt(long_model):
@@ -55,7 +55,7 @@ def test_an_8000_token_prompt_on_a_trained_model():
     with Engine(SMOL_135M, device=FP32_DEVICE) as engine:
         words = sample_text().split()
         shuffled = (" ".join(np.random.default_rng(seed).permutation(words)) for seed in range(20))
-        prompt = engine._core.tokenizer.encode("\n".join([*shuffled, sample_text()[:1000]]))[-8000:]
+        prompt = engine.model.tokenizer.encode("\n".join([*shuffled, sample_text()[:1000]]))[-8000:]
         [result] = engine.generate(prompt, max_tokens=8, temperature=0, logprobs=5, ignore_eos=True)
     assert len(prompt) == 8000
     expected = log_softmax(last_logits(resolve(SMOL_135M), prompt + result.token_ids[:-1], 8))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from ringmill.models.hub import resolve
+from ringmill.models.sources.hub import resolve
 from ringmill.scripts.accuracy import sample_text
 from ringmill.serve import Engine
 from support.models import GRANITE, SMOL_1_7B, SMOL_135M, SMOL_360M, log_softmax
@@ -50,9 +50,9 @@ def test_teacher_forced_on_real_text(model, most_kl, least_top1):
 )
 def test_quantised_weights_are_as_good_as_llama_cpps(model, weights, peer_kl, peer_mb):
     with Engine(model, device="cpu", weights=weights) as engine:
-        tokens = engine._core.encode(sample_text())
+        tokens = engine.model.tokenizer.encode(sample_text())
         ours = log_softmax(engine.logits(tokens))
-        assert engine._core.weight_bytes < peer_mb * 1e6
+        assert engine.model.weight_bytes < peer_mb * 1e6
     theirs = log_softmax(reference_logits(resolve(model), tokens))
     assert (np.exp(theirs) * (theirs - ours)).sum(axis=1).mean() < 1.1 * peer_kl
 
@@ -64,7 +64,7 @@ def test_loading_takes_little_more_memory_than_the_weights(kind):
 import sys
 from ringmill.serve import Engine
 with Engine(sys.argv[1], device="cpu", weights=sys.argv[2]) as engine:
-    print(engine._core.weight_bytes, open("/proc/self/status").read())
+    print(engine.model.weight_bytes, open("/proc/self/status").read())
 """
     output = in_a_fresh_process(program, SMOL_1_7B, kind)
     weights, peak = int(output.split()[0]), 1024 * int(re.search(r"VmHWM:\s+(\d+) kB", output)[1])

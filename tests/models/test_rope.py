@@ -7,7 +7,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from ringmill.device.errors import RingmillError
-from ringmill.models.config import read_config
+from ringmill.models.sources.config_json import read_config
 
 LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
@@ -15,7 +15,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 def rope_of(folder, keys):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", **keys}))
-    return read_config(folder).rope
+    return read_config(folder).layer(0).rope
 
 
 @pytest.mark.parametrize("head_dim", [12, 128])

@@ -8,7 +8,7 @@ import pytest
 
 from ringmill import ops
 from ringmill.device import RingmillError, open_device
-from ringmill.device.tensor import FLOAT16, INT32
+from ringmill.device.arrays import FLOAT16, INT32
 from support.devices import ArrayMatrix
 
 
@@ -88,8 +88,8 @@ MISTAKES = {
     "angles has shape (1, 4)": lambda t: ops.rope(t.f(2, 8), t.f(1, 4)),
     "even width 3": lambda t: ops.rope(t.f(2, 6), t.f(2, 3)),
     "even width 4": lambda t: ops.rope(t.f(2, 6), t.f(2, 4)),
-    "rules has shape (1, 18)": lambda t: ops.sample(t.f(2, 40), ops.Rules.allocate(t.device, 1, 40, 1, 1)),
-    "masks has shape (2, 1)": lambda t: ops.sample(t.f(2, 40), ops.Rules.allocate(t.device, 2, 32, 1, 1)),
+    "rules has shape (1, 18)": lambda t: ops.sample(t.f(2, 40), ops.SamplingTensors.allocate(t.device, 1, 40, 1, 1)),
+    "masks has shape (2, 1)": lambda t: ops.sample(t.f(2, 40), ops.SamplingTensors.allocate(t.device, 2, 32, 1, 1)),
 }
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ringmill import ops
-from ringmill.device.tensor import FLOAT16
+from ringmill.device.arrays import FLOAT16
 from ringmill.ops import PAGE
 from support.devices import assert_same_bits, assert_within
 from support.oracle import ROUNDING

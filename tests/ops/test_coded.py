@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ringmill import ops
-from ringmill.device.tensor import BFLOAT16, FLOAT32
+from ringmill.device.arrays import BFLOAT16, FLOAT32
 from support.devices import ArrayMatrix, assert_same_bits
 
 K, N = 1001, 96

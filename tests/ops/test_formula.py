@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ringmill import ops
 from ringmill.device import RingmillError
-from ringmill.device.tensor import FLOAT32, FLOATS
+from ringmill.device.arrays import FLOAT32, FLOATS
 from support.devices import assert_same_bits, assert_within
 from support.oracle import ROUNDING
 

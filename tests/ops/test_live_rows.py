@@ -22,7 +22,7 @@ def experts(device, x, ids, w):
 
 
 def sample(device, x, ids, w):
-    rules = ops.Rules.allocate(device, ROWS, WIDTH, 1, 1)  # zeros: force token 0 and report its logprob
+    rules = ops.SamplingTensors.allocate(device, ROWS, WIDTH, 1, 1)  # zeros: force token 0 and report its logprob
     return ops.sample(x, rules)[1]
 
 

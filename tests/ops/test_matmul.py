@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from ringmill import ops
-from ringmill.device import host
-from ringmill.device.tensor import BFLOAT16, FLOAT16, FLOAT32, FLOATS
+from ringmill.device.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOATS
 from support.devices import ArrayMatrix, assert_same_bits, assert_within
 from support.oracle import ROUNDING, product, swiglu
 
@@ -80,7 +79,7 @@ def test_slices_are_multiplied_in_place(device, normal):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_weights_that_load_in_several_slices(device, normal, monkeypatch, dtype):
-    monkeypatch.setattr(host, "SLICE_BYTES", 64 * 21 * dtype.itemsize)
+    monkeypatch.setattr("ringmill.device.matrix.SLICE_BYTES", 64 * 21 * dtype.itemsize)
     x, w = normal(2, 21), normal(21, 150, dtype=dtype)
     assert_within(ops.matmul(device.tensor(x), load(device, w, True)).numpy(), *product(device, x, w, True))
 

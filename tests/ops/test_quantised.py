@@ -3,11 +3,12 @@ import pytest
 
 from ringmill import ops
 from ringmill.device import RingmillError
-from ringmill.device.numpy.quantise import quantised
-from ringmill.device.tensor import BFLOAT16, FLOAT32, FLOATS
+from ringmill.device.arrays import BFLOAT16, FLOAT32, FLOATS
+from ringmill.device.formats import QUANTISED
 from support.devices import ArrayMatrix, assert_same_bits, assert_within
 
-every_width = pytest.mark.parametrize("bits", [4, 5, 6, 8])
+BY_BITS = {each.bits: each for each in QUANTISED}
+every_width = pytest.mark.parametrize("bits", BY_BITS)
 ROW_COUNTS = [*range(1, 18), 127, 128, 129, 201]
 SYLVESTER = np.ones((1, 1))
 for _ in range(6):
@@ -19,7 +20,7 @@ def stored(device, weights):
     return ops.embedding(device.tensor(np.arange(weights.shape[2])), weights).numpy().T.astype(float)
 
 
-def turned(array):
+def rotated(array):
     """[rows, K] as [rows, blocks, 64]."""
     return np.pad(array, [(0, 0), (0, -array.shape[1] % 64)]).reshape(len(array), -1, 64) @ SYLVESTER
 
@@ -30,7 +31,7 @@ def rms(values):
 
 def rounding_bound(x, w):
     """An activation moves by half a step at most, and no kernel set's step is above 1/31 of its block's peak."""
-    return np.abs(turned(x)).max(axis=2) / 62 @ np.abs(turned(w.T) / 64).sum(axis=2).T
+    return np.abs(rotated(x)).max(axis=2) / 62 @ np.abs(rotated(w.T) / 64).sum(axis=2).T
 
 
 @pytest.mark.parametrize(("bits", "error"), [(4, 0.083), (5, 0.047), (6, 0.024), (8, 0.0062)])
@@ -45,7 +46,7 @@ def test_error_on_gaussian_weights(device, normal, dtype, bits, error):
 def test_values_follow_the_definition(device, normal, bits):
     w = normal(192, 70) * np.exp(normal(192, 1))
     actual = stored(device, device.weights(ArrayMatrix(w), bits))
-    blocks = np.abs(actual.T - quantised(w.T, bits)).reshape(-1, 64).max(axis=1)
+    blocks = np.abs(actual.T - BY_BITS[bits].values(w.T)).reshape(-1, 64).max(axis=1)
     assert np.mean(blocks < 1e-4) > 0.97  # a block on a tie may go either way
 
 
@@ -79,7 +80,7 @@ def test_a_width_that_ends_inside_a_block(device, normal, bits, k):
 
 @every_width
 def test_the_largest_sums_do_not_overflow(device, rng, bits):
-    """Once turned, every activation and every weight has its block's largest size, and their signs agree."""
+    """Once rotated, every activation and every weight has its block's largest size, and their signs agree."""
     signs = np.vstack([np.ones(64), -np.ones(64), np.repeat([1, -1], 32), rng.choice([-1, 1], (13, 64))])
     x = (signs @ SYLVESTER / 64).astype(FLOAT32)
     weights = device.weights(ArrayMatrix(x.T.copy()), bits)

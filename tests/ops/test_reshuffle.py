@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from ringmill import ops
-from ringmill.device.tensor import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT32
+from ringmill.device.arrays import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT32
 from support.devices import assert_same_bits
 
 COMBINE = {"sum": np.add, "max": np.maximum, "prod": np.multiply, "replace": lambda old, new: new}

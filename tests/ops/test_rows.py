@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ringmill import ops
-from ringmill.device.tensor import FLOAT32, FLOATS
+from ringmill.device.arrays import FLOAT32, FLOATS
 from support.devices import ArrayMatrix, assert_same_bits, assert_within
 from support.oracle import ROUNDING
 

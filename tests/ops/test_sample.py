@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from ringmill import ops
-from ringmill.device.sampling import BIAS, NO_TOKEN, RULE
-from ringmill.device.tensor import FLOAT32, INT32
+from ringmill.device.arrays import FLOAT32, INT32
+from ringmill.device.sampling import BIAS, NO_TOKEN, SAMPLING_PARAMS
 from support.devices import assert_same_bits, assert_within
 from support.oracle import ROUNDING
 
@@ -28,7 +28,7 @@ def sample(device, logits, rows=None, history=(0,), biases=((0, 0),), allowed=No
     """Tokens and logprobs. Each of a rule's fields is one value for all rows, or one for each."""
     logits = np.atleast_2d(np.asarray(logits, FLOAT32))
     rows, vocab = rows or len(logits), logits.shape[1]
-    records = np.zeros(rows, RULE)
+    records = np.zeros(rows, SAMPLING_PARAMS)
     for name, value in (DEFAULTS | fields).items():
         records[name] = value
     masks = np.zeros((len(allowed or [()]), -(-vocab // 32)), np.uint32)
@@ -36,7 +36,7 @@ def sample(device, logits, rows=None, history=(0,), biases=((0, 0),), allowed=No
         for token in tokens:
             mask[token // 32] |= 1 << token % 32
     arrays = records.view(INT32).reshape(rows, -1), history, np.array(list(biases), BIAS).view(INT32).reshape(-1, 2)
-    rules = ops.Rules(*map(device.tensor, (*arrays, masks.view(INT32))))
+    rules = ops.SamplingTensors(*map(device.tensor, (*arrays, masks.view(INT32))))
     tokens, logprobs = ops.sample(device.tensor(np.broadcast_to(logits, (rows, vocab)), 1, np.nan), rules)
     return tokens.numpy(), logprobs.numpy()
 

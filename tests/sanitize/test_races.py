@@ -2,7 +2,7 @@
 
 import pytest
 
-from ringmill.serve import Engine, core
+from ringmill.serve import Engine
 from support.emulator import EmulatedDevice
 from support.models import random_tokens
 
@@ -15,7 +15,7 @@ def test_serving_has_no_data_race(tiny, monkeypatch, model_type, weights, thread
     settings = {"weights": weights, "kv_memory": "1MiB", "max_users": 4}
     with Engine(tiny(model_type), device="cpu:portable", **settings) as engine:
         expected = engine.generate(prompts, **sampling)
-    monkeypatch.setattr(core, "open_device", lambda *_: EmulatedDevice("tsan", threads))
+    monkeypatch.setattr("ringmill.serve.engine.loading.open_device", lambda *_: EmulatedDevice("tsan", threads))
     with Engine(tiny(model_type), **settings) as engine:
         results = engine.generate(prompts, **sampling)
     assert [result.token_ids for result in results] == [result.token_ids for result in expected]

@@ -13,7 +13,7 @@ from ringmill.device.numpy.kernels import KERNELS
 from ringmill.device.workload import Trace
 from ringmill.scripts.accuracy import agreement
 from ringmill.serve import Timings
-from ringmill.serve.runner import Runner
+from ringmill.serve.engine.runner import Runner
 
 PARTS = ["device", "dispatch", "readback", "host", "other"]
 SHORT = "--prompt-tokens", 40, "--new-tokens", 5
@@ -60,7 +60,7 @@ def test_json_has_an_object_for_each_case(bench, tiny, model):
 
 def test_all_users_decode_in_every_timed_step(bench, monkeypatch):
     steps, prepare = [], Runner.prepare
-    monkeypatch.setattr(Runner, "prepare", lambda runner, chunks: steps.append(chunks) or prepare(runner, chunks))
+    monkeypatch.setattr(Runner, "prepare", lambda runner, *step: steps.append(step[0]) or prepare(runner, *step))
     bench("--users", 3, "--max-step-tokens", 32, *SHORT)
     assert [[(c.start, c.stop) for c in step] for step in steps[-4:]] == [[(p, p + 1)] * 3 for p in range(40, 44)]
     users = [chunk.sequence for chunk in steps[-1]]

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from ringmill import ops
 from ringmill.device.workload import Op
-from ringmill.models import llama
 from support.perfetto import query
 from support.tiny import COMMON
 
@@ -39,13 +39,13 @@ def kernels(folder, phase=None):
 
 def slow_attention(monkeypatch, ns):
     """A kernel that is called Attention waits after each real one."""
-    attention = llama.ops.attention
+    attention = ops.attention
 
     def slow(q, *arguments):
         q.device.submit(Op("pause", "Attention", {}, {"before_ns": 0, "inside_ns": ns}))
         return attention(q, *arguments)
 
-    monkeypatch.setattr(llama.ops, "attention", slow)
+    monkeypatch.setattr(ops, "attention", slow)
 
 
 @pytest.mark.parametrize("flags", [[], ["--no-trace"], ["--device", "numpy"], ["--weights", "q4"]], ids=str)

@@ -120,7 +120,7 @@ def test_stale_nan_in_a_reused_page(tiny, tested, device, step_tokens):
     settings = {"kv_memory": 10 * TINY_PAGE_BYTES, "prefix_cache": False, "max_step_tokens": step_tokens}
     with Engine(tiny(), device=device or tested, **settings) as engine:
         clean = engine.logits(PROMPT)
-        for pages in engine._core.runner.cache:
+        for pages in engine._stepper.runner.cache:
             for half in (pages.keys, pages.values):
                 half.device.write(half, np.full(half.shape, np.nan, half.dtype))
         assert np.array_equal(engine.logits(PROMPT), clean)

@@ -24,11 +24,11 @@ from ringmill.device.cuda.device import CudaDevice
 from ringmill.device.cuda.launch import Workspace
 from ringmill.models.decoder import Decoder
 from ringmill.models.loader import Loader
-from ringmill.models.outline import Outline, OutlinedMatrix
 from ringmill.models.precision import Precision
+from ringmill.models.sources.shapes import MatrixShape, WeightShapes
 from ringmill.scripts.bench.shapes import SHAPES
-from ringmill.serve.capacity import Capacity
-from ringmill.serve.runner import Runner
+from ringmill.serve.engine.runner import Runner
+from ringmill.serve.scheduling.capacity import Capacity
 
 MODELS = [
     *((shape, "bfloat16", weights) for shape in ("llama-3-8b", "mixtral-8x7b") for weights in ("exact", "q8")),
@@ -73,7 +73,7 @@ def describe(launch, compiled):
     ptx, given = compiled.asm["ptx"], launch.arguments
     return {
         "kernel": compiled.name,
-        "form": given.get("form"),
+        "precision": given.get("precision"),
         "tile_rows": given.get("tile_rows"),
         "with": [name for name in ("gate", "offsets", "partials", "gain", "keys") if given.get(name) is not None],
         "shared": compiled.metadata.shared,
@@ -89,8 +89,8 @@ def describe(launch, compiled):
 
 def record_model(device, folder, shape, dtype, weights):
     (folder / "config.json").write_text(json.dumps(SHAPES[shape] | {"num_hidden_layers": 2, "dtype": dtype}))
-    outline = Outline(folder)
-    decoder = Decoder(outline.config, Loader(device, outline, Precision(weights, outline.config)))
+    shapes = WeightShapes(folder)
+    decoder = Decoder(shapes.config, Loader(device, shapes, Precision(weights, shapes.config)))
     device._workspace, before = Workspace(device), device._runtime.allocated
     capacity = Capacity(pages=4096, context=131072, users=64, step_tokens=4096, outputs=64)
     cache = Runner(device, decoder, capacity, trace=True).cache
@@ -121,7 +121,7 @@ def record_library(device):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver(int(sys.argv[1])))
-    OutlinedMatrix.read = lambda self, expert, start, stop: np.empty((stop - start, self.inputs), self.dtype)
+    MatrixShape.read = lambda self, expert, start, stop: np.empty((stop - start, self.inputs), self.dtype)
     with CudaDevice(Compiler()) as cuda, tempfile.TemporaryDirectory() as name:
         for model in MODELS:
             record_model(cuda, Path(name), *model)

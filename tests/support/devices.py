@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from ringmill.device import open_device
+from ringmill.device.arrays import BFLOAT16, FLOAT16
 from ringmill.device.cpu import _kernels
-from ringmill.device.tensor import BFLOAT16, FLOAT16
 
 from .emulator import MACHINES, EmulatedDevice
 

@@ -23,7 +23,7 @@ def log_softmax(logits):
 
 
 def scheduler_of(engine):
-    return engine._core.scheduler
+    return engine._stepper.scheduler
 
 
 def is_idle(engine):

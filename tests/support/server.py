@@ -15,12 +15,9 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from ringmill.serve.core import Core
+from ringmill.serve import Engine
 from ringmill.serve.http.app import Options, create_app
 from ringmill.serve.http.server import Server, bind, url_of
-from ringmill.serve.loop import Loop
-from ringmill.serve.profile.profiler import Profiler
-from ringmill.serve.settings import Settings
 
 PATIENCE = 15  # seconds; only a failing test waits this long
 RINGMILL = Path(sys.executable).with_name("ringmill")
@@ -112,15 +109,15 @@ class Client:
 
 
 @contextmanager
-def serving(model, max_queue=None, options=None, profile=None, **settings):
-    """A client of a server in this process. Its `loop` is the engine."""
-    loop = Loop(Core(Settings(model, **{"threads": 1, "kv_memory": "4MiB"} | settings)), max_queue)
-    options = options or Options(profiler=profile and Profiler(loop.core, profile))
-    server = Server(create_app(loop, options), loop, drain_seconds=0)
+def serving(model, options=None, profile=None, **settings):
+    """A client of a server in this process. Its `engine` is the server's."""
+    engine = Engine(model, **{"threads": 1, "kv_memory": "4MiB"} | settings)
+    options = options or Options(profiler=profile and engine.profiler(profile))
+    server = Server(create_app(engine, options), engine, drain_seconds=0)
     with bind("127.0.0.1", 0) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)  # or the kernel hides megabytes of a stall
         client = Client(url_of(listener), model)
-        client.loop = loop
+        client.engine = engine
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
@@ -135,9 +132,9 @@ def serving(model, max_queue=None, options=None, profile=None, **settings):
 @contextmanager
 def each_step(server, hook):
     """Calls `hook` on the engine's thread in every step, between scheduling and running."""
-    runner = server.loop.core.runner
+    runner = server.engine._stepper.runner
     prepare = runner.prepare
-    runner.prepare = lambda chunks: (hook(), prepare(chunks))[1]
+    runner.prepare = lambda *step: (hook(), prepare(*step))[1]
     try:
         yield
     finally:

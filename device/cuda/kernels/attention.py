@@ -11,7 +11,7 @@ cache as two fp16 halves each, which keeps 22 of their bits and still runs on te
 import triton
 import triton.language as tl
 
-from ...tensor import ceil_div
+from ...arrays import ceil_div
 from ...workload import Op
 from ..launch import Launch, Workspace, power_of_two, step, steps
 from .common import arrives_last, begin, clamp, finish, kernel

@@ -6,7 +6,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ...quantisation import BLOCK
+from ...formats.hadamard import BLOCK
 from .intrinsics import Block, Pointer, Scalar, now
 
 BLOCK_K = tl.constexpr(BLOCK)  # inputs that a matmul multiplies at a time, and that share a scale in q8
@@ -70,7 +70,7 @@ def nearest_whole(x: Block) -> Block:
 
 
 @triton.jit
-def turn(blocks: Block) -> Block:
+def hadamard(blocks: Block) -> Block:
     """The Hadamard transform of each row of [rows, 64], as six rounds of the same butterfly."""
     rows: tl.constexpr = blocks.shape[0]
     for _ in tl.static_range(6):

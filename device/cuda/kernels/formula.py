@@ -10,8 +10,9 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from ...arrays import FLOAT32, FLOATS
 from ...formula import FUNCTIONS, as_rows, row_axis
-from ...tensor import FLOAT32, FLOATS, Tensor
+from ...tensor import Tensor
 from ...workload import Op
 from ..launch import Launch, Workspace
 from .common import begin, finish, kernel

@@ -10,14 +10,14 @@ to finish adds them all up, in order.
 import triton
 import triton.language as tl
 
-from ...quantisation import BLOCK
-from ...tensor import BFLOAT16, FLOAT32, ceil_div
+from ...arrays import BFLOAT16, FLOAT32, ceil_div
+from ...formats.hadamard import BLOCK
 from ...workload import ACTIVATIONS, Op
 from ..launch import Launch, Workspace, power_of_two, step
 from . import weights
 from .common import BLOCK_K, BLOCK_N, arrives_last, begin, clamp, finish, kernel
 from .intrinsics import Block, Pointer, Scalar, dot, exp, widen
-from .prepare import form_of, operand, prepare
+from .prepare import operand, precision_of, prepare
 
 _PROGRAMS = 384  # about three for each of an H100's multiprocessors
 _LEAST_BLOCKS = 8  # in a cut of K
@@ -27,16 +27,16 @@ _FEW_ROWS, _MANY_ROWS = 16, 64
 def plan(op: Op, workspace: Workspace) -> list[Launch]:
     t, launches = op.tensors, []
     x, w, out, x_scales = t["x"], t["w"], t["out"], None
-    (capacity, width), (sources, depth), experts, form = out.shape, x.shape, w.shape[0], form_of(w)
+    (capacity, width), (sources, depth), experts, precision = out.shape, x.shape, w.shape[0], precision_of(w)
     tile_rows = _FEW_ROWS if capacity <= _FEW_ROWS * experts else _MANY_ROWS
     blocks, tiles = ceil_div(depth, BLOCK), ceil_div(width, BLOCK_N.value)
 
     # Rounding a few rows in every program costs less than another kernel does, and gives the same bits.
-    if "gain" in t or form == "int8" or (form != "ieee" and tile_rows > _FEW_ROWS):
-        dtype = {"int8": weights.INT8, "bf16": BFLOAT16}.get(form, FLOAT32)
+    if "gain" in t or precision == "int8" or (precision != "ieee" and tile_rows > _FEW_ROWS):
+        dtype = {"int8": weights.INT8, "bf16": BFLOAT16}.get(precision, FLOAT32)
         x = workspace.scratch("activation", (sources, blocks * BLOCK), dtype)
-        x_scales = workspace.scratch("scales", (sources, blocks)) if form == "int8" else None
-        launches.append(prepare(op, x, x_scales, form, None if "gather" in t else t.get("live")))
+        x_scales = workspace.scratch("scales", (sources, blocks)) if precision == "int8" else None
+        launches.append(prepare(op, x, x_scales, precision, None if "gather" in t else t.get("live")))
 
     cut_blocks = ceil_div(blocks, max(min(_PROGRAMS // tiles, blocks // _LEAST_BLOCKS), 1))
     cuts = ceil_div(blocks, cut_blocks)
@@ -57,17 +57,19 @@ def plan(op: Op, workspace: Workspace) -> list[Launch]:
         "experts": experts,
         "width": width,
         "cut_blocks": cut_blocks,
-        "depth": blocks * BLOCK if form == "int8" else depth,
+        "depth": blocks * BLOCK if precision == "int8" else depth,
         "partials": workspace.scratch("partials", (cuts, capacity, 1 + ("gate" in t), width)) if cuts > 1 else None,
         "arrivals": workspace.counters(row_tiles * tiles) if cuts > 1 else None,
-        "form": form,
+        "precision": precision,
         "prepared": bool(launches),
         "activation": ACTIVATIONS[int(op.numbers["activation"])] or "",
         "tile_rows": tile_rows,
         "most_experts": power_of_two(experts),
     }
-    stages = {"int8": 6, "bf16": 4}.get(form, 2)  # within the 99 KB of shared memory that every supported GPU has
-    warps = 8 if form == "tf32" and tile_rows == _MANY_ROWS else 4  # or the widened weights spill from the registers
+    stages = {"int8": 6, "bf16": 4}.get(precision, 2)  # within the 99 KB of shared memory that every supported GPU has
+    warps = (
+        8 if precision == "tf32" and tile_rows == _MANY_ROWS else 4
+    )  # or the widened weights spill from the registers
     return [*launches, Launch(_matmul, (row_tiles, tiles, cuts), arguments, warps, stages)]
 
 
@@ -101,7 +103,7 @@ def _matmul(
     cut_blocks: Scalar,
     partials: Pointer,
     arrivals: Pointer,
-    form: tl.constexpr,
+    precision: tl.constexpr,
     prepared: tl.constexpr,
     activation: tl.constexpr,
     tile_rows: tl.constexpr,
@@ -123,15 +125,15 @@ def _matmul(
         k = block * BLOCK_K + tl.arange(0, BLOCK_K)
         inputs = tl.load(x + source[None, :] + k[:, None], (k < depth)[:, None] & alive[None, :], other=0)
         if not prepared:
-            inputs = operand(inputs, form)
+            inputs = operand(inputs, precision)
         factors = 1.0
         if x_scales is not None:
             factors = tl.load(x_scales + source // BLOCK_K + block, alive, other=0)[None, :]
         wanted = inside[:, None] & (k < depth)[None, :]
-        sums = _multiply(sums, inputs, factors, w, w_scales, w_steps, expert, block, column, inside, wanted, form)
+        sums = _multiply(sums, inputs, factors, w, w_scales, w_steps, expert, block, column, inside, wanted, precision)
         if gate is not None:
             gates = _multiply(
-                gates, inputs, factors, gate, gate_scales, gate_steps, expert, block, column, inside, wanted, form
+                gates, inputs, factors, gate, gate_scales, gate_steps, expert, block, column, inside, wanted, precision
             )
 
     kept, row = inside[:, None] & alive[None, :], row.to(tl.int64)[None, :]
@@ -195,17 +197,17 @@ def _multiply(
     column: Block,
     inside: Block,
     wanted: Block,
-    form: tl.constexpr,
+    precision: tl.constexpr,
 ) -> Block:
     place = expert * steps[0] + tl.cast(block, tl.int64) * steps[1] + column * steps[2]
     tile = tl.load(w + place[:, None] + tl.arange(0, BLOCK_K)[None, :] * steps[3], wanted, other=0)
-    if form == "int8":  # a block's sum is an exact integer
+    if precision == "int8":  # a block's sum is an exact integer
         scale = widen(tl.load(scales + place // BLOCK_K, inside, other=0))[:, None]
         sums += tl.dot(tile, inputs, out_dtype=tl.int32).to(tl.float32) * (scale * factors)
-    elif form == "bf16":
+    elif precision == "bf16":
         sums = dot(tile, inputs, sums, None)
     else:
-        sums = dot(widen(tile), inputs, sums, form)
+        sums = dot(widen(tile), inputs, sums, precision)
     return sums
 
 

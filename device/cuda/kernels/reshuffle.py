@@ -7,7 +7,7 @@ duplicates need no atomics, and always meet in one order.
 import triton
 import triton.language as tl
 
-from ...tensor import ceil_div
+from ...arrays import ceil_div
 from ...workload import REDUCTIONS, Op
 from ..launch import Launch, Workspace, steps
 from .common import begin, finish, kernel

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 
-from ...tensor import FLOAT16, FLOAT32, ceil_div
+from ...arrays import FLOAT16, FLOAT32, ceil_div
 from ...workload import REDUCTIONS, Op
 from ..launch import Launch, Workspace, power_of_two, step, steps
 from .common import begin, finish, kernel

@@ -6,8 +6,8 @@ Nothing is sorted. Positive floats order as their bits do, so top-k and top-p fi
 import triton
 import triton.language as tl
 
-from ...sampling import RULE
-from ...tensor import INT32
+from ...arrays import INT32
+from ...sampling import SAMPLING_PARAMS
 from ...workload import Op
 from ..launch import Launch, Workspace, power_of_two, step
 from .common import begin, finish, kernel
@@ -16,7 +16,7 @@ from .intrinsics import Pointer, Scalar, exp
 # Where each field of a rule lies, in words.
 (_KEY, _TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _PRESENCE, _FREQUENCY, _TOP_K, _POSITION, _FORCED, _LOGPROBS, _MASK,
  _HISTORY_START, _ANSWER_START, _HISTORY_STOP, _BIAS_START, _BIAS_STOP) = (
-    tl.constexpr(offset // INT32.itemsize) for _, offset, *_ in (RULE.fields or {}).values()
+    tl.constexpr(offset // INT32.itemsize) for _, offset, *_ in (SAMPLING_PARAMS.fields or {}).values()
 )  # fmt: skip
 _INFINITY = tl.constexpr(float("inf"))
 

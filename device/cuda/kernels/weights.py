@@ -1,7 +1,7 @@
 """How packed weights lie in memory, and the kernels that write them and read a column back.
 
 They are [experts, blocks of 64 inputs, outputs, 64], so what a matmul's tile multiplies next is one run of memory. q8
-has int8 levels there, and after them a bf16 scale for each block of each output. numpy/quantise.py defines its values.
+has int8 levels there, and after them a bf16 scale for each block of each output. formats/hadamard.py defines them.
 """
 
 import math
@@ -11,30 +11,26 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from ...quantisation import BLOCK
-from ...tensor import BFLOAT16, Shape, Tensor, ceil_div
+from ...arrays import BFLOAT16, ceil_div
+from ...formats.hadamard import BLOCK
+from ...tensor import Tensor
 from ...workload import Op
 from ..launch import Launch, Workspace, step, steps
-from .common import BLOCK_K, BLOCK_N, ROW_BLOCKS, begin, clamp, finish, kernel, nearest_whole, turn
+from .common import BLOCK_K, BLOCK_N, ROW_BLOCKS, begin, clamp, finish, hadamard, kernel, nearest_whole
 from .intrinsics import Block, Pointer, Scalar, narrow, widen
 
 INT8 = np.dtype(np.int8)
 
 
-def stored_bytes(shape: Shape, dtype: np.dtype[Any], bits: int | None) -> int:
-    experts, inputs, outputs = shape
-    return experts * ceil_div(inputs, BLOCK) * outputs * (BLOCK + BFLOAT16.itemsize if bits else BLOCK * dtype.itemsize)
-
-
 def arguments(name: str, w: Tensor | None) -> dict[str, Any]:
-    """A kernel's three for [experts, K, N], packed or not. The steps are by expert, block, output and input."""
+    """A kernel's arguments for weights [experts, K, N]: values, scales, and strides by expert, block, output, input."""
     values, scales, (expert, row, column) = w, None, steps(w, 3)
     walk = expert, BLOCK * row, column, row
-    if w and w.packed:
+    if w and w.format:
         experts, inputs, outputs = w.shape
         shape = experts, ceil_div(inputs, BLOCK), outputs, BLOCK
-        values = Tensor(w.device, w.storage, shape, INT8 if w.bits else w.dtype, ())
-        scales = Tensor(w.device, w.storage, shape[:3], BFLOAT16, (), math.prod(shape)) if w.bits else None
+        values = Tensor(w.device, w.storage, shape, INT8 if w.format.quantised else w.dtype, ())
+        scales = Tensor(w.device, w.storage, shape[:3], BFLOAT16, (), math.prod(shape)) if w.format.quantised else None
         walk = math.prod(shape[1:]), outputs * BLOCK, BLOCK, 1
     return {name: values, f"{name}_scales": scales, f"{name}_steps": walk}
 
@@ -63,10 +59,10 @@ def _pack(
     values = tl.load(source + output[:, None] * inputs + k[None, :], inside[:, None] & (k < inputs)[None, :], other=0)
     place = expert.to(tl.int64) * w_steps[0] + block.to(tl.int64) * w_steps[1] + (first + output) * BLOCK_K
     if w_scales is not None:
-        turned = turn(widen(values)) * (1 / BLOCK_K)
-        scale = narrow(_best_scale(turned), tl.bfloat16)
+        rotated = hadamard(widen(values)) * (1 / BLOCK_K)
+        scale = narrow(_best_scale(rotated), tl.bfloat16)
         tl.store(w_scales + place // BLOCK_K, scale, inside)
-        values = _levels(tl.div_rn(turned, widen(scale)[:, None])).to(tl.int8)
+        values = _levels(tl.div_rn(rotated, widen(scale)[:, None])).to(tl.int8)
     tl.store(w + place[:, None] + lane[None, :], values, inside[:, None])
 
 
@@ -124,7 +120,7 @@ def _embedding(
         if w_scales is not None:
             stored = block * BLOCK_K < known
             levels = tl.load(column, stored[:, None], other=0).to(tl.float32)
-            values = turn(levels * widen(tl.load(w_scales + place // BLOCK_K, stored, other=0))[:, None])
+            values = hadamard(levels * widen(tl.load(w_scales + place // BLOCK_K, stored, other=0))[:, None])
         else:
             values = widen(tl.load(column, k < known, other=0))
         tl.store(out + row * out_step + k, values * scale, k < width)

@@ -84,7 +84,7 @@ import sys
 sys.modules.update(dict.fromkeys(["torch", "triton", "mpi4py", "fastapi", "uvicorn", "pydantic", "llguidance"]))
 from ringmill.serve import Engine
 with Engine(sys.argv[1]) as engine:
-    print(engine._core.device.name, len(engine.generate("a", max_tokens=3, ignore_eos=True)[0].token_ids))
+    print(engine.model.device.name, len(engine.generate("a", max_tokens=3, ignore_eos=True)[0].token_ids))
 """
     done = subprocess.run([sys.executable, "-c", code, tiny()], capture_output=True, text=True)
     assert done.stdout.startswith("cpu:") and done.stdout.endswith(" 3\n"), done.stderr
@@ -170,10 +170,10 @@ def test_every_kernel_compiles_at_true_shapes(checks, capability):
         assert not variant["approximations"], variant
         if variant["kernel"] == "_matmul":
             assert variant["wide_copies"] and not variant["spilled"], variant
-            products[variant["form"]].add(tuple(variant["products"]))
+            products[variant["precision"]].add(tuple(variant["products"]))
 
     # The same bits in every bucket: one instruction whatever the tile's rows, and one binary wherever a kernel sums.
-    assert {form: [len(used) for used in found] for form, found in products.items()} == {
+    assert {precision: [len(used) for used in found] for precision, found in products.items()} == {
         "bf16": [1], "tf32": [1], "int8": [1], "ieee": [0]
     }  # fmt: skip
     names = [variant["kernel"] for variant in variants]

@@ -9,7 +9,7 @@ import pytest
 
 from ringmill import ops
 from ringmill.device import RingmillError, open_device
-from ringmill.device.tensor import FLOAT16
+from ringmill.device.arrays import FLOAT16
 from ringmill.scripts import decode_bench
 from ringmill.serve import Engine
 from support.devices import assert_same_bits

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from ringmill import ops
-from ringmill.device import RingmillError, machine, open_device
+from ringmill.device import RingmillError, open_device
+from ringmill.device.host import numa
 from ringmill.serve import Engine
 from support.devices import ArrayMatrix, assert_same_bits
 from support.models import GRANITE, SMOL_135M, random_tokens
@@ -66,7 +67,7 @@ def test_a_sharded_cache_is_refused_by_other_ops():
 def test_all_gathers_are_in_the_trace_the_timings_and_the_dump(tiny, model_type, per_layer):
     with Engine(tiny(model_type), device="mesh:2", speculate=0) as engine:
         [result] = engine.generate(PROMPT, **SEEDED)
-        codes = [op.code for op in engine._core.runner._buckets[0].workload.ops]
+        codes = [op.code for op in engine._stepper.runner._buckets[0].workload.ops]
     assert codes.count("AllGather") == 2 * per_layer + 2  # and one each for the embedding and the logits
     assert 0 < result.timings.collective_ms < result.timings.device_ms
     json.dumps(vars(result.timings))
@@ -117,16 +118,16 @@ def test_members_are_spread_over_the_nodes_that_the_process_may_use(tmp_path, mo
     write_nodes(tmp_path, "0-3,8-11", "4-7,12-15", "16-23", "")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     first, second = frozenset([0, 1, 2, 3, 8, 9, 10, 11]), frozenset([4, 5, 6, 7, 12, 13, 14, 15])
-    assert [(p.cpus, p.cores) for p in machine.places(3, tmp_path)] == [(first, 4), (first, 4), (second, 8)]
-    assert [(p.cpus, p.cores) for p in machine.places(1, tmp_path)] == [(None, 16)]
+    assert [(p.cpus, p.cores) for p in numa.places(3, tmp_path)] == [(first, 4), (first, 4), (second, 8)]
+    assert [(p.cpus, p.cores) for p in numa.places(1, tmp_path)] == [(None, 16)]
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs a core for each pretended node")
 def test_a_members_threads_load_and_run_on_its_own_node(tmp_path, monkeypatch):
-    allowed, places, readers = os.sched_getaffinity(0), machine.places, {}
+    allowed, places, readers = os.sched_getaffinity(0), numa.places, {}
     first, second, *_ = sorted(allowed)
     write_nodes(tmp_path, first, second)
-    monkeypatch.setattr(machine, "places", lambda members: places(members, tmp_path))
+    monkeypatch.setattr(numa, "places", lambda members: places(members, tmp_path))
 
     class Watched(ArrayMatrix):
         def read(self, expert, start, stop):

@@ -134,7 +134,7 @@ def test_a_cached_prompt_is_reported_and_scores_the_same(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_logprob_of_minus_infinity_is_valid_json(server, monkeypatch, stream):
-    monkeypatch.setattr("ringmill.serve.choice._logprob", lambda *_: Logprob(5, -np.inf, [(6, -np.inf)]))
+    monkeypatch.setattr("ringmill.serve.engine.choice._logprob", lambda *_: Logprob(5, -np.inf, [(6, -np.inf)]))
     text = server.post(prompt="Hello", logprobs=1, max_tokens=1, stream=stream).text
     logprobs = (events(text)[0] if stream else strict_json(text))["choices"][0]["logprobs"]
     assert logprobs["token_logprobs"] == [-9999] and set(logprobs["top_logprobs"][0].values()) == {-9999}
@@ -143,9 +143,9 @@ def test_a_logprob_of_minus_infinity_is_valid_json(server, monkeypatch, stream):
 def test_stale_nan_in_the_cache_has_no_effect(tiny):
     with serving(tiny(), prefix_cache=False) as server:
         before = server.complete(logprobs=1, **GREEDY).choices
-        core = server.loop.core
-        for tensor in (tensor for pages in core.runner.cache for tensor in (pages.keys, pages.values)):
-            core.device.write(tensor, np.full(tensor.shape, np.nan, np.float16))
+        stepper = server.engine._stepper
+        for tensor in (tensor for pages in stepper.runner.cache for tensor in (pages.keys, pages.values)):
+            stepper.device.write(tensor, np.full(tensor.shape, np.nan, np.float16))
         assert server.complete(logprobs=1, **GREEDY).choices == before
 
 

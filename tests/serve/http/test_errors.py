@@ -3,7 +3,8 @@ import math
 import openai
 import pytest
 
-from ringmill.serve.http.requests import ChatRequest, CompletionRequest
+from ringmill.serve.http.protocols.openai_chat import ChatRequest
+from ringmill.serve.http.protocols.openai_completions import CompletionRequest
 from support.server import HELLO, held, refusal, serving
 
 ANYWHERE = [

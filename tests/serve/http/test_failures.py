@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from ringmill.serve.choice import Choice
+from ringmill.serve.engine.choice import Choice
 from support.server import each_step, held, refusal, serving, wait_for
 
 FIELDS = {"seed": 1, "ignore_eos": True}
@@ -32,7 +32,7 @@ def test_one_requests_failure_ends_only_it(server, monkeypatch, caplog):
 
 def test_engine_death_ends_open_requests_and_fails_health(tiny, caplog):
     def die():
-        wait_for(lambda: server.loop._submitted == 3)
+        wait_for(lambda: server.engine._loop._submitted == 3)
         raise MemoryError
 
     with serving(tiny(), max_users=1) as server, each_step(server, die):
@@ -51,7 +51,7 @@ def test_open_requests_are_told_even_if_the_scheduler_is_what_broke(tiny, monkey
         with held(server):
             streams = [server.complete(stream=True)]
             wait_for(lambda: server.load() == (1, 0))
-            monkeypatch.setattr(server.loop.core.scheduler, "add", lambda _: 1 / 0)
+            monkeypatch.setattr(server.engine._stepper.scheduler, "add", lambda _: 1 / 0)
             streams += [server.complete(stream=True) for _ in range(3)]
         for stream in streams:
             with pytest.raises(openai.APIError, match="engine died"):

@@ -102,7 +102,14 @@ def test_a_full_queue_is_a_429_until_it_drains(tiny):
         assert server.complete().choices
 
 
-@pytest.mark.parametrize("slow", ["text.Tokenizer.encode", "text.ChatTemplate.render", "grammar.Guides.compile"])
+@pytest.mark.parametrize(
+    "slow",
+    [
+        "text.tokenizer.Tokenizer.encode",
+        "chat.template.ChatTemplate.render",
+        "decoding.matcher.GrammarCompiler.compile",
+    ],
+)
 def test_slow_preparation_is_off_the_event_loop(server, monkeypatch, slow):
     entered, leave = threading.Event(), threading.Event()
 

@@ -37,7 +37,7 @@ def test_closing_the_sdk_stream_cancels(server):
 
 
 def wait_until_set_aside(server):
-    wait_for(lambda: any(request.parked for request in [*server.loop._requests.values()]))
+    wait_for(lambda: any(request.paused for request in [*server.engine._loop._requests.values()]))
 
 
 def test_a_stalled_reader_holds_nothing_and_loses_nothing(server):
@@ -58,7 +58,7 @@ def test_a_stalled_reader_holds_nothing_and_loses_nothing(server):
 
 @pytest.mark.parametrize("leaves", [False, True])
 def test_a_stalled_reader_is_forgotten_when_it_leaves_or_times_out(server, monkeypatch, leaves):
-    monkeypatch.setattr("ringmill.serve.http.answer.STALL_SECONDS", 300 if leaves else 0.5)
+    monkeypatch.setattr("ringmill.serve.http.transport.STALL_SECONDS", 300 if leaves else 0.5)
     aborted = server.metrics()["request_success_total/abort"]
     with server.send(**BULKY) as connection:
         if leaves:

@@ -2,7 +2,7 @@ import json
 import time
 
 from ringmill.serve.http import profiling
-from ringmill.serve.profile.dump import read_dump
+from ringmill.serve.telemetry.profile.dump import read_dump
 from support.server import command, events, held, refusal, serving, wait_for
 
 ANSWER = {"max_tokens": 6, "ignore_eos": True, "temperature": 1, "seed": 1}

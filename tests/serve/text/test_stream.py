@@ -4,11 +4,29 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringmill.serve.text import TextStream
+from ringmill.serve.decoding.stops import StopStrings
+from ringmill.serve.text.detokenizer import Detokenizer
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 # The real vocabularies lack some of the bytes that begin characters in the higher planes.
 CHARACTERS = st.characters(codec="utf-8", max_codepoint=0x3FFFF, exclude_characters="\ufffd")
+
+
+class TextStream:
+    """The detokeniser and the stop strings, joined as a Choice joins them."""
+
+    def __init__(self, tokenizer, prompt, stop=(), **options):
+        self.detokenizer, self.strings = Detokenizer(tokenizer, prompt, **options), StopStrings(stop)
+
+    @property
+    def stopped(self):
+        return self.strings.stopped
+
+    def push(self, token, may_stop=True):
+        return self.strings.push(self.detokenizer.push(token), may_stop=may_stop)
+
+    def flush(self):
+        return "" if self.stopped else self.strings.flush() + self.detokenizer.flush()
 
 
 def chunks_of(stream, ids):

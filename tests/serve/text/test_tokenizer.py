@@ -13,7 +13,7 @@ from tokenizers import decoders
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from ringmill.device.errors import RingmillError
-from ringmill.serve.text import Tokenizer
+from ringmill.serve.text.tokenizer import Tokenizer
 
 TEXTS = [
     "",
@@ -197,7 +197,7 @@ def test_other_threads_run_during_a_long_encode(load):
 def test_encoding_starts_no_threads_and_imports_no_torch(make_folder):
     script = """
 import os, pathlib, sys
-from ringmill.serve.text import Tokenizer
+from ringmill.serve.text.tokenizer import Tokenizer
 before = len(os.listdir("/proc/self/task"))
 Tokenizer(pathlib.Path(sys.argv[1])).encode("Hello world " * 1000)
 print(len(os.listdir("/proc/self/task")) - before, {"torch", "transformers"} & set(sys.modules))

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from ringmill.device import RingmillError
+from ringmill.device.arrays import round_up
 from ringmill.device.cpu import CpuDevice
 from ringmill.device.cpu.memory import SLACK
-from ringmill.device.tensor import round_up
 
 SOURCE = Path(__file__).parent
 BUILD = SOURCE.parents[2] / "build" / "emulator"

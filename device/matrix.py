@@ -1,0 +1,51 @@
+"""A weight matrix before it is on a device, and how devices read one."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import product
+from typing import Any, Protocol
+
+import numpy as np
+
+from .arrays import TILE, Array
+from .errors import RingmillError
+
+SLICE_BYTES = 8 << 20  # or a tile of rows for each thread, if that is more
+_MOST_READERS = 4
+
+
+class Matrix(Protocol):
+    """Weights as a checkpoint holds them, [experts, outputs, inputs]. `experts` is 0 where there is no such axis."""
+
+    @property
+    def experts(self) -> int: ...
+    @property
+    def outputs(self) -> int: ...
+    @property
+    def inputs(self) -> int: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def read(self, expert: int, start: int, stop: int) -> Array: ...
+
+
+def read_slices(matrix: Matrix, threads: int) -> Iterator[tuple[int, int, Array]]:
+    """(expert, first output, rows) for runs of whole tiles that cover the matrix. Threads read a little ahead."""
+    step = max(SLICE_BYTES // (matrix.inputs * matrix.dtype.itemsize * TILE * threads), 1) * TILE * threads
+
+    def read(expert: int, start: int) -> tuple[int, int, Array]:
+        stop = min(start + step, matrix.outputs)
+        rows = np.ascontiguousarray(matrix.read(expert, start, stop), matrix.dtype)
+        if rows.shape != (stop - start, matrix.inputs):
+            raise RingmillError(f"rows {start} to {stop} of {matrix.inputs} inputs came with shape {rows.shape}")
+        return expert, start, rows
+
+    readers = min(threads, _MOST_READERS)
+    with ThreadPoolExecutor(readers) as pool:
+        pending: deque[Future[tuple[int, int, Array]]] = deque()
+        for where in product(range(max(matrix.experts, 1)), range(0, matrix.outputs, step)):
+            pending.append(pool.submit(read, *where))
+            if len(pending) > readers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

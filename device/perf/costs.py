@@ -1,0 +1,66 @@
+"""What an op had to do in one step: its live rows, the bytes it moved and the arithmetic it did."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..arrays import Array
+from ..formats import EXACT, Format
+from ..tensor import Tensor
+from ..workload import Op
+
+_MAIN_TENSORS = {  # the first input, the second, and the output
+    "matmul": ("x", "w", "out"),
+    "attention": ("q", "keys", "out"),
+    "reshuffle": ("source", "index", "into"),
+    "embedding": ("ids", "w", "out"),
+    "route": ("logits", None, "shares"),
+    "sample": ("logits", None, "tokens"),
+}
+
+
+@dataclass(frozen=True)
+class Cost:
+    rows: int
+    nbytes: int  # each counted once, however often a cache hands it out again
+    flops: int  # two to a multiply-add; counted for matmuls and attention
+    multiply: str  # which of the machine's multiply rates applies
+
+
+def main_tensors(op: Op) -> list[Tensor | None]:
+    names = _MAIN_TENSORS.get(op.kind, (next(iter(op.tensors), None), None, "out"))
+    return [op.tensors.get(name or "") for name in names]
+
+
+def format_of(weights: Tensor) -> Format:
+    return weights.format or EXACT[weights.dtype]
+
+
+def cost_of(op: Op, values: Callable[[Tensor], Array]) -> Cost:
+    """`values` gives what an int32 tensor held in that step."""
+    tensors, (first, _, out) = op.tensors, main_tensors(op)
+    rows = int(values(tensors["live"])[0]) if "live" in tensors else first.shape[0] if first else 0
+    if op.kind == "reshuffle":
+        source, into = tensors["source"], tensors["into"]
+        return Cost(rows, rows * source.shape[1] * (source.dtype.itemsize + into.dtype.itemsize), 0, "float32")
+    if op.kind == "matmul" and "offsets" in tensors:  # a mesh's member has the rows of its own experts
+        rows = int(np.ptp(values(tensors["offsets"])))
+    moved = rows * sum(int(np.prod(t.shape[1:])) * t.dtype.itemsize for t in (first, out) if t)
+    if op.kind == "matmul":
+        w, matrices = tensors["w"], [tensors[name] for name in ("w", "gate") if name in tensors]
+        experts, depth, width = w.shape
+        used = np.count_nonzero(np.diff(values(tensors["offsets"]))) if "offsets" in tensors else min(rows, 1)
+        read = sum(matrix.storage.nbytes for matrix in matrices) * int(used) // experts
+        return Cost(rows, moved + read, 2 * rows * depth * width * len(matrices), format_of(w).multiply)
+    if op.kind == "attention":
+        _, kv_heads, dim, _ = tensors["keys"].shape
+        seen, users = (
+            values(tensors["positions"])[:rows].astype(np.int64) + 1,
+            values(tensors["users"])[:rows],
+        )
+        seen = np.minimum(seen, int(op.numbers["window"])) if op.numbers["window"] else seen
+        cached = int(seen[np.diff(users, append=-1) != 0].sum())  # a user's rows are together, and its last sees most
+        read = cached * 2 * kv_heads * dim * tensors["keys"].dtype.itemsize
+        return Cost(rows, moved + read, 4 * int(seen.sum()) * tensors["q"].shape[1], "float32")
+    return Cost(rows, moved, 0, "float32")

@@ -1,0 +1,50 @@
+"""Checked access to a config's keys, whichever file they came from."""
+
+import json
+import sys
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from ..device import RingmillError
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Checked access to the keys of a JSON object. `where` begins every error message."""
+
+    values: dict[str, Any]
+    where: str
+
+    def given(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def refuse(self, key: str, way_out: str) -> NoReturn:
+        value = json.dumps(self.values[key]) if key in self.values else "missing"
+        raise RingmillError(f"{self.where}: {key} is {value if len(value) <= 80 else value[:77] + '...'}; {way_out}")
+
+    def count(self, key: str) -> int:
+        value = self.values.get(key)
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+        if type(value) is not int or not 0 < value < 2**31:
+            self.refuse(key, f"it must be a whole number from 1 to {2**31 - 1}")
+        return value
+
+    def number(self, key: str, *, above: float = 0.0) -> float:
+        value = self.values.get(key)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not above < value <= sys.float_info.max:
+            self.refuse(key, f"it must be a finite number above {above:g}")
+        if not 1e-30 <= value <= 1e30:
+            self.refuse(key, "it must be from 1e-30 to 1e30, since the arithmetic is float32")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        value = self.values.get(key)
+        if not isinstance(value, bool):
+            self.refuse(key, "it must be true or false")
+        return value
+
+    def table(self, key: str) -> dict[str, Any]:
+        value = self.values.get(key)
+        if not isinstance(value, dict):
+            self.refuse(key, "it must be a JSON object")
+        return value

@@ -1,0 +1,71 @@
+"""The files of a model folder: which hold the weights, and what the JSON ones say. Errors name the file."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ...device import RingmillError
+from ..fields import Fields
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+LFS_POINTER = b"version https://git-lfs"  # how a file begins when its repository was cloned without Git LFS
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file. Windows editors' byte-order marks and line ends are accepted."""
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise RingmillError(f"{path} is missing; download the model again, or check the folder") from None
+    except OSError as error:
+        raise RingmillError(f"{path} cannot be read ({error.strerror}); check the file and its permissions") from None
+    if data.startswith(LFS_POINTER):
+        raise RingmillError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
+    try:
+        value = json.loads(data)  # given bytes, json works out the encoding and drops a byte-order mark
+    except json.JSONDecodeError as error:
+        problem = f"line {error.lineno}, column {error.colno}: {error.msg}"
+        raise RingmillError(f"{path} is not valid JSON ({problem}); fix it or download it again") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RingmillError(f"{path} is not valid JSON (line {line} is not UTF-8); save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise RingmillError(f"{path} is not valid JSON ({error}); fix it or download it again") from None
+    if not isinstance(value, dict):
+        raise RingmillError(f"{path} holds {value!r:.40}, not a JSON object; fix it or download it again")
+    return value
+
+
+def weights_entry(names: Collection[str], where: str) -> str:
+    """WEIGHTS or INDEX, given the file names in a folder or a hub repository. WEIGHTS wins, as in transformers."""
+    for entry in (WEIGHTS, INDEX):
+        if entry in names:
+            return entry
+    for pattern, problem in (
+        ("model-*.safetensors", f"has shards but no {INDEX}; download the model again"),
+        ("*.gguf", "is GGUF, which is not supported; use the model's safetensors release"),
+        ("pytorch_model*.bin", "is a pickle, which is not supported; save it as safetensors with transformers"),
+        ("consolidated*", "is in its publisher's own layout, which is not supported; use the Hugging Face release"),
+        ("adapter_model.*", "is an adapter, not a whole model; merge it into its base model first"),
+    ):
+        for name in sorted(names):
+            if PurePosixPath(name).match(pattern):
+                raise RingmillError(f"{where} (with {name}) {problem}")
+    raise RingmillError(f"{where} has neither {WEIGHTS} nor {INDEX}; name a Hugging Face model in safetensors format")
+
+
+def weight_files(entry: Path) -> list[str]:
+    """The safetensors files that WEIGHTS or INDEX stands for, relative to its folder."""
+    if entry.name == WEIGHTS:
+        return [WEIGHTS]
+    names = Fields(read_json(entry), str(entry)).table("weight_map").values()
+    if not names:
+        raise RingmillError(f"{entry} has an empty weight_map; download the model again")
+    for name in names:
+        # Judged by spelling, not by where links lead: in the hub's cache every file is a link out of its folder.
+        path = PurePosixPath(str(name))
+        if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors" or not str(name).isprintable():
+            raise RingmillError(f"{entry} names {name!r}; it may name only .safetensors files inside its own folder")
+    return sorted(set(names))

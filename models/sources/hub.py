@@ -1,0 +1,137 @@
+"""Turns what the user typed, a folder or a hub id, into a folder."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, errors, hf_hub_download, model_info, try_to_load_from_cache
+from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]  # of whichever HTTP client this version uses
+from huggingface_hub.utils.tqdm import tqdm
+
+from ...device import RingmillError
+from .config_json import read_config
+from .files import INDEX, WEIGHTS, weight_files, weights_entry
+
+_TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+_NAMED_TEMPLATES = "additional_chat_templates/"
+_LISTING_TIMEOUT_S = 30
+
+
+def resolve(model: str | os.PathLike[str], *, revision: str | None = None, progress: bool = False) -> Path:
+    """A folder is returned as it is. A hub id is downloaded, unless a whole copy is in the cache.
+
+    A cached copy is used without asking the hub for a newer one, so a restart needs no network and serves the same
+    weights as before. `hf download` updates it.
+    """
+    return _folder(model, revision, lambda repo: _cached(repo, revision) or _download(repo, revision, progress))
+
+
+def resolve_config(model: str | os.PathLike[str], *, revision: str | None = None) -> Path:
+    """The same, but of a hub id only config.json is downloaded."""
+
+    def fetch(repo: str) -> Path:
+        config = try_to_load_from_cache(repo, "config.json", revision=revision)
+        if not isinstance(config, str):
+            model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_S)  # fails at once without a network
+            config = hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_NoBar)
+        return Path(config).parent
+
+    return _folder(model, revision, fetch)
+
+
+def _folder(model: str | os.PathLike[str], revision: str | None, fetch: Callable[[str], Path]) -> Path:
+    name = os.fspath(model)
+    if not name.strip():
+        raise RingmillError("the model name is empty; give a folder or a hub id such as owner/name")
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        if revision is not None:
+            raise RingmillError(f"{path} is a folder, so it has no revision {revision!r}; leave the revision out")
+        return path
+    if os.path.exists(path):
+        if path.suffix == ".gguf":
+            raise RingmillError(f"{path} is a GGUF file, which is not supported; use the model's safetensors release")
+        raise RingmillError(f"{path} is a file; give the folder that holds config.json and the weights")
+    if not isinstance(model, str) or name.startswith(("/", ".", "~")):
+        raise RingmillError(f"the folder {name!r} does not exist; check the path, or give a hub id such as owner/name")
+    try:
+        return fetch(name)
+    except (HTTPError, OSError, RuntimeError, errors.HFValidationError, errors.XetDownloadError) as error:
+        raise RingmillError(_explain(error, name, revision)) from error
+
+
+def _cached(repo: str, revision: str | None) -> Path | None:
+    config = try_to_load_from_cache(repo, "config.json", revision=revision)
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    for entry in (folder / WEIGHTS, folder / INDEX):
+        if entry.exists():
+            whole = all((folder / name).exists() for name in ("tokenizer.json", *weight_files(entry)))
+            return folder if whole else None
+    return None
+
+
+def _download(repo: str, revision: str | None, progress: bool) -> Path:
+    def fetch(name: str, version: str | None) -> Path:
+        return Path(hf_hub_download(repo, name, revision=version, tqdm_class=None if progress else _NoBar))
+
+    # The listing comes first because it fails at once without a network, where a download would keep retrying.
+    names = {file.rfilename for file in model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_S).siblings or ()}
+    entry = weights_entry(names, repo)
+    if "config.json" not in names:
+        raise RingmillError(f"{repo} has no config.json; name a model in the Hugging Face format")
+    folder = fetch("config.json", revision).parent
+    read_config(folder)  # an unsupported model is refused before its gigabytes arrive
+    if "tokenizer.json" not in names:
+        raise RingmillError(f"{repo} has no tokenizer.json; save it to a folder with transformers, which writes one")
+    commit = folder.name  # a push during the download must not mix two versions
+    shards = weight_files(fetch(INDEX, commit)) if entry == INDEX else [WEIGHTS]
+    if missing := [name for name in shards if name not in names]:
+        raise RingmillError(f"{repo} lacks {missing[0]}, which its index names; try another revision or model")
+    text = sorted(name for name in names if name in _TEXT_FILES or name.startswith(_NAMED_TEMPLATES))
+    for name in (*text, *shards):  # weights last, so that an interrupted download never passes for a whole one
+        fetch(name, commit)
+    return folder
+
+
+def _explain(error: Exception, repo: str, revision: str | None) -> str:
+    log_in = "set HF_TOKEN or run `hf auth login`"
+    if isinstance(error, errors.HFValidationError):
+        return f"{repo!r} is neither an existing folder nor a hub id of the form owner/name; check the spelling"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo} is gated; ask for access at {constants.ENDPOINT}/{repo}, then {log_in}"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"{repo} is neither a folder nor a model on the hub; check the spelling, or if it is private, {log_in}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repo} has no revision {revision!r}; give one of its branches, tags or commits"
+    repo += f" at revision {revision!r}" if revision else ""
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+    if isinstance(cause, errors.OfflineModeIsEnabled):
+        return f"{repo} is not a folder or wholly in the cache, and HF_HUB_OFFLINE is set; unset it to download"
+    if isinstance(cause, errors.HfHubHTTPError):
+        status = cause.response.status_code
+        way_out = "try again later" if status == 429 or status >= 500 else f"check the name and your access ({log_in})"
+        return f"the hub answered {status} for {repo}; {way_out}"
+    reason = " ".join(str(cause).split())[:160] or type(cause).__name__
+    if isinstance(cause, HTTPError):
+        return (
+            f"{repo} is not a folder or wholly in the cache, and {constants.ENDPOINT} cannot be reached ({reason}); "
+            "check the network"
+        )
+    return f"downloading {repo} failed ({reason}); check the network and {constants.HF_HUB_CACHE} (HF_HOME moves it)"
+
+
+class _NoBar(tqdm):
+    """Silences one download. The library's own switch would silence the whole process."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]

@@ -1,0 +1,43 @@
+"""ringmill generate"""
+
+import sys
+from typing import Annotated
+
+from ..device import RingmillError
+from ..serve.engine.settings import Settings
+from ..serve.errors import ContextExceeded
+from .command import loads_model, open_engine
+from .flags import Temperature, option, switch
+from .tables import split_line
+
+_DEFAULT_MAX_TOKENS = 128
+
+
+@loads_model
+def generate(
+    settings: Settings,
+    prompt: Annotated[str, option("TEXT", "The text to continue.")],
+    max_tokens: Annotated[
+        int | None, option("TOKENS", "The longest answer.", f"the model's, or {_DEFAULT_MAX_TOKENS}", min=1)
+    ] = None,
+    temperature: Temperature = None,
+    seed: Annotated[int | None, option("NUMBER", "The same seed gives the same text.", "random")] = None,
+    chat: Annotated[bool, switch("--chat", "Send the prompt as a user's chat message.")] = False,
+) -> None:
+    """Stream one answer to stdout, and its time split to stderr."""
+    sampling = {
+        "max_tokens": max_tokens,
+        "default_max_tokens": _DEFAULT_MAX_TOKENS,
+        "temperature": temperature,
+        "seed": seed,
+    }
+    with open_engine(settings, progress=True) as engine:
+        messages = [{"role": "user", "content": prompt}]
+        try:
+            deltas = engine.stream_chat(messages, **sampling) if chat else engine.stream(prompt, **sampling)
+        except ContextExceeded as error:
+            raise RingmillError(f"{error}; lower --max-tokens" if error.room else str(error)) from None
+        for delta in deltas:
+            print(delta.text, end="\n" if delta.finish_reason else "", flush=True)
+            if delta.timings:
+                print(split_line(delta.timings), file=sys.stderr)

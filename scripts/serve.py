@@ -1,0 +1,94 @@
+"""ringmill serve"""
+
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from ..device import RingmillError
+from ..ops import PAGE
+from ..serve import Engine
+from ..serve.chat.tools.formats import TOOL_FORMATS
+from ..serve.engine.settings import Settings
+from ..serve.sizes import format_size
+from ..serve.telemetry.profile.profiler import check_folder
+from .command import loads_model, open_engine
+from .flags import option
+from .interrupts import exit_on_interrupt
+
+
+@loads_model
+def serve(
+    settings: Settings,
+    host: Annotated[str, option("ADDRESS", "Where to listen; 0.0.0.0 for everywhere.")] = "127.0.0.1",
+    port: Annotated[int, option("PORT", "0 picks a free one.", min=0, max=65535)] = 8000,
+    served_model_name: Annotated[
+        list[str] | None, option("NAME", "The model's name in the API; further ones are aliases.", "MODEL")
+    ] = None,
+    api_key: Annotated[
+        str | None, option("KEY", "Clients must send this key.", "none", envvar="RINGMILL_API_KEY")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, option("URL", "A site whose pages may call the API; repeatable.", "none")
+    ] = None,
+    max_queue: Annotated[int, option("ANSWERS", "How many may wait; past that, requests get a 429.", min=1)] = 1024,
+    drain_seconds: Annotated[int, option("SECONDS", "How long SIGTERM waits for open requests.", min=0)] = 120,
+    profile: Annotated[
+        Path | None, option("DIR", "Allow /start_profile and /stop_profile, which write here.", "off")
+    ] = None,
+    tool_format: Annotated[
+        str | None, option("FORMAT", f"How the model calls tools: {', '.join(TOOL_FORMATS)}.", "the template's")
+    ] = None,
+) -> None:
+    """Serve a model over OpenAI's HTTP API."""
+    with exit_on_interrupt():  # other commands do not wait for the web framework to load
+        from ..serve.http.app import Options, create_app
+        from ..serve.http.server import Server, bind, url_of
+
+    if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip() != ""):
+        raise RingmillError("--api-key must be printable ASCII, not empty, with no space at either end")
+    if not all(name.strip() for name in served_model_name or ()):
+        raise RingmillError("--served-model-name is empty; give a name, or leave the flag out")
+    settings = replace(settings, max_queue=max_queue, tool_format=tool_format)
+    names = served_model_name or [str(settings.model)]
+    if profile:
+        check_folder(profile)
+    with bind(host, port) as listener, open_engine(settings, progress=True) as engine:
+        profiler = engine.profiler(profile) if profile else None
+        server = Server(create_app(engine, Options(api_key, cors_origin or (), names, profiler)), engine, drain_seconds)
+        # The handler stays after the server has stopped, because under MPI another rank may pass a SIGTERM on late.
+        signal.signal(signal.SIGTERM, server.handle_exit)
+        _summarise(engine, names[0], url_of(listener))
+        server.run([listener])
+        if profiler and (recorder := profiler.stop()) and profiler.write(recorder):
+            print(f"wrote the open recording to {profile}", file=sys.stderr)
+
+
+def _summarise(engine: Engine, name: str, url: str) -> None:
+    model = engine.model
+    capacity = model.capacity
+    limited = capacity.context < model.config.max_positions and model.settings.max_context is None
+    context = f"{capacity.context:,}" + (
+        f" of {model.config.max_positions:,}; raise --kv-memory for more" if limited else ""
+    )
+    defaults = model.defaults.sampling | {"max_tokens": model.defaults.max_tokens}
+    lines = {
+        "model": name if name == model.name else f"{model.name} as {name}",
+        "device": str(model.device),
+        "weights": f"{format_size(model.weight_bytes)}, {model.settings.weights}",
+        "KV cache": f"{capacity.pages * PAGE:,} tokens; context {context}",
+        "defaults": ", ".join(f"{name} {value}" for name, value in defaults.items() if value is not None),
+        "chat": model.chat.template.problem,
+        "serving": url,
+    }
+    print("\n".join(f"{name:9}{value}" for name, value in lines.items() if value), file=sys.stderr, flush=True)
+
+
+def one_name_per_flag(words: list[str]) -> list[str]:
+    """vLLM's `serve MODEL --served-model-name A B`, in the form that the parser takes."""
+    flag, spelled = "--served-model-name", words[:3]
+    for word in words[3:]:
+        another = spelled[-2] == flag and not word.startswith("-") and not words[2].startswith("-")
+        spelled += [flag, word] if another else [word]
+    return spelled

@@ -1,0 +1,1 @@
+"""A conversation in, events out: messages, chat templates and tool calls."""

@@ -1,0 +1,49 @@
+"""What applies where a request is silent: the values in the model's generation_config.json, and an answer's length."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...models.fields import Fields
+from ...models.sources.files import read_json
+from ..errors import RequestError
+from .sampling import SamplingParams
+
+_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    sampling: dict[str, Any]  # keywords for SamplingParams
+    max_tokens: int | None
+
+    def apply(self, given: Mapping[str, Any]) -> SamplingParams:
+        """A value of None asks for the default."""
+        return SamplingParams(**self.sampling | {name: value for name, value in given.items() if value is not None})
+
+    def answer_length(self, sampling: SamplingParams, room: int) -> int:
+        """The most tokens that an answer may have, when the context has `room` for that many after the prompt.
+
+        The request's own `max_tokens` always stands. A default gives way to `min_tokens` and to the context.
+        """
+        if sampling.max_tokens is not None:
+            return sampling.max_tokens
+        return max(min(self.max_tokens or sampling.default_max_tokens or room, room), sampling.min_tokens, 1)
+
+
+def read_defaults(folder: Path) -> Defaults:
+    path = folder / "generation_config.json"
+    fields = Fields(read_json(path) if os.path.lexists(path) else {}, str(path))
+    sampling: dict[str, Any] = {}
+    for key in filter(fields.given, _KEYS):
+        value = fields.values[key]
+        sampling[key] = int(value) if isinstance(value, float) and value.is_integer() else value
+        try:
+            SamplingParams(**{key: sampling[key]})
+        except RequestError as error:
+            fields.refuse(key, str(error).rpartition("; ")[2])
+    if fields.given("do_sample") and not fields.flag("do_sample"):
+        sampling["temperature"] = 0
+    return Defaults(sampling, fields.count("max_new_tokens") if fields.given("max_new_tokens") else None)

@@ -1,0 +1,1 @@
+"""The engine: loading a model, checking requests, the step, and the thread that runs it."""

@@ -1,0 +1,69 @@
+"""Checks a request against the model, tokenises it and makes its choices. It runs on the caller's thread."""
+
+from collections.abc import Collection, Sequence
+
+from ..decoding.grammar import Grammar
+from ..decoding.matcher import GrammarCompiler
+from ..decoding.sampling import SamplingParams
+from ..decoding.stops import Stops
+from ..errors import ContextExceeded, RequestError, blamed_on, check_tokens
+from ..text.detokenizer import Detokenizer
+from .choice import Choice
+from .loading import LoadedModel
+
+Prompt = str | Sequence[int]
+
+_ALWAYS_TOKENISED = 1 << 18  # characters; a text up to this long is tokenised, so that its error can count its tokens
+
+
+class Admission:
+    def __init__(self, model: LoadedModel) -> None:
+        self._model, self._context = model, model.capacity.context
+        self._grammars = GrammarCompiler(model.tokenizer, model.config.vocab)
+
+    def encode(self, text: str, param: str, special: bool) -> list[int]:
+        """A text that cannot possibly fit is refused without tokenising it, since megabytes take seconds."""
+        tokenizer = self._model.tokenizer
+        if len(text) > max(self._context * tokenizer.longest_token, _ALWAYS_TOKENISED):
+            raise ContextExceeded(f"{param} has {len(text)} characters", param, self._context)
+        with blamed_on(param):
+            return tokenizer.encode(text, special=special)
+
+    def choices(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: SamplingParams,
+        grammar: Grammar | None = None,
+        param: str = "prompt",
+        kept_tokens: Collection[int] = (),
+    ) -> list[Choice]:
+        """`n` choices for each prompt. `param` is the field that the prompts came from."""
+        tokenizer, vocab = self._model.tokenizer, self._model.config.vocab
+        check_tokens("logit_bias", list(sampling.logit_bias), vocab)
+        check_tokens("stop_token_ids", sampling.stop_token_ids, vocab)
+        lengths = [self._answer_length(prompt, sampling, param) for prompt in prompts]
+        for name in ("min_tokens", "ignore_eos"):
+            if grammar and getattr(sampling, name):
+                raise RequestError(f"{name} cannot be combined with {grammar.param}, which decides the end", name)
+        matcher = self._grammars.compile(grammar) if grammar else None
+
+        choices: list[Choice] = []
+        for prompt, length in zip(prompts, lengths, strict=True):
+            ids = [int(token) for token in prompt]
+            for _ in range(sampling.n):
+                stops = Stops(sampling, tokenizer.stop_ids, length)
+                text = Detokenizer(tokenizer, ids, skip_special=sampling.skip_special_tokens, keep=kept_tokens)
+                choices.append(Choice(len(choices), ids, sampling, stops, text, matcher and matcher.copy()))
+        return choices
+
+    def _answer_length(self, prompt: Sequence[int], sampling: SamplingParams, param: str) -> int:
+        """Checks the prompt, and returns the most tokens that its answer may have."""
+        if len(prompt) == 0:
+            raise RequestError(f"{param} has no tokens; give it at least one", param)
+        room = self._context - len(prompt)
+        length = self._model.defaults.answer_length(sampling, room)
+        if length > room:
+            problem = f"{param} has {len(prompt)} tokens and needs {length} more for the answer"
+            raise ContextExceeded(problem, param, self._context, max(room, 0))
+        check_tokens(param, prompt, self._model.config.vocab)
+        return length

@@ -1,0 +1,76 @@
+"""A fixed batch for benchmarks. Its caller runs the server's own step, sampling and detokenising included."""
+
+import time
+from collections.abc import Callable
+from typing import Self
+
+from ...device import RingmillError
+from ...device.arrays import ceil_div
+from ...ops import PAGE
+from ..scheduling.capacity import Capacity
+from ..telemetry.events import StepEvent
+from ..telemetry.timing import Stopwatch
+from .choice import Choice
+from .stepper import Progress, Stepper
+
+
+def check_case(capacity: Capacity, users: int, prompt_tokens: int, new_tokens: int) -> None:
+    """All users must decode in every step, with none queued or preempted."""
+    length = prompt_tokens + new_tokens
+    if length > capacity.context:
+        raise RingmillError(f"a user needs {length} tokens; the context is {capacity.context} (--max-context)")
+    if users > (most := min(capacity.users, capacity.step_tokens)):
+        raise RingmillError(f"{users} users do not fit in a step of {most} (--max-users, --max-step-tokens)")
+    if (needed := users * ceil_div(length, PAGE)) > capacity.pages:
+        raise RingmillError(
+            f"{users} users need {needed * PAGE} KV tokens; the pool has {capacity.pages * PAGE} (--kv-memory)"
+        )
+
+
+class Batch:
+    """Making it prefills every user. From then on, all of them decode in every step."""
+
+    def __init__(self, stepper: Stepper, choices: list[Choice]) -> None:
+        self._stepper, self._choices = stepper, choices
+        self.watch = Stopwatch(time.monotonic_ns())
+        self.gaps_ms: list[float] = []  # per token, for each decode step
+        for choice in choices:
+            stepper.add(choice)
+        prompt_tokens = sum(choice.prompt_length for choice in choices)
+        while not choices[-1].generated:
+            event = self._step(_pause_once_prefilled)
+            done = choices[-1].generated > 0
+            self.watch.record(event.time, computed=prompt_tokens * done, tokens=done)
+        for choice in choices:
+            choice.sequence.paused = False
+
+    def step(self) -> StepEvent:
+        event, users = self._step(_raise_error), len(self._choices)
+        self.watch.record(event.time, computed=event.rows, tokens=event.deltas / users)
+        self.watch.record_draft(event.rows - users, event.deltas - users)
+        self.gaps_ms.append(self.watch.gap / 1e6)
+        return event
+
+    def run(self) -> Self:
+        """Step until a user finishes. With speculation some finish sooner than others, and the rest are dropped."""
+        while len(self._stepper.scheduler.running) == len(self._choices):
+            self.step()
+        for choice in self._choices:
+            self._stepper.remove(choice)
+        self._stepper.step()  # finds nothing to run, and tells the listeners so
+        return self
+
+    def _step(self, deliver: Callable[[Progress], None]) -> StepEvent:
+        event = self._stepper.step(deliver=deliver)
+        assert event is not None, "check_case makes sure that every user can run"
+        return event
+
+
+def _raise_error(progress: Progress) -> None:
+    if progress.error:
+        raise progress.error
+
+
+def _pause_once_prefilled(progress: Progress) -> None:
+    _raise_error(progress)
+    progress.choice.sequence.paused = bool(progress.deltas)

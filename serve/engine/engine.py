@@ -1,0 +1,223 @@
+"""The one door to a served model. Python callers, the commands, the benchmarks and HTTP all come through it."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ...device import RingmillError
+from ...device.arrays import Array
+from ..chat.conversation import Conversation
+from ..chat.events import ChatDelta, Reply
+from ..decoding.grammar import Grammar, only_one
+from ..decoding.prompt_lookup import PromptLookup
+from ..decoding.sampling import SamplingParams
+from ..errors import RequestError
+from ..results import Delta, Result, join
+from ..telemetry.events import Listeners, Load
+from ..telemetry.profile.profiler import Profiler
+from .admission import Admission, Prompt
+from .batch import Batch, check_case
+from .loading import load_model
+from .loop import Loop
+from .request import Event, Request
+from .settings import DEFAULT_MODEL, DEFAULT_SPECULATE, Settings
+from .stepper import Stepper
+
+_GRAMMARS: dict[str, Callable[[Any, str], Grammar]] = {
+    "json_schema": Grammar.of_schema,
+    "regex": Grammar.of_regex,
+    "choice": Grammar.of_choices,
+}
+_SAMPLING = [each.name for each in fields(SamplingParams)]
+_CONVERSATION = [each.name for each in fields(Conversation)][1:]
+
+
+class Engine:
+    """Serves one model to any number of threads. Keywords mirror the flags: `device`, `threads` and so on.
+
+    A prompt is text or token ids. Sampling keywords are those of `SamplingParams`: `max_tokens`, `temperature`,
+    `stop`... `json_schema`, `regex` or `choice` constrains the answer.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, progress: bool = False, **settings: Any
+    ) -> None:
+        checked = Settings(**_given({"model": model, **settings}, [each.name for each in fields(Settings)]))
+        self.model, runner = load_model(checked, progress)
+        speculate = DEFAULT_SPECULATE if checked.speculate is None else checked.speculate
+        self._admission = Admission(self.model)
+        self._stepper = Stepper(self.model, runner, PromptLookup(speculate) if speculate else None)
+        self._loop = Loop(self._stepper, checked.max_queue)
+        self._finalizer = weakref.finalize(self, self._loop.close)
+
+    def generate(self, prompts: Prompt | Sequence[Prompt] | Iterator[Prompt], **sampling: Any) -> list[Result]:
+        """Answer one prompt or a batch. There are `n` results for each prompt, in order."""
+        batch: list[Any] = list(prompts) if _is_list(prompts) or isinstance(prompts, Iterator) else [prompts]
+        if batch and batch[0] is not prompts and isinstance(batch[0], int | np.integer):
+            batch = [batch]
+        return join(self._wait(self.prepare(batch, *_constrained(sampling))))
+
+    def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Delta]:
+        """Yield an answer as it is made. Leaving the loop cancels the request."""
+        return self._follow(self.prepare([prompt], *_constrained(sampling)))
+
+    def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Any) -> Reply:
+        """The next message of a conversation. It takes `tools`, `tool_choice` and `Conversation`'s other fields too."""
+        request = self._chat_request(messages, keywords)
+        if len(request.choices) > 1:
+            raise RequestError(f"n is {keywords['n']}; chat gives one reply, so use stream_chat for more", "n")
+        [reply] = self._wait(request)
+        return Reply(**vars(reply))
+
+    def stream_chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Any) -> Iterator[ChatDelta]:
+        """Yield the next message as it is made. Leaving the loop cancels the request."""
+        return self._follow(self._chat_request(messages, keywords))
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **keywords: Any) -> list[int]:
+        """The token ids that ask the model for the next message of a conversation."""
+        conversation = Conversation(messages, **_given(keywords, _CONVERSATION))
+        return self.model.tokenizer.encode(
+            self.model.chat.render(conversation), special=conversation.add_special_tokens
+        )
+
+    def logits(self, token_ids: Sequence[int]) -> Array:
+        """The logits after each token, float32 [len(token_ids), vocab]."""
+        request = self.prepare([token_ids], {"max_tokens": 0, "prompt_logprobs": 0})
+        rows = request.choices[0].logits = []
+        self._wait(request)
+        return np.concatenate(rows)
+
+    def close(self, reason: str = "the engine was closed") -> None:
+        """Stop after the current step, and free the model. Open requests fail with this reason."""
+        self._finalizer.detach()
+        self._loop.close(reason)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # The rest is for ringmill's own front ends, which cannot block, and for its benchmarks. It may change.
+
+    def prepare(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Mapping[str, Any],
+        grammar: Grammar | None = None,
+        add_special_tokens: bool = True,
+    ) -> Request[Delta]:
+        """Check and tokenise a request, and compile its grammar. That can be slow, and it starts no work."""
+        self._loop.check_process()
+        params = self.model.defaults.apply(sampling)
+        for prompt in prompts:
+            if not (isinstance(prompt, str) or _is_list(prompt)):
+                raise RequestError(f"a prompt is text or a list of token ids, not {prompt!r:.40}", "prompt")
+        ids = [self._admission.encode(p, "prompt", add_special_tokens) if isinstance(p, str) else p for p in prompts]
+        return Request(self._admission.choices(ids, params, grammar), lambda delta: delta)
+
+    def prepare_chat(
+        self, conversation: Conversation, sampling: Mapping[str, Any], grammar: Grammar | None = None
+    ) -> Request[ChatDelta]:
+        self._loop.check_process()
+        params, plan = self.model.defaults.apply(sampling), self.model.chat.plan(conversation, grammar)
+        prompt = self._admission.encode(plan.prompt, "messages", conversation.add_special_tokens)
+        choices = self._admission.choices([prompt], params, plan.grammar, "messages", plan.kept_tokens)
+        return Request(choices, plan.reader)
+
+    def submit(self, request: Request[Delta], notify: Callable[[], None], streamed: bool) -> None:
+        """Start work. `notify` runs on the engine's thread and must not block.
+
+        It is called whenever a streamed request has new events to `take`, and otherwise once, when `results` is ready.
+        """
+        self._loop.submit(request, notify, streamed)
+
+    def cancel(self, request: Request[Delta]) -> None:
+        self._loop.cancel(request)
+
+    def check_room(self) -> None:
+        """Raise what `submit` would if the engine has stopped or its queue is full."""
+        self._loop.check_room()
+
+    @property
+    def stopped(self) -> str | None:
+        """Why the engine takes no more requests, if it does not."""
+        return self._loop.stopped
+
+    @property
+    def listeners(self) -> Listeners:
+        return self._stepper.listeners
+
+    def load(self) -> Load:
+        scheduler = self._stepper.scheduler
+        return Load(len(scheduler.running), len(scheduler.waiting), 1 - scheduler.pool.free / scheduler.pool.size)
+
+    def profiler(self, folder: Path) -> Profiler:
+        """Make it before any request is submitted, because it measures the machine on the engine's device."""
+        return Profiler(folder, self.model.device, self.model.describe(), self.listeners)
+
+    def batch(self, users: int, prompt_tokens: int, new_tokens: int, **sampling: Any) -> Batch:
+        """Users with seeded random prompts, whose steps the caller runs itself. Submit nothing while they last."""
+        if self._loop.open_answers:
+            raise RingmillError("a benchmark's batch needs the engine to itself, and it has open requests")
+        check_case(self.model.capacity, users, prompt_tokens, new_tokens)
+        prompts = np.random.default_rng(0).integers(0, self.model.config.vocab, (users, prompt_tokens)).tolist()
+        choices = []
+        for user, prompt in enumerate(prompts):
+            params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, seed=user, **sampling)
+            choices += self._admission.choices([prompt], params)
+        return Batch(self._stepper, choices)
+
+    def _chat_request(self, messages: Sequence[Mapping[str, Any]], keywords: Mapping[str, Any]) -> Request[ChatDelta]:
+        given = _given(keywords, [*_CONVERSATION, *_SAMPLING, *_GRAMMARS])
+        conversation = Conversation(messages, **{name: given.pop(name) for name in _CONVERSATION if name in given})
+        return self.prepare_chat(conversation, *_constrained(given))
+
+    def _wait(self, request: Request[Event]) -> list[Event]:
+        ended = threading.Event()
+        self.submit(request, ended.set, streamed=False)
+        try:
+            if request.choices:
+                ended.wait()
+            return request.results()
+        finally:
+            self.cancel(request)
+
+    def _follow(self, request: Request[Event]) -> Iterator[Event]:
+        wake_up = threading.Event()
+        self.submit(request, wake_up.set, streamed=True)
+        try:
+            while not request.finished:
+                self._loop.check_process()  # a stream may be open across a fork
+                wake_up.wait()
+                wake_up.clear()
+                yield from iter(request.take, None)
+        finally:
+            self.cancel(request)
+
+
+def _constrained(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Grammar | None]:
+    """Split a call's keywords into sampling parameters and a grammar."""
+    given = _given(keywords, [*_SAMPLING, *_GRAMMARS])
+    return given, only_one([make(given.pop(name), name) for name, make in _GRAMMARS.items() if name in given])
+
+
+def _given(keywords: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:
+    """Without those that are None, which means the default."""
+    for name in keywords:
+        if name not in known:
+            raise RequestError(f"{name} is not a keyword here; choose from {', '.join(known)}", name)
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def _is_list(value: object) -> bool:
+    """Bytes are not one: they would pass for token ids."""
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | memoryview)

@@ -1,0 +1,92 @@
+"""Loads a model: opens the device, checks that everything fits, packs the weights and records the traces."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress
+
+from ...device import Device, RingmillError, open_device
+from ...models.config import Config
+from ...models.decoder import Decoder
+from ...models.loader import Loader
+from ...models.precision import WEIGHTS, Precision
+from ...models.sources.checkpoint import Checkpoint
+from ...models.sources.config_json import read_config
+from ...models.sources.hub import resolve
+from ..chat.conversation import Chat
+from ..chat.template import ChatTemplate
+from ..decoding.defaults import Defaults, read_defaults
+from ..scheduling.capacity import Capacity, Memory, plan_capacity
+from ..sizes import parse_size
+from ..text.tokenizer import Tokenizer
+from .runner import Runner
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """What is fixed once a model is loaded. Any thread may read it."""
+
+    settings: Settings
+    config: Config
+    device: Device
+    capacity: Capacity
+    weight_bytes: int
+    tokenizer: Tokenizer
+    chat: Chat
+    defaults: Defaults
+
+    @property
+    def name(self) -> str:
+        return os.fspath(self.settings.model)
+
+    def describe(self) -> dict[str, Any]:
+        """The settings as they took effect, for a profile."""
+        unrelated = ("chat_template", "tool_format", "max_queue")
+        asked = {name: value for name, value in vars(self.settings).items() if name not in unrelated}
+        device = {"device": self.device.name, "threads": self.device.threads, "members": self.device.members}
+        return asked | device | {"model": self.name, "weight_bytes": self.weight_bytes}
+
+
+def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runner]:
+    """The runner holds the weights and the KV cache. Under MPI, only rank 0 returns."""
+    with ExitStack() as on_failure:
+        device = on_failure.enter_context(open_device(settings.device, settings.threads))
+        _check_device(device, settings.weights)
+        folder = resolve(settings.model, revision=settings.revision, progress=progress)
+        config, defaults = read_config(folder), read_defaults(folder)
+        with Checkpoint(folder, config) as checkpoint, _progress_bar(progress) as bar:
+            precision = Precision(settings.weights, config)
+            capacity = _plan(settings, config, device, precision.bytes_for(checkpoint, device.largest_share))
+            tokenizer = Tokenizer(folder)
+            chat = Chat(ChatTemplate(folder, tokenizer, settings.chat_template), tokenizer, settings.tool_format)
+            task = bar.add_task("", total=checkpoint.nbytes)
+            loader = Loader(device, checkpoint, precision, lambda nbytes: bar.advance(task, nbytes))
+            runner = Runner(device, Decoder(config, loader), capacity, settings.trace)
+        device.lead()
+        on_failure.pop_all()
+    return LoadedModel(settings, config, device, capacity, loader.weight_bytes, tokenizer, chat, defaults), runner
+
+
+def _check_device(device: Device, weights: str) -> None:
+    if not device.computes:
+        raise RingmillError(f"{device.name} makes no tokens; decode-bench prints its prediction (--device)")
+    offered = [name for name, formats in WEIGHTS.items() if set(formats) <= set(device.formats)]
+    if weights not in offered:
+        raise RingmillError(f"{device.name} has no {weights} weights; choose {' or '.join(offered)} (--weights)")
+
+
+def _plan(settings: Settings, config: Config, device: Device, weight_bytes: int) -> Capacity:
+    kv_share = device.largest_share(config.kv_heads)
+    memory = Memory(device.free_memory(), weight_bytes, kv_share, device.row_bytes, device.memory_name)
+    kv_memory = None if settings.kv_memory is None else parse_size(settings.kv_memory)
+    return plan_capacity(config, memory, settings.max_users, settings.max_step_tokens, settings.max_context, kv_memory)
+
+
+def _progress_bar(shown: bool) -> Progress:
+    console = Console(stderr=True)
+    columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True)
+    return Progress(*columns, console=console, transient=True, disable=not (shown and console.is_terminal))

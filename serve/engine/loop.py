@@ -1,0 +1,162 @@
+"""The engine thread. Commands reach it through a queue, and deltas leave it through each request's outbox."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+
+from ...device import RingmillError
+from ..errors import EngineError, Overloaded, RequestError, Stopped
+from ..results import Delta
+from .choice import Choice
+from .request import Request
+from .stepper import Progress, Stepper
+
+log = logging.getLogger("ringmill")
+
+BACKLOG = 256  # deltas that a stream's reader may fall behind, and 16 more for each choice
+
+
+class Loop:
+    def __init__(self, stepper: Stepper, max_queue: int | None) -> None:
+        self._stepper, self._max_queue = stepper, max_queue
+        self._submitted = self._ended = 0  # choices; each count has one writer at a time
+        self.stopped: str | None = None  # why the engine takes no more requests
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._gate = threading.Lock()  # keeps a request from being queued after the thread has stopped reading
+        self._requests: dict[Choice, Request[Delta]] = {}
+        self._to_notify: set[Request[Delta]] = set()
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="ringmill-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def open_answers(self) -> int:
+        return self._submitted - self._ended
+
+    def submit(self, request: Request[Delta], notify: Callable[[], None], streamed: bool) -> None:
+        self.check_process()
+        request.notify, request.streamed = notify, streamed
+        request.resume = lambda paused: self._commands.put(partial(self._resume, paused))
+        with self._gate:
+            self.check_room()
+            self._submitted += len(request.choices)
+            self._commands.put(partial(self._add, request))
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise RingmillError("this engine was made before a fork, which its threads do not survive; make one here")
+
+    def check_room(self) -> None:
+        if self.stopped:
+            raise Stopped(self.stopped)
+        waiting = self.open_answers - len(self._stepper.scheduler.running)
+        if self._max_queue is not None and waiting >= self._max_queue:
+            raise Overloaded(f"{waiting} answers are waiting; this server queues {self._max_queue} (--max-queue)")
+
+    def cancel(self, request: Request[Delta]) -> None:
+        if not request.finished:
+            self._commands.put(partial(self._drop, request, "abort"))
+
+    def close(self, reason: str = "the engine was closed") -> None:
+        """Stop after the current step. Open requests end with an error."""
+        if os.getpid() != self._pid:  # a forked child has no thread to join, and its locks may be held for ever
+            return
+        self._stop(reason)
+        self._commands.put(lambda: None)
+        if threading.current_thread() is self._thread:  # the garbage collector may close an engine from any thread
+            return
+        self._thread.join()
+        self._stepper.close()
+
+    def _stop(self, reason: str) -> None:
+        with self._gate:
+            self.stopped = self.stopped or reason
+
+    def _run(self) -> None:
+        try:
+            while not self.stopped:
+                self._commands.get()()  # sleeps until there is something to do
+                self._run_commands()
+                while not self.stopped and self._stepper.step(self._notify, self._deliver):
+                    self._run_commands()
+                self._notify()
+        except BaseException as error:
+            log.exception("the engine died")
+            self._stop(f"the engine died ({type(error).__name__}); see the server's log")
+            self._stepper.device.abandon()
+        while not self._commands.empty():
+            with suppress(Exception):  # whatever killed the engine may break a command too
+                self._run_commands()
+        for request in set(self._requests.values()):
+            request.outbox.append(Stopped(self.stopped))
+            self._to_notify.add(request)
+        self._notify()
+
+    def _run_commands(self) -> None:
+        while not self._commands.empty():
+            self._commands.get()()
+
+    def _add(self, request: Request[Delta]) -> None:
+        for choice in request.choices:
+            self._requests[choice] = request
+            self._stepper.add(choice)
+
+    def _drop(self, request: Request[Delta], reason: str) -> None:
+        for listener in self._stepper.listeners.current:
+            listener.on_dropped(reason, len(request.unfinished))
+        self._ended += len(request.unfinished)
+        while request.unfinished:
+            choice = request.unfinished.pop()
+            self._stepper.remove(choice)
+            del self._requests[choice]
+
+    def _pause(self, request: Request[Delta]) -> None:
+        request.paused = True
+        for choice in request.unfinished:
+            self._stepper.remove(choice)
+
+    def _resume(self, request: Request[Delta]) -> None:
+        if request.paused:
+            request.paused = False
+            for choice in sorted(request.unfinished, key=lambda choice: choice.index):
+                self._stepper.add(choice)
+
+    def _deliver(self, progress: Progress) -> None:
+        request = self._requests.get(progress.choice)
+        if request is None:  # another of its choices failed in this step
+            return
+        for delta in progress.deltas:
+            if delta.finish_reason:
+                request.unfinished.remove(progress.choice)
+                del self._requests[progress.choice]
+                self._ended += 1
+            self._post(request, delta)
+        if progress.error:
+            self._drop(request, "error")
+            self._post(request, _for_the_client(progress.error))
+
+    def _post(self, request: Request[Delta], outcome: Delta | Exception) -> None:
+        # Pause before posting: the reader resumes the request when it takes the last delta, and must see the flag then.
+        if request.streamed and not request.paused and len(request.outbox) >= BACKLOG + 16 * len(request.choices):
+            self._pause(request)
+        request.outbox.append(outcome)
+        if request.streamed or not request.unfinished:
+            self._to_notify.add(request)
+
+    def _notify(self) -> None:
+        while self._to_notify:
+            self._to_notify.pop().notify()
+
+
+def _for_the_client(error: Exception) -> Exception:
+    """Log what was not the sender's fault. An unexpected error may quote anything, so only its type is passed on."""
+    if isinstance(error, RequestError):
+        return error
+    log.error("a request failed", exc_info=error)
+    if isinstance(error, EngineError):
+        return error
+    return EngineError(f"the request failed ({type(error).__name__}); see the server's log")

@@ -1,0 +1,94 @@
+"""Predicts decode from a config: the real decoder is recorded on the mock device, which prices its ops."""
+
+import statistics
+from dataclasses import dataclass
+
+import numpy as np
+
+from ... import ops
+from ...device import RingmillError, open_device
+from ...device.arrays import ceil_div
+from ...device.perf.limits import Limits
+from ...device.perf.mock import Forecast, Hardware, MockMesh
+from ...models.decoder import Decoder
+from ...models.loader import Loader
+from ...models.precision import Precision, main_format
+from ...models.sources.shapes import WeightShapes
+from ...models.step import Step
+from ...ops import PAGE
+from ..results import Timings
+from .settings import Settings
+
+NETWORK_LATENCY = 30e-6  # of TCP between neighbouring hosts
+_MEMORY_LATENCY = 1e-6
+_HOST_SECONDS, _HOST_SECONDS_PER_USER = 400e-6, 40e-6  # Python's work in a step
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """One decode step, halfway through the answers. The lists have an entry for each member."""
+
+    timings: Timings
+    weight_bytes: list[int]
+    kv_bytes: list[int]  # once every answer is complete
+    step: Forecast
+
+
+def hardware_for(
+    settings: Settings,
+    members: int,
+    bandwidth: float | None = None,
+    multiply_rate: float | None = None,
+    link: float | None = None,
+    link_latency: float | None = None,
+) -> Hardware:
+    """The rates are one host's, and this machine's if not given. With no link, the members share one host."""
+    if bandwidth is None or multiply_rate is None:
+        with open_device("cpu", settings.threads) as device:
+            limits = Limits(device)
+            readings = [(limits.bandwidth(), limits.sustained_flops(main_format(settings.weights))) for _ in range(15)]
+        measured = [statistics.median(column) for column in zip(*readings, strict=True)]
+        bandwidth, multiply_rate = bandwidth or measured[0], multiply_rate or measured[1]
+    if link is None:
+        share = bandwidth / members
+        return Hardware(
+            share, multiply_rate / members, share, _MEMORY_LATENCY if link_latency is None else link_latency
+        )
+    return Hardware(bandwidth, multiply_rate, link, NETWORK_LATENCY if link_latency is None else link_latency)
+
+
+def predict(
+    shapes: WeightShapes,
+    weights: str,
+    members: int,
+    hardware: Hardware,
+    users: int,
+    prompt_tokens: int,
+    new_tokens: int,
+) -> Prediction:
+    config, length = shapes.config, prompt_tokens + new_tokens
+    if length > config.max_positions:
+        raise RingmillError(f"a user needs {length} tokens; this model has {config.max_positions} positions")
+    with MockMesh(members) as device:
+        loader = Loader(device, shapes, Precision(weights, config))
+        decoder, pages = Decoder(config, loader), ceil_div(length, PAGE)
+        cache = [
+            ops.Pages.allocate(device, users * pages, config.kv_heads, config.head_dim) for _ in range(config.layers)
+        ]
+        tokens = np.random.default_rng(0).integers(0, config.vocab, users)
+        rows, positions = device.tensor(np.arange(users)), device.tensor([prompt_tokens + new_tokens // 2] * users)
+        table = device.empty((users, pages), rows.dtype)
+        step = Step(device.tensor(tokens), positions, rows, rows, table, rows, device.tensor([users]), users)
+        sampler = ops.SamplingTensors.allocate(device, users, config.vocab, 1, 1)
+        forecast = device.forecast(device.capture(lambda: ops.sample(decoder(step, cache), sampler)), hardware)
+    vectors = loader.weight_bytes - device.weight_bytes.sum()  # every member has them
+    device_ms, host_ms = 1e3 * forecast.seconds, 1e3 * (_HOST_SECONDS + users * _HOST_SECONDS_PER_USER)
+    timings = Timings(
+        e2e_ms=device_ms + host_ms,
+        e2e_tsu=1000 / (device_ms + host_ms),
+        device_ms=device_ms,
+        device_tsu=1000 / device_ms,
+        host_ms=host_ms,
+        collective_ms=1e3 * forecast.collective_seconds,
+    )
+    return Prediction(timings, (device.weight_bytes + vectors).tolist(), device.cache_bytes.tolist(), forecast)

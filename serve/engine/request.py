@@ -1,0 +1,71 @@
+"""A request as its reader sees it. The engine thread fills its outbox, and the reader's thread empties it."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+from ..results import Delta, Timings, Usage, join
+from .choice import Choice
+
+Event = TypeVar("Event", bound=Delta, covariant=True)
+
+
+class Request(Generic[Event]):
+    """Some choices that are submitted, and fail, together. `read` turns each raw delta into the reader's event."""
+
+    def __init__(self, choices: Sequence[Choice], read: Callable[[Delta], Event]) -> None:
+        self.choices, self._read = choices, read
+        self.timings: Timings | None = None  # the latest that the reader has taken
+        self._unread, self._tokens_read = len(choices), 0
+
+        # These belong to the loop, which sets the callbacks when the request is submitted.
+        self.outbox: deque[Delta | Exception] = deque()
+        self.unfinished = set(choices)
+        self.streamed = False
+        self.paused = False  # its reader has fallen behind, so it has left the batch until the outbox is empty
+        self.notify: Callable[[], None] = lambda: None
+        self.resume: Callable[[Request[Delta]], None] = lambda _: None
+
+    @property
+    def finished(self) -> bool:
+        """The reader has taken everything."""
+        return self._unread == 0
+
+    @property
+    def usage(self) -> Usage:
+        """Counts the tokens that the reader has taken so far."""
+        firsts = self.choices[:: self.choices[0].sampling.n]
+        cached = sum(choice.sequence.cache_hits or 0 for choice in firsts)
+        return Usage(sum(choice.prompt_length for choice in firsts), cached, self._tokens_read)
+
+    def time_every_step(self) -> None:
+        """Have the last event of every step carry the timings so far. Call it before submitting."""
+        for choice in self.choices:
+            choice.continuous_timings = True
+
+    def prompt_of(self, index: int) -> list[int]:
+        choice = self.choices[index]
+        return choice.sequence.tokens[: choice.prompt_length]
+
+    def take(self) -> Event | None:
+        """A stream's next event, if one is waiting. Raises EngineError or RequestError if the request has failed."""
+        delta = self._next()
+        return self._read(delta) if delta else None
+
+    def results(self) -> list[Event]:
+        """Each answer whole, once a request that is not streamed has notified its reader. Raises as `take` does."""
+        return [self._read(result) for result in join(iter(self._next, None))]
+
+    def _next(self) -> Delta | None:
+        if not self.outbox:
+            return None
+        delta = self.outbox.popleft()
+        if self.paused and not self.outbox:
+            self.resume(self)
+        if isinstance(delta, Exception):
+            self._unread = 0
+            raise delta
+        self._unread -= delta.finish_reason is not None
+        self._tokens_read += len(delta.token_ids)
+        self.timings = delta.timings or self.timings
+        return delta

@@ -1,0 +1,61 @@
+"""How a model is loaded and served. The flags and `Engine`'s keywords are these fields."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+from ...device import RingmillError
+from ...models.precision import WEIGHTS
+from ..chat.tools.formats import TOOL_FORMATS
+from ..sizes import parse_size
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_SPECULATE = 7  # with the token before them they make 8 rows, which is one AVX-512 tile
+_RANGES = {
+    "max_users": (1, 4096),
+    "max_context": (1, 1 << 24),
+    "max_step_tokens": (1, 1 << 16),
+    "speculate": (0, 63),
+    "max_queue": (1, sys.maxsize),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | os.PathLike[str] = DEFAULT_MODEL
+    revision: str | None = None
+    chat_template: str | os.PathLike[str] | None = None  # a file, or the template itself
+    device: str = "auto"
+    threads: int | None = None
+    weights: str = "exact"
+    max_users: int = 64
+    max_context: int | None = None  # by default the model's, or what the KV pool holds if that is less
+    max_step_tokens: int = 256
+    kv_memory: int | str | None = None  # by default half the memory left after the weights
+    speculate: int | None = None  # the most tokens to draft; by default DEFAULT_SPECULATE, and 0 in benchmarks
+    trace: bool = True
+    prefix_cache: bool = True
+    tool_format: str | None = None  # by default the one that the chat template uses
+    max_queue: int | None = None  # answers that may wait; by default any number
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str | os.PathLike):
+            raise RingmillError(f"model is {self.model!r:.40}; give a folder or a hub id")
+        if not isinstance(self.device, str):
+            raise RingmillError(f'device is {self.device!r:.40}; give a name such as "cpu"')
+        if self.weights not in tuple(WEIGHTS):
+            raise RingmillError(f"weights is {self.weights!r}; choose one of {', '.join(WEIGHTS)} (--weights)")
+        if self.tool_format not in (None, *TOOL_FORMATS):
+            raise RingmillError(
+                f"tool_format is {self.tool_format!r}; choose one of {', '.join(TOOL_FORMATS)} (--tool-format)"
+            )
+        for name, kind in (("revision", (str,)), ("chat_template", (str, os.PathLike))):
+            if (given := getattr(self, name)) is not None and not isinstance(given, kind):
+                raise RingmillError(f"{name} is {given!r:.40}; it must be text")
+        for name, (least, most) in _RANGES.items():
+            value = getattr(self, name)
+            if not (isinstance(value, int) and least <= value <= most) and value is not getattr(Settings, name):
+                flag = name.replace("_", "-")
+                raise RingmillError(f"{name} is {value!r}; it must be a whole number from {least} to {most} (--{flag})")
+        if self.kv_memory is not None:
+            parse_size(self.kv_memory)

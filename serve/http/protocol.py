@@ -1,0 +1,75 @@
+"""What a wire protocol supplies. It translates requests and events, and holds no template, tool or stop logic."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from fastapi import APIRouter
+
+from ..engine.engine import Engine
+from ..errors import RequestError
+from ..results import Delta
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error, before a protocol has given it a shape."""
+
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: Mapping[str, str] | None = None
+
+
+Event = TypeVar("Event", bound=Delta)
+
+
+class Writer(ABC, Generic[Event]):
+    """Writes one request's answer in a protocol's format."""
+
+    @abstractmethod
+    def whole(self, results: list[Event]) -> Mapping[str, Any]:
+        """The body of an answer that is not streamed."""
+
+    @abstractmethod
+    def events(self, event: Event) -> list[bytes]:
+        """What a stream sends for one event. The request is `finished` when this is called with its last."""
+
+    @abstractmethod
+    def failure(self, failure: Failure) -> bytes:
+        """What ends a stream that fails after it has begun."""
+
+
+@dataclass(frozen=True)
+class Service:
+    """What a protocol's routes work with."""
+
+    engine: Engine
+    names: Sequence[str]  # that the model answers to; replies carry the first
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            message = f"model is {name!r:.200}; this server has {self.names[0]!r}"
+            raise RequestError(message, "model", "model_not_found")
+
+    async def check_room(self) -> None:
+        """A dependency of generating routes, so that a full server does not tokenise what it will refuse."""
+        self.engine.check_room()
+
+
+@dataclass(frozen=True)
+class WireProtocol:
+    routes: Callable[[Service], APIRouter]
+    error_body: Callable[[Failure], Mapping[str, Any]]
+
+
+def json_bytes(body: Mapping[str, Any]) -> bytes:
+    # ASCII, because some clients split events at Unicode line separators too.
+    return json.dumps(body, separators=(",", ":"), allow_nan=False).encode()
+
+
+def sse(body: Mapping[str, Any]) -> bytes:
+    return b"data: " + json_bytes(body) + b"\n\n"

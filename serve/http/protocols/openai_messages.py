@@ -1,0 +1,62 @@
+"""The messages and tools in an OpenAI chat request, and the Conversation that they stand for."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from ...chat.conversation import Conversation
+from ...chat.tools.tool import TOOL_NAME
+from ...errors import RequestError
+from .openai_requests import Body
+
+MAX_TOOLS = 256
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(Body):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: CalledFunction
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool", "ipython"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class Function(Body):
+    name: str = Field(pattern=TOOL_NAME)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = Field(None, description="Hold calls to the schema under tool_choice auto too.")
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Templating(Body):
+    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS)
+    add_generation_prompt: bool | None = None
+    add_special_tokens: bool | None = Field(None, description="By default only for a plain prompt: templates add BOS.")
+    chat_template_kwargs: dict[str, Any] | None = Field(None, description="More variables for the chat template.")
+
+    def conversation(self, messages: list[Message], **more: Any) -> Conversation:
+        for index, message in enumerate(messages):
+            if message.content is None and message.role != "assistant":
+                raise RequestError(f"messages[{index}] has no content", "messages")
+        given = self.model_dump(include=set(Templating.model_fields), exclude_none=True)
+        return Conversation([message.model_dump(exclude_none=True) for message in messages], **given, **more)

@@ -1,0 +1,183 @@
+"""The request fields that OpenAI's two generating routes share. Types are checked here, and ranges by the engine."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ...decoding.grammar import Grammar, only_one
+from ...decoding.sampling import RANGES, SamplingParams
+from ...errors import RequestError
+
+_OBJECT = {"type": "object"}
+UNSUPPORTED_TEMPLATING: dict[str, tuple[Any, ...]] = {
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "documents": ([],),
+}
+
+
+def ranged(name: str) -> Any:
+    """An optional field whose range, which SamplingParams checks, shows on the OpenAPI page."""
+    _, least, most = RANGES[name]
+    bounds: dict[str, Any] = {"minimum": least} | ({} if most == math.inf else {"maximum": most})
+    return Field(None, json_schema_extra=bounds)
+
+
+class Body(BaseModel):
+    """Unknown fields are tolerated, and null means the default."""
+
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    # Fields of OpenAI's, vLLM's and llama-server's that would change the result, with the values that ask for nothing.
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    def check_supported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.UNSUPPORTED and value is not None and value not in self.UNSUPPORTED[name]:
+                raise RequestError(
+                    f"{name} is not supported by this server; leave it out", name, "unsupported_parameter"
+                )
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = Field(None, description="End with an event that has `usage` and no choices.")
+    continuous_usage_stats: bool | None = Field(None, description="Put `usage` in every event.")
+    continuous_timings: bool | None = Field(None, description="Put the `timings` so far in each step's last event.")
+
+
+class JsonSchema(Body):
+    name: str | None = None
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema", description="With json_object, as in llama-server.")
+
+    def wanted(self) -> dict[str, Any] | None:
+        """The schema that the answer must fit, if any."""
+        if self.type == "json_object":
+            return self.schema_ or _OBJECT
+        if self.schema_ is not None:
+            raise RequestError('response_format.schema needs the type "json_object"', "response_format")
+        if self.type == "text":
+            return None
+        if self.json_schema is None:
+            raise RequestError("response_format.json_schema is missing", "response_format")
+        return self.json_schema.schema_
+
+
+class StructuredOutputs(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = Field(None, description="Lark, as llguidance reads it.")
+
+
+class Generation(Body):
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED_TEMPLATING | {
+        "allowed_token_ids": (),
+        "audio": (),
+        "bad_words": ([],),
+        "cache_salt": (),
+        "function_call": ("none",),
+        "functions": ([],),
+        "grammar": ("",),
+        "guided_grammar": (),
+        "guided_whitespace_pattern": (),
+        "include_stop_str_in_output": (False,),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "modalities": (["text"],),
+        "prediction": (),
+        "priority": (0,),
+        "prompt_embeds": (),
+        "prompt_logprobs": (),
+        "reasoning_effort": ("none",),
+        "return_token_ids": (False,),
+        "return_tokens_as_token_ids": (False,),
+        "spaces_between_special_tokens": (True,),
+        "store": (False,),
+        "suffix": ("",),
+        "tool_choice": ("none", "auto"),  # these three on /v1/completions
+        "tools": ([],),
+        "top_logprobs": (0,),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: int | None = ranged("n")
+    best_of: int | None = Field(None, description="Only a value equal to `n`.")
+    max_tokens: int | None = ranged("max_tokens")
+    max_completion_tokens: int | None = Field(None, description="Takes precedence over `max_tokens`.")
+    min_tokens: int | None = ranged("min_tokens")
+    temperature: float | None = ranged("temperature")
+    top_p: float | None = ranged("top_p")
+    top_k: int | None = Field(None, description="0 and -1 switch it off.")
+    min_p: float | None = ranged("min_p")
+    repetition_penalty: float | None = ranged("repetition_penalty")
+    presence_penalty: float | None = ranged("presence_penalty")
+    frequency_penalty: float | None = ranged("frequency_penalty")
+    logit_bias: dict[str, float] | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    json_schema: dict[str, Any] | None = Field(None, description="llama-server's name for structured_outputs.json.")
+    guided_json: dict[str, Any] | str | None = Field(None, description="The older name of structured_outputs.json.")
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+
+    def grammar(self) -> Grammar | None:
+        asked, outputs = self.response_format, self.structured_outputs or StructuredOutputs.model_construct()
+        constraints: list[tuple[str, Callable[[Any, str], Grammar], Any]] = [
+            ("response_format", Grammar.of_schema, asked.wanted() if asked else None),
+            ("structured_outputs", Grammar.of_schema, _OBJECT if outputs.json_object else None),
+            ("structured_outputs", Grammar.of_schema, outputs.json_),
+            ("structured_outputs", Grammar.of_regex, outputs.regex),
+            ("structured_outputs", Grammar.of_choices, outputs.choice),
+            ("structured_outputs", Grammar.of_lark, outputs.grammar),
+            ("json_schema", Grammar.of_schema, self.json_schema),
+            ("guided_json", Grammar.of_schema, self.guided_json),
+            ("guided_regex", Grammar.of_regex, self.guided_regex),
+            ("guided_choice", Grammar.of_choices, self.guided_choice),
+        ]
+        return only_one([make(value, param) for param, make, value in constraints if value is not None])
+
+    def sampling(self) -> dict[str, Any]:
+        """Keywords for SamplingParams."""
+        self.check_supported()
+        if self.best_of not in (None, self.n or 1):
+            raise RequestError("best_of is only supported where it equals n; leave it out", "best_of")
+        fields = {
+            f.name: getattr(self, f.name)
+            for f in dataclasses.fields(SamplingParams)
+            if f.name in Generation.model_fields
+        }
+        if self.max_completion_tokens is not None:
+            if self.max_completion_tokens < 0:
+                raise RequestError("max_completion_tokens cannot be negative", "max_completion_tokens")
+            fields["max_tokens"] = self.max_completion_tokens
+        fields["logit_bias"] = {_token_id(key): bias for key, bias in (self.logit_bias or {}).items()}
+        return fields
+
+
+def _token_id(key: str) -> int:
+    if not (key.isascii() and key.isdigit() and len(key) < 12):
+        raise RequestError(f"logit_bias has the key {key!r:.40}; its keys are token ids", "logit_bias")
+    return int(key)

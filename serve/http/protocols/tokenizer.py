@@ -1,0 +1,97 @@
+"""vLLM's /tokenize, /detokenize and /tokenizer_info."""
+
+from typing import Any, ClassVar
+
+from fastapi import APIRouter
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from ...errors import RequestError, blamed_on, check_tokens
+from ..protocol import Service, WireProtocol
+from .logprobs import token_text
+from .openai_messages import Message, Templating
+from .openai_replies import error_body
+from .openai_requests import UNSUPPORTED_TEMPLATING, Body
+
+MAX_CHARACTERS = 4 << 20  # the tokenizer holds about a hundred bytes for each while it works
+
+
+class TokenizeRequest(Templating):
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED_TEMPLATING
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] | None = Field(None, min_length=1)
+    return_token_strs: bool | None = None
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: list[int] = Field(max_length=1 << 20)
+
+
+class Tokens(TypedDict):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+    token_strs: list[str] | None
+
+
+class Text(TypedDict):
+    prompt: str
+
+
+class TokenizerInfo(TypedDict):
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    unk_token: str | None
+    chat_template: str | None
+    vocab_size: int
+    model_max_length: int
+
+
+def _routes(service: Service) -> APIRouter:
+    router, model = APIRouter(), service.engine.model
+    tokenizer, context = model.tokenizer, model.capacity.context
+
+    @router.post("/tokenize")
+    def tokenize(body: TokenizeRequest) -> Tokens:
+        """The token ids of a `prompt`, or of `messages` as the chat route would send them."""
+        service.check_model(body.model)
+        body.check_supported()
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("give either prompt or messages", "prompt")
+        param = "messages" if body.messages else "prompt"
+        text = model.chat.render(body.conversation(body.messages)) if body.messages else body.prompt or ""
+        if len(text) > MAX_CHARACTERS:
+            raise RequestError(f"{param} has {len(text)} characters; this route takes {MAX_CHARACTERS}", param)
+        special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+        with blamed_on(param):
+            ids = tokenizer.encode(text, special=special)
+        spelled = [token_text(tokenizer, token) for token in ids] if body.return_token_strs else None
+        return {"tokens": ids, "count": len(ids), "max_model_len": context, "token_strs": spelled}
+
+    @router.post("/detokenize")
+    def detokenize(body: DetokenizeRequest) -> Text:
+        service.check_model(body.model)
+        check_tokens("tokens", body.tokens, model.config.vocab)
+        return {"prompt": tokenizer.decode(body.tokens, skip_special=False)}
+
+    @router.get("/tokenizer_info")
+    async def tokenizer_info() -> TokenizerInfo:
+        named = tokenizer.special_tokens
+        return {
+            "bos_token": named.get("bos_token"),
+            "eos_token": named.get("eos_token"),
+            "pad_token": named.get("pad_token"),
+            "unk_token": named.get("unk_token"),
+            "chat_template": model.chat.template.source,
+            "vocab_size": model.config.vocab,
+            "model_max_length": context,
+        }
+
+    return router
+
+
+TOKENIZER = WireProtocol(_routes, error_body)

@@ -1,0 +1,37 @@
+"""/health and /metrics."""
+
+from typing import Any, Literal
+
+from fastapi import APIRouter, HTTPException, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from typing_extensions import TypedDict
+
+from ..telemetry.metrics import Metrics
+from .protocol import Service
+
+_TEXT: dict[int | str, dict[str, Any]] = {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
+
+
+def status_routes(service: Service) -> APIRouter:
+    router, engine = APIRouter(), service.engine
+    measured = Metrics(service.names[0], engine.load)
+    engine.listeners.add(measured)
+
+    @router.head("/health", include_in_schema=False)
+    @router.get("/health")
+    async def health() -> Health:
+        """503 once the engine has stopped."""
+        if engine.stopped:
+            raise HTTPException(503, engine.stopped)
+        return {"status": "ok"}
+
+    @router.get("/metrics", response_class=Response, responses=_TEXT)
+    async def metrics() -> Response:
+        """Prometheus text."""
+        return Response(generate_latest(measured.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router

@@ -1,0 +1,83 @@
+"""Sizes the KV pool and the context, and refuses what would not fit before anything is loaded."""
+
+from dataclasses import dataclass
+
+from ...device import RingmillError
+from ...device.arrays import FLOAT16, ceil_div
+from ...models.config import Config
+from ...ops import PAGE
+from ..sizes import format_size
+
+_MOST_PAGES = (2**31 - 1) // PAGE  # a slot is an int32
+
+
+@dataclass(frozen=True)
+class Capacity:
+    pages: int
+    context: int  # never more than the pool holds, so a request that is accepted can always run
+    users: int
+    step_tokens: int
+    outputs: int  # rows of logits in one step
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What a device has and needs, in bytes. Under MPI these are the figures of the fullest rank."""
+
+    free: int
+    weights: int
+    kv_share: float = 1.0  # the fraction of the KV heads that it holds
+    per_row: int = 0  # working memory for each row and each output of a step
+    name: str = "memory"
+
+
+def plan_capacity(
+    config: Config, memory: Memory, users: int, step_tokens: int, max_context: int | None, kv_memory: int | None
+) -> Capacity:
+    """By default the KV pool takes half of what the weights leave, and the context is as long as the pool allows."""
+    free, weight_bytes = memory.free, memory.weights
+    page_bytes = (
+        2 * config.layers * round(config.kv_heads * memory.kv_share) * config.head_dim * PAGE * FLOAT16.itemsize
+    )
+    left = free - weight_bytes
+    if left < 2 * page_bytes:
+        raise RingmillError(
+            f"weights take {format_size(weight_bytes)} and {format_size(free)} of {memory.name} is free; "
+            "use a smaller model"
+        )
+    outputs = min(max(users, 64), step_tokens)
+    working = (step_tokens + outputs) * memory.per_row
+    if left - working < 2 * page_bytes:
+        raise RingmillError(
+            f"steps of {step_tokens} tokens take {format_size(working)}, and the weights leave "
+            f"{format_size(left)} of {memory.name}; lower --max-step-tokens"
+        )
+    free, left = free - working, left - working
+    kv_bytes = left // 2 if kv_memory is None else kv_memory
+    if kv_bytes > left:
+        raise RingmillError(
+            f"weights and KV cache take {format_size(weight_bytes + kv_bytes)} and {format_size(free)} of "
+            f"{memory.name} is free; {_way_out(max_context, page_bytes, left)}"
+        )
+    pages = min(kv_bytes // page_bytes, _MOST_PAGES)
+    context = max_context or min(config.max_positions, max(pages, 1) * PAGE)
+    if context > config.max_positions:
+        raise RingmillError(
+            f"max_context is {context}; this model has {config.max_positions} positions (--max-context)"
+        )
+    if context > pages * PAGE:
+        raise RingmillError(
+            f"a KV cache of {format_size(kv_bytes)} holds {pages * PAGE} tokens, less than a context of {context}; "
+            f"{_way_out(context, page_bytes, left)}"
+        )
+    return Capacity(pages, context, users, step_tokens, outputs)
+
+
+def _way_out(context: int | None, page_bytes: int, left: int) -> str:
+    """Flags that would be accepted: the cache must hold the context, and fit in the memory that is left."""
+    spare = left // 2 // page_bytes
+    needed = ceil_div(context, PAGE) if context else spare
+    pages = needed if needed * page_bytes <= left else spare
+    kib = ceil_div(pages * page_bytes, 1024)
+    memory = f"--kv-memory {kib}KiB" if kib % 1024 else f"--kv-memory {kib // 1024}MiB"
+    return f"{memory} would fit" if pages == needed else f"{memory} --max-context {pages * PAGE} would fit"

@@ -1,0 +1,36 @@
+"""A sequence as the scheduler sees it, and the part of one that runs in a step."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...ops import PAGE
+from .pages import page_key
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    next_output: int  # the first position whose logits are still wanted
+    computed: int = 0  # tokens whose keys and values are in `pages`
+    pages: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # of the full pages
+    cache_hits: int | None = None  # tokens found in the prefix cache when it was first admitted
+    paused: bool = False  # keeps its slot in the batch and its pages, but is left out of steps
+    draft: list[int] = field(default_factory=list)  # a guess at the next tokens, which runs if a step has room
+
+    def key(self, page: int) -> bytes:
+        for new in range(len(self.keys), page + 1):
+            self.keys.append(page_key(self.keys[-1] if new else b"", self.tokens[new * PAGE : (new + 1) * PAGE]))
+        return self.keys[page]
+
+
+class Chunk(NamedTuple):
+    """Positions `start` to `stop` run, and those from `first_output` on get logits.
+
+    Positions past the sequence's known tokens hold its draft.
+    """
+
+    sequence: Sequence
+    start: int
+    first_output: int
+    stop: int

@@ -1,0 +1,136 @@
+"""From a dump to answers: where a token's time went, and what each loss costs. All times are ms per token."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ....device.arrays import Array
+from ..timing import PARTS
+from .dump import Dump, Kernel, Step
+
+_OUTSIDE_KERNELS = {
+    "dispatch": "the gaps between kernels",
+    "readback": "bringing results to the host",
+    "host": "scheduling, inputs and text on the host",
+    "other": "time between steps that no part accounts for",
+}
+
+
+@dataclass(frozen=True)
+class OpTime:
+    """All kernels of one name."""
+
+    name: str
+    ms: float
+    roof_ms: float | None  # what the machine's limits would allow
+    bound: str  # the limit that decides that: memory or multiplies
+    samples: Array  # one for each step
+    calls: float  # in a step
+    gb_per_s: float
+    gflops: float
+    imbalance: float
+
+
+@dataclass(frozen=True)
+class Loss:
+    name: str  # a part of the split, or an op
+    what: str
+    ms: float
+    rate_without: float
+
+
+class Section:
+    """The steps of one case and phase."""
+
+    def __init__(self, dump: Dump, steps: list[Step]) -> None:
+        self._dump, self.steps = dump, steps
+        self.title, self.decode = steps[0].title, steps[0].phase == "decode"
+        self.unit = "t/s/u" if self.decode else "tokens/s"
+        self.expert_rows = dump.expert_rows.get(self.title)
+        self._tokens = np.array([step.tokens for step in steps])
+        totals = {part: np.array([step.parts[part] for step in steps]) for part in PARTS}
+        e2e = np.array([step.e2e for step in steps])
+        totals["other"] = e2e - sum(totals.values())
+        self.parts = {part: self._mean(ns) for part, ns in totals.items()}
+        self.part_samples = {part: ns / self._tokens / 1e6 for part, ns in totals.items()}
+        self.ms, self.samples = self._mean(e2e), e2e / self._tokens / 1e6
+        self.rate, self.device_rate = 1000 / self.ms, 1000 / self.parts["device"]
+
+    @cached_property
+    def waterfall(self) -> list[tuple[str, float, float]]:
+        """Each part, its time, and the rate that is left after it."""
+        return list(zip(self.parts, self.parts.values(), 1000 / np.cumsum([*self.parts.values()]), strict=True))
+
+    @cached_property
+    def ops(self) -> list[OpTime]:
+        """Slowest first."""
+        groups: dict[str, list[tuple[int, Kernel]]] = defaultdict(list)
+        for index, step in enumerate(self.steps):
+            for kernel in step.kernels:
+                groups[kernel.name].append((index, kernel))
+        return sorted((self._op_time(name, group) for name, group in groups.items()), key=lambda op: -op.ms)
+
+    @cached_property
+    def losses(self) -> list[Loss]:
+        """Time that the machine's limits do not call for, largest first."""
+        found = [(part, what, self.parts[part]) for part, what in _OUTSIDE_KERNELS.items()]
+        for op in self.ops:
+            if op.name == "AllGather":
+                found.append((op.name, "all-gathers, with their waits for slower members", op.ms))
+            elif op.roof_ms is not None:
+                limit = "memory bandwidth" if op.bound == "memory" else "multiply rate"
+                what = f"{op.name} running at {op.roof_ms / max(op.ms, 1e-9):.0%} of the machine's {limit}"
+                found.append((op.name, what, op.ms - op.roof_ms))
+        losses = [Loss(name, what, ms, self.rate_after(-ms)) for name, what, ms in found if ms > 0]
+        return sorted(losses, key=lambda loss: -loss.ms)
+
+    @cached_property
+    def typical_step(self) -> Step:
+        return self.steps[int(np.argsort(self.samples)[len(self.steps) // 2])]
+
+    def mean_of(self, name: str) -> float:
+        """Of an op or a part."""
+        return (self.parts | {op.name: op.ms for op in self.ops}).get(name, 0.0)
+
+    def rate_after(self, change_ms: float) -> float:
+        return 1000 / max(self.ms + change_ms, 1e-6)
+
+    def _mean(self, ns: Array) -> float:
+        return float(ns.sum() / self._tokens.sum() / 1e6)
+
+    def _op_time(self, name: str, group: list[tuple[int, Kernel]]) -> OpTime:
+        fields = [
+            (i, k.ns, k.nbytes, k.flops, k.imbalance, self._dump.flops.get(k.multiply) or np.inf) for i, k in group
+        ]
+        index, ns, nbytes, flops, imbalance, peak = np.array(fields).T
+        reading, multiplying = 1e9 * nbytes / (self._dump.bandwidth or np.inf), 1e9 * flops / peak
+        total = max(ns.sum(), 1)
+        return OpTime(
+            name,
+            self._mean(ns),
+            self._mean(np.maximum(reading, multiplying)) if self._dump.bandwidth else None,
+            "memory" if reading.sum() >= multiplying.sum() else "multiplies",
+            np.bincount(index.astype(int), ns, len(self.steps)) / self._tokens / 1e6,
+            len(group) / len(self.steps),
+            nbytes.sum() / total,
+            flops.sum() / total,
+            imbalance @ ns / total,
+        )
+
+
+def sections(dump: Dump) -> list[Section]:
+    """Decode comes first."""
+    groups: dict[tuple[str, str], list[Step]] = defaultdict(list)
+    for step in dump.steps:
+        groups[step.case, step.phase].append(step)
+    return sorted((Section(dump, steps) for steps in groups.values()), key=lambda section: not section.decode)
+
+
+def describe(dump: Dump) -> str:
+    settings = {name: dump.settings.get(name) for name in ("model", "weights", "device", "threads", "trace")}
+    traced = "traced" if settings["trace"] else "untraced"
+    text = "{model}, {weights} weights, {device}, {threads} threads, ".format(**settings) + traced
+    text += f"; {dump.hardware.get('processor')}" + (f", {dump.bandwidth / 1e9:.1f} GB/s" if dump.bandwidth else "")
+    return text + ("; the recording stopped early" if dump.truncated else "")

@@ -1,0 +1,76 @@
+"""Keeps each step's clock readings for a profile. All slow work waits until the dump is written."""
+
+from dataclasses import dataclass
+
+from ....device import Tensor
+from ....device.arrays import INT32, Array
+from ....device.tensor import Storage
+from ....device.workload import Timeline, Workload
+from ..events import Listener, StepEvent
+from ..timing import StepTime
+
+_WORK_SIZES = ("live", "offsets", "positions", "users")  # device data that says how much work an op had
+
+
+@dataclass(frozen=True)
+class Recorded:
+    case: str
+    phase: str  # decode, prefill or mixed
+    tokens: float  # what its time is spread over: new tokens per user in decode, and rows otherwise
+    time: StepTime
+    e2e_ns: int
+    workload: Workload
+    timeline: Timeline
+    integers: dict[Storage, Array]
+
+    def values(self, tensor: Tensor) -> Array:
+        """What one of the _WORK_SIZES tensors held in this step."""
+        return self.integers[tensor.storage][tensor.offset // INT32.itemsize :][: tensor.shape[0]]
+
+
+class Recorder(Listener):
+    times_workers = True
+
+    def __init__(self, most_kernels: int) -> None:
+        self.steps: list[Recorded] = []
+        self.case: str | None = None  # by default, steps are grouped by how many users they served
+        self.truncated = False
+        self._room = most_kernels
+        self._watched: dict[int, list[Tensor]] = {}
+        self._waiting_since: int | None = None
+
+    def on_step(self, step: StepEvent) -> None:
+        time, workload, timeline, answers, _ = step
+        self._room -= len(workload.ops)
+        self.truncated = self._room < 0
+        if self.truncated:
+            return
+        decoding = {answer.decoding for answer in answers}
+        phase = "mixed" if len(decoding) == 2 else "decode" if True in decoding else "prefill"
+        tokens = step.deltas / len(answers) if phase == "decode" else step.rows
+        case = self.case or (_users(len(answers)) if phase == "decode" else "all users")
+        if (
+            self._waiting_since is None
+        ):  # the engine was idle, so host time carried over from the last step delayed nobody
+            time = time._replace(host=time.ended - time.began - time.device - time.dispatch - time.readback)
+        e2e = time.ended - (self._waiting_since or time.began)
+        integers = {tensor.storage: tensor.numpy() for tensor in self._watch(workload)}
+        self.steps.append(Recorded(case, phase, tokens or 1, time, e2e, workload, timeline, integers))
+        self._waiting_since = time.ended
+
+    def on_idle(self) -> None:
+        """Nobody is waiting, so the time until the next step is no loss."""
+        self._waiting_since = None
+
+    def _watch(self, workload: Workload) -> list[Tensor]:
+        if id(workload) not in self._watched:
+            found = {t.storage: t for op in workload.ops for name, t in op.tensors.items() if name in _WORK_SIZES}
+            size = INT32.itemsize
+            whole = [Tensor(t.device, t.storage, (t.storage.nbytes // size,), INT32, (size,)) for t in found.values()]
+            self._watched[id(workload)] = whole
+        return self._watched[id(workload)]
+
+
+def _users(count: int) -> str:
+    most = 1 << (count - 1).bit_length()
+    return "1 user" if count == 1 else "2 users" if count == 2 else f"{most // 2 + 1} to {most} users"

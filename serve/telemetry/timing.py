@@ -1,0 +1,109 @@
+"""The time split. docs/timing.md defines each field."""
+
+import time
+from typing import NamedTuple
+
+from ...device.workload import Timeline, Workload
+from ..results import Timings
+
+PARTS = ("device", "dispatch", "readback", "host")  # the measured fields of StepTime
+
+
+class StepTime(NamedTuple):
+    """Clock readings of one step, in nanoseconds. Every part is measured; none is a remainder."""
+
+    began: int
+    ended: int
+    device: int
+    dispatch: int
+    readback: int
+    host: int
+    collective: int = 0  # a part of `device`
+
+
+class StepClock:
+    """Bills each step's time to the parts of the split. Call the methods in order, once in each step."""
+
+    def __init__(self) -> None:
+        self._began = self._read = self._ended = 0
+        self._carried = 0
+
+    def begin(self) -> None:
+        self._began = time.monotonic_ns()
+
+    def results_read(self) -> None:
+        self._read = time.monotonic_ns()
+
+    def tokens_made(self, workload: Workload, timeline: Timeline) -> StepTime:
+        self._ended = time.monotonic_ns()
+        host = self._carried + (timeline.submitted - self._began) + (self._ended - self._read)
+        parts = timeline.device_ns, timeline.dispatch_ns, self._read - timeline.finished, host
+        return StepTime(self._began, self._ended, *parts, workload.collective_ns(timeline))
+
+    def finish(self) -> None:
+        """Work after `tokens_made` delays the next step's tokens and not this one's, so it is billed to that step."""
+        self._carried = time.monotonic_ns() - self._ended
+
+
+class Stopwatch:
+    """Adds up the steps that one answer took part in. A step shared with other answers counts in full."""
+
+    def __init__(self, arrived: int) -> None:
+        self._arrived = arrived
+        self._scheduled: int | None = None
+        self._prefilled = 0
+        self._first: int | None = None
+        self.gap = 0.0  # per token of the latest step
+        self._tokens = 0.0
+        self._last = self._longest_gap = self._drafted = self._accepted = 0
+        self._device = self._dispatch = self._readback = self._host = self._collective = 0
+
+    def record(self, step: StepTime, computed: int, tokens: float) -> None:
+        """Note a step that computed some of this user's rows and made `tokens` new ones."""
+        if self._first is None:
+            self._scheduled = self._scheduled or step.began
+            self._prefilled += computed
+            if tokens:
+                self._first = self._last = step.ended
+        elif tokens:
+            self._tokens += tokens
+            self._longest_gap = max(self._longest_gap, step.ended - self._last)
+            self.gap, self._last = (step.ended - self._last) / tokens, step.ended
+            self._device += step.device
+            self._dispatch += step.dispatch
+            self._readback += step.readback
+            self._host += step.host
+            self._collective += step.collective
+
+    def record_draft(self, drafted: int, accepted: int) -> None:
+        self._drafted += drafted
+        self._accepted += accepted
+
+    def timings(self) -> Timings:
+        if self._scheduled is None:
+            return Timings()
+        fields = {"queue_ms": max(self._scheduled - self._arrived, 0) / 1e6}
+        if self._first is not None:
+            fields["ttft_ms"] = (self._first - self._arrived) / 1e6
+            fields["prefill_tps"] = self._prefilled * 1e9 / (self._first - self._scheduled)
+            fields |= self._per_token(self._last - self._first) if self._tokens else {}
+        if self._drafted:
+            fields["draft_acceptance"] = self._accepted / self._drafted
+        return Timings(**fields, draft_tokens=self._drafted)
+
+    def _per_token(self, elapsed: int) -> dict[str, float]:
+        totals = elapsed, self._device, self._dispatch, self._readback, self._host
+        e2e, device, dispatch, readback, host = (total / self._tokens / 1e6 for total in totals)
+        return {
+            "e2e_ms": e2e,
+            "e2e_tsu": 1000 / e2e,
+            "device_ms": device,
+            "device_tsu": 1000 / device,
+            "dispatch_ms": dispatch,
+            "readback_ms": readback,
+            "host_ms": host,
+            "other_ms": e2e - device - dispatch - readback - host,
+            "max_gap_ms": self._longest_gap / 1e6,
+            "collective_ms": self._collective / self._tokens / 1e6,
+            "zero_dispatch_speedup": e2e / (e2e - dispatch),
+        }

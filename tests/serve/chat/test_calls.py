@@ -1,0 +1,223 @@
+"""Tool calls through the server. Where a test needs the model to say something, it puts the words in its mouth."""
+
+import json
+
+import jsonschema_rs
+import pytest
+
+from ringmill.serve.engine.choice import Choice
+from support.server import HELLO, refusal, serving
+from support.tiny import CHAT_TEMPLATE, EOS_ID, VOCAB, write_tiny
+
+SCHEMAS = {
+    "weather": {
+        "type": "object",
+        "properties": {"city": {"$ref": "#/$defs/city"}},
+        "required": ["city"],
+        "$defs": {"city": {"enum": ["Paris", "東京"]}},
+    },
+    "clock": None,
+}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
+STRICT = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
+ANSWER = {"type": "json_schema", "json_schema": {"schema": {"properties": {"name": {"type": "string"}}}}}
+CALLS = [("weather", {"city": "Paris"}), ("clock", {})]
+A, B = '{"name": "weather", "arguments": {"city": "Paris"}}', '{"name": "clock", "arguments": {}}'
+LLAMA_A, LLAMA_B = (text.replace("arguments", "parameters") for text in (A, B))
+HERMES = f"<tool_call>\n{A}\n</tool_call>", f"<tool_call>\n{A}\n</tool_call>\n<tool_call>\n{B}\n</tool_call>"
+
+# marks, whether they are special tokens (None: not tokens at all), one call, two calls
+FAMILIES = {
+    "llama3": (["<|python_tag|>"], True, f"<|python_tag|>{LLAMA_A}", f"<|python_tag|>{LLAMA_A}; {LLAMA_B}"),
+    "mistral": (["[TOOL_CALLS]"], True, f"[TOOL_CALLS] [{A}]", f"[TOOL_CALLS] [{A}, {B}]"),
+    "granite": (["<|tool_call|>"], True, f"<|tool_call|>[{A}]", f"<|tool_call|>[{A}, {B}]"),
+    "hermes": (["<tool_call>", "</tool_call>"], False, *HERMES),
+    "hermes, special": (["<tool_call>", "</tool_call>"], True, *HERMES),
+    "hermes, plain text": (["<tool_call>", "</tool_call>"], None, *HERMES),
+    "mistral, ordinary": (["[TOOL_CALLS]"], False, f"[TOOL_CALLS] [{A}]", f"[TOOL_CALLS] [{A}, {B}]"),
+    "llama3, plain text": (["<|python_tag|>"], None, f"<|python_tag|>{LLAMA_A}", f"<|python_tag|>{LLAMA_A}; {LLAMA_B}"),
+}
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    marks, special, one, two = FAMILIES[request.param]
+    folder = write_tiny(tmp_path_factory.mktemp("family"), vocab_size=VOCAB + 2, max_position_embeddings=2048)
+    settings = json.loads((path := folder / "tokenizer_config.json").read_text())
+    settings["chat_template"] = f"{CHAT_TEMPLATE}{{# {marks[0]} #}}"
+    if special is not None:
+        settings["added_tokens_decoder"] = {VOCAB + i: {"content": m, "special": special} for i, m in enumerate(marks)}
+    path.write_text(json.dumps(settings))
+    with serving(folder) as server:
+        server.opener, server.one, server.two = marks[0], one, two
+        yield server
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    with serving(write_tiny(tmp_path_factory.mktemp("plain"), max_position_embeddings=2048)) as server:
+        yield server
+
+
+def answers(server, messages=HELLO, tools=TOOLS, **fields):
+    """(content, calls, finish reason) of each choice, which are the same when the SDK gathers them from a stream."""
+
+    def read(choice):
+        calls = choice.message.tool_calls or []
+        assert len({call.id for call in calls}) == len(calls) and all(call.type == "function" for call in calls)
+        named = [(call.function.name, json.loads(call.function.arguments)) for call in calls]
+        return choice.message.content or None, named, choice.finish_reason
+
+    fields = {"tools": tools, "seed": 1, **fields}
+    whole = [read(choice) for choice in server.chat(messages, **fields).choices]
+    with server.sdk.chat.completions.stream(model=server.model, messages=messages, extra_body=fields) as stream:
+        assert [read(choice) for choice in stream.get_final_completion().choices] == whole
+    return whole
+
+
+def saying(server, *texts, **fields):
+    """The answer of a model that says `texts` and stops, or None if the grammar forbids that."""
+    script = [token for text in texts for token in server.engine.model.tokenizer.encode(text)] + [EOS_ID]
+    accept, forbidden = Choice.accept, []
+
+    def scripted(choice, position, _, logprobs):
+        token = script[choice.generated]
+        if choice.matcher and not choice.matcher.mask[token // 8] >> token % 8 & 1:
+            forbidden.append(token)
+        if forbidden:
+            choice.matcher = None
+        piece = accept(choice, position, [token], logprobs)
+        if piece.finish_reason and choice.generated < len(script) - 1:
+            forbidden.append(script[choice.generated])
+        return piece
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Choice, "accept", scripted)
+        try:
+            [answer] = answers(server, **fields)
+        except (AssertionError, ValueError):
+            if not forbidden:
+                raise
+    return None if forbidden else answer
+
+
+@pytest.mark.parametrize("tools", [TOOLS, STRICT], ids=["loose", "strict"])
+def test_auto(family, tools):
+    assert saying(family, family.two, tools=tools) == (None, CALLS, "tool_calls")
+    assert saying(family, f"Let me see. {family.one}", tools=tools) == ("Let me see.", CALLS[:1], "tool_calls")
+    assert saying(family, "No [need] <now>.\n", tools=tools) == ("No [need] <now>.\n", [], "stop")
+
+
+def test_only_strict_holds_auto_calls_to_their_schema(family):
+    wrong = family.one.replace("Paris", "Rome")
+    spelled_out = wrong[:3], wrong[3:]  # the mark in ordinary tokens
+    assert saying(family, wrong)[1] == [("weather", {"city": "Rome"})]
+    for texts in [wrong], ["So: " + wrong], spelled_out, [family.one.replace("weather", "climate")]:
+        assert saying(family, *texts, tools=STRICT) is None
+
+
+def test_auto_without_parallel_calls(family):
+    assert saying(family, family.two, parallel_tool_calls=False)[1] == CALLS[:1]
+    assert saying(family, family.one, parallel_tool_calls=False, tools=STRICT)[1] == CALLS[:1]
+    assert saying(family, family.two, parallel_tool_calls=False, tools=STRICT) is None
+
+
+def test_auto_with_a_response_format(family):
+    assert saying(family, family.two, response_format=ANSWER) == (None, CALLS, "tool_calls")
+    assert saying(family, '{"name": "Bob"}', response_format=ANSWER) == ('{"name": "Bob"}', [], "stop")
+    assert saying(family, '{"name": 5}', response_format=ANSWER) is None
+    assert saying(family, "yes", guided_regex="yes|no") == ("yes", [], "stop")
+    recursive = {"grammar": 'start: "(" start? ")" | call\ncall: "x"'}
+    assert saying(family, "((x))", structured_outputs=recursive) == ("((x))", [], "stop")
+    assert saying(family, family.one, guided_choice=["yes", "no"])[1] == CALLS[:1]
+
+
+@pytest.mark.parametrize("family", ["llama3"], indirect=True)
+@pytest.mark.parametrize("tools", [TOOLS, STRICT], ids=["loose", "strict"])
+def test_llama_may_leave_its_opener_out(family, tools):
+    assert saying(family, LLAMA_A, tools=tools) == (None, CALLS[:1], "tool_calls")
+
+
+@pytest.mark.parametrize("family", ["granite"], indirect=True)
+def test_granite_has_a_second_opener(family):
+    for fields in {}, {"tools": STRICT}, {"response_format": ANSWER}:
+        assert saying(family, f"<tool_call>[{A}]", **fields) == (None, CALLS[:1], "tool_calls")
+    assert saying(family, f"<tool_call>[{A}]".replace("Paris", "Rome"), tools=STRICT) is None
+
+
+def check_forced(server, names, most, **fields):
+    found = answers(server, n=12, temperature=5, **fields)
+    assert {(content, reason) for content, _, reason in found} == {(None, "tool_calls")}
+    assert {name for _, calls, _ in found for name, _ in calls} == names
+    assert min(max(len(calls) for _, calls, _ in found), 2) == most
+    for name, arguments in (call for _, calls, _ in found for call in calls):
+        jsonschema_rs.validate((SCHEMAS[name] or {}) | {"additionalProperties": False}, arguments)
+
+
+def test_required_and_named_calls_on_a_model_that_knows_no_tools(plain):
+    check_forced(plain, {"weather", "clock"}, 2, tool_choice="required")
+    check_forced(plain, {"weather", "clock"}, 1, tool_choice="required", parallel_tool_calls=False)
+    check_forced(plain, {"weather"}, 1, tool_choice={"type": "function", "function": {"name": "weather"}})
+
+
+def test_a_named_call_in_every_family(family):
+    check_forced(family, {"weather"}, 1, tool_choice={"type": "function", "function": {"name": "weather"}})
+
+
+def test_a_call_cut_short_is_not_reported_as_done(plain):
+    assert plain.chat(tools=TOOLS, tool_choice="required", max_tokens=9).choices[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize("stop", [{"stop": "city"}, {"stop": "name"}, {"stop_token_ids": [3 + ord("y") - ord("!")]}])
+def test_a_call_cut_by_a_stop_is_not_reported_as_done(plain, stop):
+    fields = {"tools": TOOLS[:1], "tool_choice": "required", **stop}
+    assert plain.chat(**fields).choices[0].finish_reason == "length"
+    assert list(plain.chat(stream=True, **fields))[-1].choices[0].finish_reason == "length"
+
+
+def test_none_is_plain_chat(plain):
+    fields = {"seed": 1, "max_tokens": 20}
+    assert plain.chat(tools=TOOLS, tool_choice="none", **fields).choices == plain.chat(**fields).choices
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
+        ({"tool_choice": "required", "tools": TOOLS * 2}, "tools"),
+        ({"tool_choice": "required", "tools": [{"function": {"name": "f", "parameters": {"not": {}}}}]}, "tools"),
+    ],
+)
+def test_refusals(plain, fields, param):
+    assert refusal(plain.post("/v1/chat/completions", **{"messages": HELLO, "tools": TOOLS} | fields))["param"] == param
+
+
+def test_tools_and_earlier_calls_reach_a_template_that_would_drop_them(family):
+    call = {"id": "a", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Paris"}'}}
+    messages = [
+        *HELLO,
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "Snow"},
+    ]
+    tokens = family.post("/tokenize", messages=messages, tools=TOOLS).json()["tokens"]
+    system, _, assistant, result, *_ = family.post("/detokenize", tokens=tokens).json()["prompt"].split("<|im_end|>")
+    assert json.dumps(SCHEMAS["weather"], ensure_ascii=False) in system and "Snow" in result
+    assert "".join(assistant.split()).endswith("".join(family.one.split()))
+    assert family.chat(messages, tools=TOOLS, max_tokens=1).usage.prompt_tokens == len(tokens)
+
+
+@pytest.mark.full
+def test_granite_calls_a_tool_and_uses_its_result():
+    parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    function = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": parameters}
+    messages = [{"role": "user", "content": "What is the weather in Paris right now?"}]
+    fields = {"temperature": 0, "max_tokens": 80}
+    with serving("ibm-granite/granite-3.1-1b-a400m-instruct", threads=None, kv_memory="128MiB") as server:
+        for strict in False, True:
+            tools = [{"type": "function", "function": function | {"strict": strict}}]
+            found = answers(server, messages, tools, **fields)
+            assert found == [(None, [("get_weather", {"city": "Paris"})], "tool_calls")]
+        asked = server.chat(messages, tools=tools, **fields).choices[0].message
+        messages += [asked, {"role": "tool", "tool_call_id": asked.tool_calls[0].id, "content": '{"celsius": 17}'}]
+        assert "17" in server.chat(messages, tools=tools, **fields).choices[0].message.content

@@ -1,0 +1,113 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ringmill.serve.chat.tools.formats import TOOL_FORMATS, detect_format
+from ringmill.serve.chat.tools.parser import ToolParser
+
+NAMES = {"weather", "add"}
+TRICKY = {"q": 'a "}" \\', "more": [{"x": "</tool_call> 猫"}]}
+A, B = ("weather", TRICKY), ("add", {})
+
+
+def call(which, key="arguments"):
+    return json.dumps({"name": which[0], key: which[1]}, ensure_ascii=False)
+
+
+def parse(form, pieces, most=None):
+    parser, content, calls = ToolParser(TOOL_FORMATS.get(form), NAMES, most), "", []
+    for text, last in [*((piece, False) for piece in pieces), ("", True)]:
+        more, deltas = parser.push(text, last)
+        content += more
+        for delta in deltas:
+            if delta.name is not None:
+                calls.append([delta.name, ""])
+            assert delta.index == len(calls) - 1
+            calls[-1][1] += delta.arguments
+    return content, calls
+
+
+CASES = [
+    (None, f"[{call(A)}, {call(B)}]", "", [A, B]),
+    (None, call(A), "", [A]),
+    ("hermes", f"<tool_call>\n{call(A)}\n</tool_call>\n<tool_call>\n{call(B)}\n</tool_call>\n", "", [A, B]),
+    ("hermes", f"Let me see.\n<tool_call>{call(A)}</tool_call>", "Let me see.", [A]),
+    ("hermes", f"<tool_call>{call(B)}</tool_call>\n[1] is done; see", "\n[1] is done; see", [B]),
+    ("hermes", f"<tool_call>{call(B)}</tool_call>{call(A)}", call(A), [B]),
+    ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "add"}</tool_call>', "", [("add", {"a": 1})]),
+    ("hermes", '<tool_call>{"name": "add", "arguments": "{\\"a\\": 1}"}', "", [("add", {"a": 1})]),
+    ("hermes", '<tool_call>{"name": "invented"}</tool_call>', "", [("invented", {})]),
+    ("granite", f"<|tool_call|>[{call(A)}, {call(B)}]", "", [A, B]),
+    ("granite", f"<|tool_call|>[\n  {call(B)}\n], and so on", ", and so on", [B]),
+    ("granite", f"So <tool_call>[{call(A)}]<|tool_call|>[{call(B)}]", "So", [A, B]),
+    ("mistral", f"[TOOL_CALLS] [{call(A)}, {call(B)}]", "", [A, B]),
+    ("mistral", 'See [1][TOOL_CALLS][{"name": "add", "arguments": {}, "id": "a}"}]', "See [1]", [B]),
+    ("mistral", f"[TOOL_CALLS]weather[ARGS]{json.dumps(TRICKY)}[TOOL_CALLS]add[CALL_ID]a1[ARGS]{{}}", "", [A, B]),
+    ("llama3", f"<|python_tag|>{call(A, 'parameters')}; {call(B, 'parameters')}", "", [A, B]),
+    ("llama3", f"\n{call(A, 'parameters')}", "", [A]),
+    ("llama3", f"{call(B, 'parameters')} [done]", " [done]", [B]),
+    ("llama3", '{"type": "function", "name": "add", "parameters": {}}', "", [B]),
+    *[
+        (form, text, text, [])
+        for form, text in [
+            ("hermes", "1 < 2 <tool_"),
+            ("hermes", f"Write {call(A)} \n"),
+            ("hermes", "Use <tool_call> and </tool_call> tags."),
+            ("hermes", '<tool_call>{"name": 5}</tool_call>'),
+            ("granite", '<|tool_call|>[{"nam'),
+            ("mistral", "[TOOL_CALLS] [not json]"),
+            ("llama3", ' {"name": "Bob", "parameters": {}} '),
+            ("llama3", '{"name": "add"}'),
+            ("llama3", "<|python_tag|>print({1: 2})"),
+        ]
+    ],
+]
+
+
+@pytest.mark.parametrize(("form", "text", "content", "calls"), CASES, ids=range(len(CASES)))
+def test_every_split_gives_the_same_calls_and_content(form, text, content, calls):
+    for pieces in [list(text), *([text[:at], text[at:]] for at in range(len(text) + 1))]:
+        found_content, found = parse(form, pieces)
+        assert (found_content, [(name, json.loads(arguments)) for name, arguments in found]) == (content, calls)
+
+
+def soup(*more):
+    marks = [part for form in TOOL_FORMATS.values() for part in (form.opener, form.opener[:4], form.closer)]
+    return st.lists(st.sampled_from([*marks, *' \n[]{},;"\\', "text", "[ARGS]", *more]), max_size=12).map("".join)
+
+
+def cut(text, random):
+    cuts = sorted(random.choices(range(len(text) + 1), k=random.randint(0, len(text))))
+    return [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+@pytest.mark.parametrize("form", TOOL_FORMATS)
+@settings(max_examples=200)
+@given(text=soup(call(A), call(B), "add", '{"name": "add"', '{"a": 1}'), random=st.randoms(use_true_random=True))
+def test_any_text_parses_alike_however_it_is_split(form, text, random):
+    assert parse(form, cut(text, random)) == parse(form, list(text)) == parse(form, [text])
+
+
+@pytest.mark.parametrize("form", TOOL_FORMATS)
+@settings(max_examples=200)
+@given(text=soup('{"a": 1}'), after_call=st.booleans(), random=st.randoms(use_true_random=True))
+def test_nothing_that_is_not_a_call_is_lost(form, text, after_call, random):
+    text = f" [{text}." if after_call else text
+    lead = TOOL_FORMATS[form].write([B]) if after_call else ""
+    assert parse(form, cut(lead + text, random)) == (text, [["add", "{}"]] * after_call)
+
+
+def test_arguments_stream_before_the_call_ends():
+    _, deltas = ToolParser(TOOL_FORMATS["hermes"], NAMES).push('<tool_call>{"name": "add", "arguments": {"a": 1')
+    assert (deltas[0].name, "".join(delta.arguments for delta in deltas)) == ("add", '{"a": 1')
+
+
+def test_calls_past_the_most_are_dropped():
+    assert parse("granite", f"<|tool_call|>[{call(B)}, {call(A)}]", most=1) == ("", [["add", "{}"]])
+
+
+def test_the_format_is_read_from_the_template():
+    assert detect_format("{% if tools %}Environment: ipython{% endif %}") is TOOL_FORMATS["llama3"]
+    assert detect_format("{{ messages }}") is None

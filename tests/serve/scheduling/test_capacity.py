@@ -1,0 +1,136 @@
+"""Settings, sizes, and how much KV cache and context they come to."""
+
+import re
+
+import pytest
+
+from ringmill.device import RingmillError
+from ringmill.models.loader import Loader
+from ringmill.models.sources.config_json import read_config
+from ringmill.serve import Engine
+from ringmill.serve.scheduling.capacity import Memory, plan_capacity
+from ringmill.serve.sizes import parse_size
+from support.models import TINY_PAGE_BYTES
+
+MiB = 2**20
+
+
+@pytest.fixture
+def plan(tiny):
+    def planned(free=110 * MiB, per_row=0, step_tokens=256, max_context=None, kv_memory=None):
+        memory, kv_memory = Memory(free, 100 * MiB, per_row=per_row), kv_memory and parse_size(kv_memory)
+        return plan_capacity(read_config(tiny()), memory, 64, step_tokens, max_context, kv_memory)
+
+    return planned
+
+
+@pytest.mark.parametrize(
+    ("size", "nbytes"),
+    [
+        (4096, 4096),
+        ("4096", 4096),
+        ("100B", 100),
+        ("512MiB", 512 * MiB),
+        (" 512 mib ", 512 * MiB),
+        ("8Ki", 8192),
+        ("2G", 2**31),
+        ("1.5GB", 1_500_000_000),
+        ("1TiB", 2**40),
+    ],
+)
+def test_sizes(size, nbytes):
+    assert parse_size(size) == nbytes
+
+
+@pytest.mark.parametrize("size", ["", "lots", "MiB", "-1GiB", -1, "1e9", "1,5GB", "2PB", "nan", "9" * 400, True])
+def test_bad_sizes(size):
+    with pytest.raises(RingmillError, match=r"such as 512MiB.*--kv-memory"):
+        parse_size(size)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("weights", "q3"),
+        ("max_users", 0),
+        ("max_users", "8"),
+        ("max_context", 0),
+        ("max_step_tokens", 1.5),
+        ("max_step_tokens", 10**9),
+        ("kv_memory", "lots"),
+        ("threads", 0),
+        ("max_queue", 0),
+        ("tool_format", "morse"),
+        ("device", "abacus"),
+    ],
+)
+def test_a_bad_setting_names_its_value_and_flag(tiny, name, value):
+    with pytest.raises(RingmillError, match=f"{value}.*--{name.replace('_', '-')}"):
+        Engine(tiny(), **{name: value})
+
+
+def test_by_default_the_cache_takes_half_of_what_the_weights_leave(plan):
+    assert (plan().pages, plan().context) == (5 * MiB // TINY_PAGE_BYTES, 512)
+
+
+def test_the_context_shrinks_to_a_small_cache(plan):
+    capacity = plan(kv_memory=4 * TINY_PAGE_BYTES - 1)
+    assert (capacity.pages, capacity.context) == (3, 96)
+    assert plan(max_context=50).context == 50
+
+
+def test_slots_of_a_huge_cache_fit_in_int32(plan):
+    assert 2**30 < plan(free=2**50).pages * 32 < 2**31
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"free": 90 * MiB}, r"weights take 100.0 MiB and 90.0 MiB .* free"),
+        ({"max_context": 513}, r"513.* 512 .*--max-context"),
+    ],
+)
+def test_refusals_give_both_numbers(plan, settings, message):
+    with pytest.raises(RingmillError, match=message):
+        plan(**settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kv_memory": "20MiB"}, r"120.0 MiB and 110.0 MiB"),
+        ({"kv_memory": "16KiB", "max_context": 500}, r"holds 64 tokens.* 500"),
+        ({"kv_memory": 0}, r"holds 0 tokens"),
+        ({"kv_memory": "1GiB", "max_context": 500, "free": 100 * MiB + 200 * 1024}, r"1.1 GiB and 100.2 MiB"),
+        ({"max_context": 500, "free": 100 * MiB + 200 * 1024}, r"holds 384 tokens.* 500"),
+        ({"max_context": 500, "free": 100 * MiB + 100 * 1024}, r"holds 192 tokens.* 500"),
+    ],
+)
+def test_the_flag_that_a_refusal_offers_works(plan, settings, message):
+    with pytest.raises(RingmillError, match=message) as refusal:
+        plan(**settings)
+    memory, context = re.search(r"--kv-memory (\w+)(?: --max-context (\d+))?", str(refusal.value)).groups()
+    offered = {"kv_memory": memory} | ({"max_context": int(context)} if context else {})
+    assert plan(**settings | offered).pages > 0
+
+
+def test_a_devices_working_memory_is_set_aside_first(plan):
+    def pages(step_tokens, row_bytes):
+        return plan(500 * MiB, row_bytes, step_tokens).pages
+
+    assert (pages(256, 0), pages(256, MiB)) == (200 * MiB // TINY_PAGE_BYTES, 40 * MiB // TINY_PAGE_BYTES)
+    with pytest.raises(RingmillError, match=r"512 tokens take 576.0 MiB.* 400.0 MiB.*--max-step-tokens"):
+        pages(512, MiB)
+
+
+def test_a_model_too_large_is_refused_before_it_is_loaded(tiny, monkeypatch):
+    monkeypatch.setattr("ringmill.device.host.memory.free_memory", lambda: 100 * 1024)
+    monkeypatch.setattr(Loader, "matrix", lambda *_: pytest.fail("weights were read"))
+    with pytest.raises(RingmillError, match=r"weights take .* KiB and 100.0 KiB"):
+        Engine(tiny())
+
+
+def test_kv_memory_is_what_the_cache_takes(tiny):
+    with Engine(tiny(), kv_memory="1MiB") as engine:
+        cache = engine._stepper.runner.cache
+        assert sum(pages.keys.storage.nbytes + pages.values.storage.nbytes for pages in cache) == MiB

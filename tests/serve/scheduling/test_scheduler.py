@@ -1,0 +1,175 @@
+"""The scheduler, driving a simulated KV store in which a slot holds a hash of every token up to its own."""
+
+import random
+from collections import Counter, defaultdict
+from itertools import accumulate
+
+import pytest
+
+from ringmill.ops import PAGE
+from ringmill.serve.scheduling.capacity import Capacity
+from ringmill.serve.scheduling.scheduler import Scheduler
+from ringmill.serve.scheduling.sequence import Sequence
+
+
+def histories(tokens):
+    return list(accumulate(tokens, lambda before, token: hash((before, token)), initial=0))[1:]
+
+
+class Simulation:
+    """Every step checks the budgets, who owns each page, and what attention would read."""
+
+    def __init__(self, pages=16, users=4, step_tokens=64, outputs=4, prefix_cache=True):
+        self.capacity = Capacity(pages, pages * PAGE, users, step_tokens, outputs)
+        self.scheduler = Scheduler(self.capacity, prefix_cache)
+        self.store = [[None] * PAGE for _ in range(pages)]
+        self.ends = {}  # of the open sequences, oldest first
+        self.wanted = {}  # the position whose logits each is due next
+
+    def add(self, prompt, new_tokens, scored=False):
+        sequence = Sequence(list(prompt), next_output=0 if scored else len(prompt) - 1)
+        self.ends[sequence], self.wanted[sequence] = len(prompt) + new_tokens, sequence.next_output
+        self.scheduler.add(sequence)
+        return sequence
+
+    def remove(self, sequence):
+        self.scheduler.remove(sequence)
+        del self.ends[sequence]
+
+    def step(self):
+        chunks = self.scheduler.schedule()
+        self.check_budgets(chunks)
+        self.check_ownership()
+        if self.ends:  # so each sequence waits only for those before it
+            assert chunks[0].sequence is next(iter(self.ends))
+        holders = Counter(page for sequence in self.ends for page in sequence.pages)
+        written = set()
+        for sequence, start, _, stop in chunks:  # as in a layer, all writes come before all reads
+            for position, history in enumerate(histories(sequence.tokens[:stop])[start:], start):
+                page, offset = sequence.pages[position // PAGE], position % PAGE
+                assert (page, offset) not in written
+                assert holders[page] == 1 or stop >= (position // PAGE + 1) * PAGE
+                written.add((page, offset))
+                self.store[page][offset] = history
+        for sequence, _, first_output, stop in chunks:
+            assert [slot for page in sequence.pages for slot in self.store[page]][:stop] == histories(
+                sequence.tokens[:stop]
+            )
+            if first_output < stop:
+                assert first_output == self.wanted[sequence]
+                self.wanted[sequence] = stop
+            if first_output < stop == len(sequence.tokens):
+                sequence.tokens.append(stop % 2)
+                if len(sequence.tokens) == self.ends[sequence]:
+                    self.remove(sequence)
+        return chunks
+
+    def check_budgets(self, chunks):
+        assert all(chunk.start <= chunk.first_output <= chunk.stop > chunk.start for chunk in chunks)
+        assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.capacity.step_tokens
+        assert sum(chunk.stop - chunk.first_output for chunk in chunks) <= self.capacity.outputs
+        assert len({chunk.sequence for chunk in chunks}) == len(chunks)
+        assert len(self.scheduler.running) <= self.capacity.users
+
+    def check_ownership(self):
+        assert [*self.scheduler.running, *self.scheduler.waiting] == list(self.ends)
+        assert not any(sequence.pages for sequence in self.scheduler.waiting)
+        prefixes = defaultdict(list)
+        for sequence in self.scheduler.running:
+            for index, page in enumerate(sequence.pages):
+                end = (index + 1) * PAGE
+                prefixes[page].append(sequence.tokens[:end] if sequence.computed >= end else None)
+        assert self.scheduler.pool.free == self.capacity.pages - len(prefixes)
+        for first, *others in prefixes.values():
+            assert all(first is not None and other == first for other in others)
+
+    def drain(self):
+        for _ in range(sum(self.ends.values()) + 1):  # the oldest gains a position in every step
+            if not self.step():
+                break
+        assert not self.ends
+        assert self.scheduler.pool.free == self.capacity.pages
+
+
+def spans(chunks):
+    return [(chunk.sequence, chunk.start, chunk.stop) for chunk in chunks]
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_random_traffic(prefix_cache):
+    seen = Counter()
+    for seed in range(40):
+        rng = random.Random(seed)
+        step_tokens = rng.choice([1, 7, 32, 50, 256])
+        outputs = min(rng.choice([2, 8, 64]), step_tokens)
+        sim = Simulation(rng.randint(2, 9), rng.randint(1, 8), step_tokens, outputs, prefix_cache)
+        # Prompts are cut from the same few pages in any order, so equal pages turn up after unequal prefixes.
+        blocks, sequences = [rng.choices(range(9), k=PAGE) for _ in range(2)], []
+        for _ in range(80):
+            if rng.random() < 0.2:
+                length = rng.randrange(1, min(sim.capacity.context, 4 * PAGE))
+                prompt = [token for block in rng.choices(blocks, k=4) for token in block][:length]
+                new_tokens = rng.randint(1, min(sim.capacity.context - length, 40))
+                sequences.append(sim.add(prompt, new_tokens, scored=rng.random() < 0.2))
+            if sim.ends and rng.random() < 0.06:
+                victim = rng.choice(list(sim.ends))
+                seen["cancelled", bool(victim.pages), victim.computed < len(victim.tokens) - 1] += 1
+                sim.remove(victim)
+            sim.step()
+        sim.drain()
+        assert sorted(sim.scheduler.pool.acquire((), sim.capacity.pages)) == list(range(sim.capacity.pages))
+        seen["preempted"] += sim.scheduler.preemptions
+        seen["hit"] += sum(bool(sequence.cache_hits) for sequence in sequences)
+    queued, prefilling, decoding = (("cancelled", *state) for state in ((False, True), (True, True), (True, False)))
+    assert all(seen[event] >= 5 for event in ("preempted", queued, prefilling, decoding)), seen
+    assert (seen["hit"] > 0) == prefix_cache
+
+
+def test_a_long_prompt_shares_its_steps_with_decodes():
+    sim = Simulation(step_tokens=50)
+    a, b = sim.add([1] * 5, 20), sim.add([2] * 9, 20)
+    sim.step()
+    long = sim.add([3] * 100, 1)
+    for step, (start, stop) in enumerate([(0, 48), (48, 96), (96, 100)]):
+        assert spans(sim.step()) == [(a, 5 + step, 6 + step), (b, 9 + step, 10 + step), (long, start, stop)]
+
+
+def test_short_requests_do_not_overtake_one_that_needs_the_whole_pool():
+    sim = Simulation(pages=4)
+    sim.add([1] * 5, 10)
+    big = sim.add([2] * (4 * PAGE - 1), 1)
+    for _ in range(12):  # ten for the first request, and two for this one
+        sim.add([3] * 5, 10)
+        sim.step()
+    assert big not in sim.ends
+
+
+def test_the_youngest_is_preempted_and_keeps_its_place_in_the_queue():
+    sim = Simulation(pages=3, step_tokens=256)
+    oldest, middle, youngest, queued = (sim.add([i] * length, 3) for i, length in enumerate([PAGE, 5, 5, 5]))
+    sim.step()
+    assert spans(sim.step()) == [(oldest, PAGE, PAGE + 1), (middle, 5, 6)]
+    assert list(sim.scheduler.waiting) == [youngest, queued]
+    sim.step()
+    assert spans(sim.step()) == [(youngest, 0, 6), (queued, 0, 5)]
+
+
+@pytest.mark.parametrize(("length", "hits"), [(PAGE, 0), (PAGE + 1, PAGE), (3 * PAGE, 2 * PAGE)])
+def test_a_cached_prompt_still_computes_its_last_token(length, hits):
+    sim = Simulation()
+    sim.add(range(length), 1)
+    sim.drain()
+    again = sim.add(range(length), 1)
+    assert spans(sim.step()) == [(again, hits, length)]
+    assert again.cache_hits == hits
+
+
+def test_the_prefix_used_longest_ago_is_evicted():
+    sim = Simulation(pages=3)
+
+    def hit(token):
+        sequence = sim.add([token] * (PAGE + 1), 1)
+        sim.drain()
+        return sequence.cache_hits > 0
+
+    assert [hit(token) for token in (1, 2, 1, 3, 1, 2)] == [False, False, True, False, True, False]
