@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ringmill.device import RingmillError
+from ringmill.device.arrays import round_up
 from ringmill.device.cpu import CpuDevice
 from ringmill.device.cpu.lower import lower
 from ringmill.device.cpu.memory import SLACK
 from ringmill.device.mesh.device import Mesh
-from ringmill.device.tensor import round_up
 
 from ..builds import ROOT, make
 
