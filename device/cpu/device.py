@@ -90,12 +90,20 @@ class CpuDevice(HostDevice):
 
 
 def _choose(wanted: str | None) -> str:
-    available = _kernels.kernel_sets()
+    runnable, available = _kernels.runnable_sets(), _kernels.kernel_sets()
     if wanted is None:
-        return available[0]
-    if wanted in available:
-        return wanted
-    if wanted == "avx512" and available[0].startswith(wanted):  # the most of AVX-512 that there is
-        return available[0]
-    choices = ", ".join(f"cpu:{name}" for name in available)
-    raise RingmillError(f"this processor cannot run cpu:{wanted}; it runs {choices} (--device)")
+        wanted = (available or runnable)[0]
+    elif wanted == "avx512" and runnable[0].startswith(wanted):  # the most of AVX-512 that there is
+        wanted = runnable[0]
+    if wanted not in runnable:
+        raise RingmillError(f"this processor cannot run cpu:{wanted}; it runs {_listed(runnable)} (--device)")
+    if wanted not in available:
+        raise RingmillError(
+            f"cpu:{wanted} was left out of this build, which has {_listed(_kernels.built_sets())}; "
+            "run `make kernels` or `pip install .` in the checkout to build every kernel set (--device)"
+        )
+    return wanted
+
+
+def _listed(kernel_sets: list[str]) -> str:
+    return ", ".join(f"cpu:{name}" for name in kernel_sets)

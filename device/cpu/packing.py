@@ -1,4 +1,4 @@
-"""How packed weights lie in memory. native/kernels/ has each format's details.
+"""How packed weights lie in memory. native/formats/list.h leads to each format's details.
 
 Weights [experts, K, N] are cut into panels of TILE columns. A panel is contiguous, so a worker reads one stream.
 """
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from ..arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, TILE, Shape, ceil_div, round_up
 from ..base import ALIGNMENT
 from ..formats import EXACT, Format
+from . import _kernels
 
-# enum Type in native/call.h
-NATIVE_TYPES = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, INT32: 3}
-_BF16_PAIR = 4
-_PACKED_TYPES = {"float32": 0, "float16": 1, "bfloat16": _BF16_PAIR, "q4": 5, "q5": 6, "q6": 7, "q8": 8}
+_TYPES = {name: number for number, name in enumerate(_kernels.type_names())}
+NATIVE_TYPES = {dtype: _TYPES[dtype.name] for dtype in (FLOAT32, FLOAT16, BFLOAT16, INT32)}
+_BF16_PAIR = _TYPES["bfloat16_pairs"]
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Layout:
     @classmethod
     def of(cls, shape: Shape, format: Format) -> "Layout":
         experts, inputs, outputs = shape
-        steps, step_bytes = ceil_div(inputs, format.block), TILE * format.block_bytes
+        kind, steps, step_bytes = _TYPES[format.name], ceil_div(inputs, format.block), TILE * format.block_bytes
         if format is EXACT[BFLOAT16]:  # a step is two inputs; leave room for a header and for uncompressed weights
-            steps, step_bytes = round_up(ceil_div(inputs, 2), 4) + 1, 2 * step_bytes
+            kind, steps, step_bytes = _BF16_PAIR, round_up(ceil_div(inputs, 2), 4) + 1, 2 * step_bytes
         panels = ceil_div(outputs, TILE)
         strides = (panels * steps * step_bytes, steps * step_bytes, step_bytes)
-        return cls(_PACKED_TYPES[format.name], (experts, panels, steps), strides)
+        return cls(kind, (experts, panels, steps), strides)
 
     @property
     def table_bytes(self) -> int:

@@ -8,7 +8,7 @@ import pytest
 
 from ringmill import ops
 from ringmill.device import RingmillError, open_device
-from ringmill.device.cpu import _kernels
+from ringmill.device.cpu import CpuDevice, _kernels
 from ringmill.device.workload import Op
 from support.devices import NATIVE, ArrayMatrix, open_named
 
@@ -35,11 +35,31 @@ def test_a_wrong_thread_count_names_the_flag(threads):
         open_device("cpu", threads)
 
 
+def pretend(monkeypatch, runnable, built=None):
+    built = built or runnable
+    monkeypatch.setattr(_kernels, "runnable_sets", lambda: runnable)
+    monkeypatch.setattr(_kernels, "built_sets", lambda: built)
+    monkeypatch.setattr(_kernels, "kernel_sets", lambda: [name for name in runnable if name in built])
+
+
+@pytest.mark.parametrize(
+    ("name", "built", "missing"), [("cpu:portable", "avx2", "portable"), ("cpu", "avx512", "avx2")]
+)
+def test_a_set_that_was_not_built_names_the_way_out(monkeypatch, name, built, missing):
+    pretend(monkeypatch, ["avx2", "portable"], [built])
+    with pytest.raises(RingmillError, match=f"cpu:{missing} was left out .* has cpu:{built}; run `make kernels`"):
+        open_device(name)
+
+
+def test_the_kernels_know_every_format_of_the_cpu_device():
+    assert {format.name for format in CpuDevice.formats} <= set(_kernels.type_names())
+
+
 def test_a_forced_set_never_falls_back_to_other_instructions(monkeypatch):
-    monkeypatch.setattr(_kernels, "kernel_sets", lambda: ["avx512f", "portable"])
+    pretend(monkeypatch, ["avx512f", "portable"])
     with open_device("cpu:avx512") as device:
         assert device.name == "cpu:avx512f"
-    monkeypatch.setattr(_kernels, "kernel_sets", lambda: ["avx2", "portable"])
+    pretend(monkeypatch, ["avx2", "portable"])
     with pytest.raises(RingmillError, match="cannot run cpu:avx512; it runs cpu:avx2, cpu:portable"):
         open_device("cpu:avx512")
 
