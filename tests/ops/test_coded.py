@@ -17,6 +17,10 @@ def coding(one_and_three_threads):
     return one_and_three_threads
 
 
+def has_shuffle(device):
+    return not device.name.endswith(("portable", "nehalem"))
+
+
 def with_escapes(normal, rng, share):
     """Some weights get a rare exponent. The first and last of a panel do, and so does a run of neighbours."""
     w = normal(K, N)
@@ -39,13 +43,14 @@ def test_coded_and_plain_weights_give_the_same_bits(coding, normal, rng, monkeyp
     w, x = with_escapes(normal, rng, 0.002), normal(rows, K)
     w[:, 64:] = with_escapes(normal, rng, 0.5)[:, 64:]  # this panel stays plain
     w[::97, 5] *= 2.0**40  # these escapes decide their column
-    expected, actual = (ops.matmul(d.tensor(x), d.weights(ArrayMatrix(w))).numpy() for d in (plain, coded))
+    loaded = [device.weights(ArrayMatrix(w)) for device in (plain, coded)]
+    assert (loaded[1].storage.nbytes < loaded[0].storage.nbytes) == has_shuffle(coded)  # or both would be plain
+    expected, actual = (ops.matmul(weights.device.tensor(x), weights).numpy() for weights in loaded)
     assert_same_bits(actual, expected)
 
 
 def test_a_panel_is_coded_only_where_that_pays(coding, normal, rng):
     device, _ = coding
     few, many = (device.weights(ArrayMatrix(with_escapes(normal, rng, share))) for share in (0, 0.5))
-    has_shuffle = not device.name.endswith(("portable", "nehalem"))
-    assert 8 * few.storage.nbytes / (K * N) == pytest.approx(12 if has_shuffle else 16, rel=0.02)
+    assert 8 * few.storage.nbytes / (K * N) == pytest.approx(12 if has_shuffle(device) else 16, rel=0.02)
     assert 8 * many.storage.nbytes / (K * N) == pytest.approx(16, rel=0.02)

@@ -40,8 +40,10 @@ def test_rope_angles(device, dim, scale):
 def test_rope_is_a_complex_product(device, normal, heads, dim):
     fused, angles = normal(9, (heads + 1) * dim), normal(9, dim)
     y = ops.rope(device.tensor(fused)[:, : heads * dim], device.tensor(angles)).numpy().reshape(9, heads, dim)
-    x, turn = (a[..., : dim // 2] + 1j * a[..., dim // 2 :].astype(float) for a in (fused.reshape(9, -1, dim), angles))
-    expected = x[:, :heads] * turn[:, None]
+    x, rotation = (
+        a[..., : dim // 2] + 1j * a[..., dim // 2 :].astype(float) for a in (fused.reshape(9, -1, dim), angles)
+    )
+    expected = x[:, :heads] * rotation[:, None]
     assert_within(y, np.dstack([expected.real, expected.imag]), 2 * ROUNDING * np.tile(np.abs(expected), 2))
 
 

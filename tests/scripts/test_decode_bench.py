@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import time
 from dataclasses import fields
 from itertools import accumulate
 
@@ -56,6 +57,26 @@ def test_json_has_an_object_for_each_case(bench, tiny, model):
         assert all(math.isfinite(case[f.name]) for f in fields(Timings) if f.name != "draft_acceptance")
         assert case["e2e_ms"] == pytest.approx(sum(case[f"{part}_ms"] for part in PARTS))
         assert 0.95 * stored < case["weight_bytes"] < 1.5 * stored  # tiny widths are padded to whole tiles
+
+
+@pytest.mark.alone
+def test_the_measured_parts_agree_with_a_stopwatch(bench, monkeypatch):
+    """`other_ms` is what the parts leave of `e2e_ms`, so only an outside clock can show that they cover a step."""
+    starts, prepare = [], Runner.prepare
+
+    def slow_prepare(runner, chunks):
+        starts.append(time.perf_counter())
+        time.sleep(0.02)
+        return prepare(runner, chunks)
+
+    def error():
+        [case] = bench("--json", "--users", 2, "--prompt-tokens", 8, "--new-tokens", 12)
+        stopwatch_ms = 1000 * (starts[-1] - starts[-11]) / 10
+        measured_ms = sum(case[f"{part}_ms"] for part in PARTS[:-1])
+        return max(abs(ms / stopwatch_ms - 1) for ms in (case["e2e_ms"], measured_ms))
+
+    monkeypatch.setattr(Runner, "prepare", slow_prepare)
+    assert any(error() < 0.05 for _ in range(4))  # a busy machine can hold up the stopwatch itself
 
 
 def test_all_users_decode_in_every_timed_step(bench, monkeypatch):

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from ringmill.device import Device
 from ringmill.serve import Engine
+from support.models import slow_down
 
 RINGMILL = Path(sys.executable).with_name("ringmill")
 
@@ -25,6 +27,12 @@ def test_text_goes_to_stdout_and_the_split_to_stderr(tiny, tmp_path):
     line = r"first token \d+ ms; \S+ t/s/u: (\S+) ms = device (\S+) \+ dispatch (\S+) \+ readback (\S+) \+ host (\S+)"
     total, *parts = map(float, re.fullmatch(line + r" \+ other (\S+)\n", done.stderr.decode()).groups())
     assert total == pytest.approx(sum(parts), abs=6 * 0.005)  # each is rounded to two places
+
+
+def test_a_known_delay_is_printed_under_its_own_name(command, tiny, monkeypatch):
+    slow_down(monkeypatch, Device, "read", 0.05)
+    done = command("ringmill", "generate", tiny(), "--prompt", "Hello", "--max-tokens", 4, "--temperature", 0)
+    assert float(re.search(r"readback (\S+)", done.stderr)[1]) >= 50
 
 
 def test_seed_temperature_and_chat(command, tiny):

@@ -6,6 +6,7 @@ import pytest
 from ringmill.device.cpu import CpuDevice
 from ringmill.ops import PAGE
 from ringmill.serve import Engine
+from support.devices import NATIVE
 from support.models import SMOL_135M, TINY_PAGE_BYTES, random_tokens, scheduler_of, watch_steps
 
 MODELS = ["llama", "mixtral", "granitemoe"]
@@ -83,9 +84,15 @@ def test_logits_of_a_trained_model():
 
 
 def test_coding_a_trained_models_weights_changes_no_bit(monkeypatch):
-    coded = logit_bits(SMOL_135M, threads=2)
+    def size_and_bits():
+        with Engine(SMOL_135M, device="cpu") as engine:
+            return engine.model.weight_bytes, engine.logits(PROMPT).view(np.uint32)
+
+    coded_size, coded = size_and_bits()
     monkeypatch.setattr(CpuDevice, "codes_bf16", False)
-    assert np.array_equal(logit_bits(SMOL_135M, threads=2), coded)
+    plain_size, plain = size_and_bits()
+    assert coded_size < 0.8 * plain_size or NATIVE == ["cpu:portable"]  # or both runs were plain, and prove nothing
+    assert np.array_equal(plain, coded)
 
 
 def test_answers_of_a_trained_model(monkeypatch, loaded):

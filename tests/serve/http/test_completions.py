@@ -149,17 +149,20 @@ def test_stale_nan_in_the_cache_has_no_effect(tiny):
         assert server.complete(logprobs=1, **GREEDY).choices == before
 
 
-def test_e2e_tsu_agrees_with_a_stopwatch(server):
+@pytest.mark.alone
+def test_e2e_tsu_and_the_measured_parts_agree_with_a_stopwatch(server):
     def error():
         chunks = [(time.perf_counter(), chunk) for chunk in server.complete(stream=True, max_tokens=101, **GREEDY)]
         (first, _), (last, chunk) = chunks[0], chunks[-1]
-        return abs(chunk.timings["e2e_tsu"] * (last - first) / 100 - 1)
+        stopwatch_ms = 1000 * (last - first) / 100
+        measured_ms = sum(chunk.timings[f"{part}_ms"] for part in ("device", "dispatch", "readback", "host"))
+        return max(abs(chunk.timings["e2e_tsu"] * stopwatch_ms / 1000 - 1), abs(measured_ms / stopwatch_ms - 1))
 
     with each_step(server, lambda: time.sleep(0.01)):
         assert any(error() < 0.05 for _ in range(4))  # a busy machine can hold up the stopwatch itself
 
 
-def test_timings_add_up_and_are_null_for_one_token(server):
+def test_timings_are_all_sent_and_are_null_for_one_token(server):
     timings = server.complete(**GREEDY).timings
     parts = [timings[f"{part}_ms"] for part in ("device", "dispatch", "readback", "host", "other")]
     assert min(parts[:4]) > 0 and sum(parts) == pytest.approx(timings["e2e_ms"])

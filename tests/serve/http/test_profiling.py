@@ -43,10 +43,12 @@ def test_time_after_a_hang_up_is_no_loss(tiny, tmp_path):
             wait_for(lambda: server.load() == (1, 0))
         server.wait_until_idle()
         time.sleep(0.5)
+        asked = time.monotonic_ns()
         server.complete(**ANSWER)
+        stopwatch = time.monotonic_ns() - asked
         server.post("/stop_profile")
     last_prefill = [step for step in read_dump(tmp_path).steps if step.phase == "prefill"][-1]
-    assert last_prefill.e2e == sum(last_prefill.parts.values())
+    assert last_prefill.e2e == sum(last_prefill.parts.values()) < stopwatch
 
 
 def test_a_server_that_stops_keeps_its_recording(tiny, tmp_path):
