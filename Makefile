@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 FUZZ ?= -seed=1 -runs=8000
+JOBS ?= 2
 BIN := .venv/bin
 LAYERS := scripts serve models ops device
 NATIVE := $(shell find device tests -name '*.cpp' -o -name '*.h')
@@ -13,7 +14,8 @@ GPU_TESTS := tests/ops tests/device/test_traces.py tests/device/cuda/test_models
 # The tests start many Python processes, and each would otherwise compile every module that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve kernels wheel test test-full test-gpu check-gpu bench-gpu build-gpu sanitize fuzz lint format always
+.PHONY: serve kernels wheel test test-full test-long test-gpu check-gpu bench-gpu build-gpu sanitize fuzz lint format
+.PHONY: style types quick-tests downloads always
 
 serve: .venv/installed
 	$(BIN)/ringmill serve $(MODEL) $(FLAGS)
@@ -28,13 +30,35 @@ wheel: | .venv/wheel-tools
 	env -u RINGMILL_KERNEL_SETS $(BIN)/pip wheel --verbose --no-deps --no-build-isolation --wheel-dir build/wheel .
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
-test: lint
-	$(BIN)/pytest -m "not full"
+# The tests run in JOBS processes, so torch and NumPy get one thread in each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(PYTEST_FLAGS)
 
-test-full: .venv/test-tools
-	$(BIN)/pip install --quiet triton==3.7.1  # the one that the CUDA build of the tests' torch takes
-	$(BIN)/pytest -m full
-	$(MAKE) fuzz
+# Lint, types and the quick tests. Those that measure time come last, with the machine to themselves.
+test: style
+	$(MAKE) --jobs 2 types quick-tests
+	$(BIN)/pytest -m "alone and not full" $(PYTEST_FLAGS)
+
+quick-tests: .venv/test-tools
+	$(PYTEST) -m "not full and not alone"
+
+# The slow checks. They need the system packages that .ci/run installs. The builds come first, beside the downloads.
+BUILDS := wheel asan-$(if $(findstring --long,$(PYTEST_FLAGS)),runnable,best) runner-tsan
+ifeq ($(shell uname -m),x86_64)
+BUILDS += runner-arm runner-simde
+endif
+
+test-full: .venv/test-tools .venv/wheel-tools .venv/full-tools
+	$(MAKE) --jobs 3 downloads $(BUILDS) fuzz
+	$(MAKE) runner-shipped
+	PREBUILT="$(BUILDS) runner-shipped" $(PYTEST) -m full
+
+# Both of the above, with whole parameter grids on every device, the largest models, and longer fuzzing.
+test-long:
+	$(MAKE) test PYTEST_FLAGS="--long $(PYTEST_FLAGS)"
+	$(MAKE) test-full PYTEST_FLAGS="--long $(PYTEST_FLAGS)" FUZZ="-seed=1 -runs=40000"
+
+downloads: .venv/test-tools
+	PYTHONPATH=tests $(BIN)/python -m support.downloads
 
 # These fetch nothing: they build the package beside whatever PYTHON has. docs/cuda.md lists what that must be.
 test-gpu:
@@ -46,7 +70,7 @@ check-gpu bench-gpu: export PYTHONPATH := $(abspath build/gpu)$(if $(PYTHONPATH)
 # A process for each, because a kernel's fault spoils every later call in its process.
 check-gpu: build-gpu
 	status=0; for tests in $(GPU_TESTS); do \
-		$(PYTHON) -m pytest --only-device cuda -k "not trained" $$tests $(PYTEST_FLAGS) || status=$$?; \
+		$(PYTHON) -m pytest --only-device cuda --long -k "not trained" $$tests $(PYTEST_FLAGS) || status=$$?; \
 		[ $$status != 4 ] || break; \
 	done; exit $$status
 
@@ -56,31 +80,28 @@ bench-gpu: build-gpu
 build-gpu:
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu .
 
-# The op suite and a short serving run under ASan and UBSan, then the worker pool under TSan.
+# The whole op suite and some serving under ASan and UBSan, and the worker pool and the mesh under TSan.
 sanitize: .venv/test-tools
-	$(BIN)/cmake -S device/cpu -B build/sanitize -G Ninja --log-level=WARNING -DSKBUILD=ON \
-		-DCMAKE_MAKE_PROGRAM=$(abspath $(BIN)/ninja) -DPython_EXECUTABLE=$(abspath $(BIN)/python) \
-		-Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir) \
-		-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
-	$(BIN)/cmake --build build/sanitize
-	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 PYTHONPATH=tests $(BIN)/pytest -p support.sanitized --capture=sys -m "not full" \
-		tests/ops tests/serve/decoding/test_speculation.py tests/serve/http/test_completions.py -k "not trained and not numpy"
-	$(BIN)/pytest tests/sanitize
+	$(BIN)/pytest --long tests/sanitize
 
 # Fuzzes the config and checkpoint readers. A failing input is left in build/; pass it as FUZZ to run it again.
-fuzz: .venv/test-tools
-	$(BIN)/pip install --quiet atheris
+fuzz: .venv/test-tools .venv/full-tools
 	PYTHONPATH=tests $(BIN)/python tests/fuzz/readers.py -artifact_prefix=build/ -len_control=0 -max_len=256 $(FUZZ)
 
-# mypy and import-linter need the folders in their installed shape.
-lint: .venv/test-tools
+lint: style types
+
+style: .venv/test-tools | $(TREE)/ringmill
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
-	mkdir -p $(TREE)/ringmill && ln -sfn $(addprefix ../../../,$(LAYERS)) $(TREE)/ringmill
-	cd $(TREE) && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p ringmill
 	cd $(TREE) && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
+
+types: .venv/test-tools | $(TREE)/ringmill
+	cd $(TREE) && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p ringmill
+
+# mypy and import-linter need the folders in their installed shape.
+$(TREE)/ringmill:
+	mkdir -p $@ && ln -sfn $(addprefix ../../../,$(LAYERS)) $@
 
 format: .venv/test-tools
 	$(BIN)/ruff format .
@@ -100,6 +121,13 @@ RUNNER_shipped = -DCMAKE_EXE_LINKER_FLAGS=-static \
 runner-%: always | .venv/build-tools
 	$(CMAKE) -S tests/support/emulator -B build/runner-$* $(RUNNER_$*)
 	$(BIN)/cmake --build build/runner-$*
+
+# The Python module under ASan and UBSan: asan-best or asan-runnable, for the kernel sets.
+asan-%: always | .venv/build-tools
+	$(CMAKE) -S device/cpu -B build/asan -DSKBUILD=ON -DRINGMILL_KERNEL_SETS=$* \
+		-DPython_EXECUTABLE=$(abspath $(BIN)/python) -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir) \
+		-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	$(BIN)/cmake --build build/asan
 
 $(BIN)/pip:
 	@echo "== Making a virtual environment in .venv"
@@ -123,6 +151,11 @@ endef
 
 .venv/wheel-tools: | .venv/build-tools
 	$(BIN)/pip install --quiet auditwheel patchelf
+	@touch $@
+
+# This Triton is the one that the CUDA build of the tests' torch takes.
+.venv/full-tools: | .venv/build-tools
+	$(BIN)/pip install --quiet --no-compile triton==3.7.1 atheris
 	@touch $@
 
 .venv/test-tools: $(BUILD_INPUTS) | .venv/build-tools

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from ringmill.device import RingmillError, open_device
-from support.tiny import write_tiny
+from support.grids import thin
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -12,6 +12,21 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--only-device", help="test this device alone: cuda, or mpi under mpirun")
+    parser.addoption("--long", action="store_true", help="also run the tests marked long, which CI leaves out")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and -k select anything
+def pytest_collection_modifyitems(config, items):
+    thin(items, config)
+    if not config.getoption("--long"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+@pytest.fixture(scope="session")
+def long(request):
+    """Whether --long was given, for a test that scales its own work."""
+    return request.config.getoption("--long")
 
 
 def pytest_configure(config):
@@ -35,6 +50,8 @@ def tested(request):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny("mixtral") is the folder of a tiny random checkpoint, written once. Tests must not change it."""
+    from support.tiny import write_tiny  # importing transformers takes seconds, and the op suite does without
+
     folders = {}
 
     def folder(model_type="llama"):

@@ -51,13 +51,14 @@ def test_an_8000_token_prompt(long_model):
 
 
 @pytest.mark.full
-def test_an_8000_token_prompt_on_a_trained_model():
+@pytest.mark.parametrize("length", [2100, pytest.param(8000, marks=pytest.mark.long)])
+def test_a_long_prompt_on_a_trained_model(length):
     with Engine(SMOL_135M, device=FP32_DEVICE) as engine:
         words = sample_text().split()
         shuffled = (" ".join(np.random.default_rng(seed).permutation(words)) for seed in range(20))
-        prompt = engine.model.tokenizer.encode("\n".join([*shuffled, sample_text()[:1000]]))[-8000:]
+        prompt = engine.model.tokenizer.encode("\n".join([*shuffled, sample_text()[:1000]]))[-length:]
         [result] = engine.generate(prompt, max_tokens=8, temperature=0, logprobs=5, ignore_eos=True)
-    assert len(prompt) == 8000
+    assert len(prompt) == length
     expected = log_softmax(last_logits(resolve(SMOL_135M), prompt + result.token_ids[:-1], 8))
     for entry, row in zip(result.logprobs, expected, strict=True):
         np.testing.assert_allclose([value for _, value in entry.top], row[[token for token, _ in entry.top]], atol=0.02)

@@ -1,5 +1,6 @@
 """Trained models: accuracy against transformers in fp32, and what loading one costs."""
 
+import functools
 import re
 import subprocess
 import sys
@@ -15,6 +16,12 @@ from support.models import GRANITE, SMOL_1_7B, SMOL_135M, SMOL_360M, log_softmax
 from support.tiny import reference_logits
 
 
+@functools.cache
+def reference(model, tokens):
+    """Log probabilities from transformers, which takes far longer to load and run a model than the engine does."""
+    return log_softmax(reference_logits(resolve(model), tokens))
+
+
 def in_a_fresh_process(program, *arguments):
     done = subprocess.run([sys.executable, "-c", program, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -26,16 +33,15 @@ def in_a_fresh_process(program, *arguments):
     [
         (SMOL_135M, 0.0003, 0.98),
         pytest.param(SMOL_360M, 0.0003, 0.98, marks=pytest.mark.full),
-        pytest.param(SMOL_1_7B, 0.0003, 0.98, marks=pytest.mark.full),
+        pytest.param(SMOL_1_7B, 0.0003, 0.98, marks=[pytest.mark.full, pytest.mark.long]),
         pytest.param(GRANITE, 0.001, 0.97, marks=pytest.mark.full),  # routes near a tie may flip
     ],
 )
 def test_teacher_forced_on_real_text(model, most_kl, least_top1):
-    folder = resolve(model)
-    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(sample_text()).ids
+    tokens = Tokenizer.from_file(str(resolve(model) / "tokenizer.json")).encode(sample_text()).ids
     with Engine(model, device="cpu") as engine:
         ours = log_softmax(engine.logits(tokens))
-    theirs = log_softmax(reference_logits(folder, tokens))
+    theirs = reference(model, tuple(tokens))
     kl = (np.exp(theirs) * (theirs - ours)).sum(axis=1).mean()
     top1 = (theirs.argmax(axis=1) == ours.argmax(axis=1)).mean()
     print(f"{model}: {len(tokens)} tokens, mean KL {kl:.2e}, top-1 {top1:.2%}")
@@ -53,20 +59,21 @@ def test_quantised_weights_are_as_good_as_llama_cpps(model, weights, peer_kl, pe
         tokens = engine.model.tokenizer.encode(sample_text())
         ours = log_softmax(engine.logits(tokens))
         assert engine.model.weight_bytes < peer_mb * 1e6
-    theirs = log_softmax(reference_logits(resolve(model), tokens))
+    theirs = reference(model, tuple(tokens))
     assert (np.exp(theirs) * (theirs - ours)).sum(axis=1).mean() < 1.1 * peer_kl
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", ["exact", "q4"])
-def test_loading_takes_little_more_memory_than_the_weights(kind):
+@pytest.mark.parametrize("model", [GRANITE, pytest.param(SMOL_1_7B, marks=pytest.mark.long)])
+def test_loading_takes_little_more_memory_than_the_weights(model, kind):
     program = """
 import sys
 from ringmill.serve import Engine
 with Engine(sys.argv[1], device="cpu", weights=sys.argv[2]) as engine:
     print(engine.model.weight_bytes, open("/proc/self/status").read())
 """
-    output = in_a_fresh_process(program, SMOL_1_7B, kind)
+    output = in_a_fresh_process(program, model, kind)
     weights, peak = int(output.split()[0]), 1024 * int(re.search(r"VmHWM:\s+(\d+) kB", output)[1])
     print(f"peak {peak / 1e6:.0f} MB, weights {weights / 1e6:.0f} MB")
     assert peak < weights + 500e6

@@ -1,5 +1,4 @@
 import functools
-from collections import Counter
 from contextlib import ExitStack
 
 import numpy as np
@@ -9,26 +8,6 @@ from support.devices import EMULATED, MESHES, NATIVE, open_named
 
 SAME_BITS = [*NATIVE, *MESHES, *EMULATED]
 DEVICES = {"device": ["numpy", *SAME_BITS], "one_and_three_threads": SAME_BITS}
-
-
-# Triton's interpreter takes up to a minute for a case of these. All but the cases with these numbers are marked `gpu`.
-INTERPRETED_CASES = {
-    "test_draws_follow_the_distribution": {0},
-    "test_a_cut_through_a_tie_keeps_the_lower_tokens": {1, 8},
-    "test_bits_do_not_depend_on_chunks_or_threads": {2},
-    "test_the_token_is_where_the_keyed_random_number_falls": {0, 3, 5, 10, 12, 15},
-    "test_prefill": {5, 8, 12},
-    "test_decode_at_every_edge": {0, 4},
-    "test_every_16_bit_weight_decodes_exactly": {1, 3},
-}
-_cases = Counter()
-
-
-def pytest_itemcollected(item):
-    if (kept := INTERPRETED_CASES.get(item.originalname)) and item.config.getoption("--only-device") == "cuda":
-        if _cases[item.originalname] not in kept:
-            item.add_marker("gpu")
-        _cases[item.originalname] += 1
 
 
 def pytest_generate_tests(metafunc):

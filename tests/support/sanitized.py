@@ -1,4 +1,4 @@
-"""A pytest plugin for `make sanitize`: swaps in kernels built with AddressSanitizer, and lets it see every tensor."""
+"""A pytest plugin for sanitize/test_memory.py. It swaps in kernels built with ASan, and lets it see every tensor."""
 
 import importlib.util
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 NAME = "ringmill.device.cpu._kernels"
-[LIBRARY] = (Path(__file__).parents[2] / "build" / "sanitize").glob("_kernels*.so")
+[LIBRARY] = (Path(__file__).parents[2] / "build" / "asan").glob("_kernels*.so")
 
 spec = importlib.util.spec_from_file_location(NAME, LIBRARY)
 sys.modules[NAME] = importlib.util.module_from_spec(spec)

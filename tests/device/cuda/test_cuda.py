@@ -103,50 +103,19 @@ def test_the_gpus_clock_is_followed_through_drift_and_late_news(drift):
         assert np.abs(spans - true).max() < 13_000
 
 
-@pytest.fixture(scope="module")
-def checks(tmp_path_factory):
-    """Triton either interprets or compiles, for a whole process. The slow ones start together, and share the cores."""
-    pytest_run = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        "--only-device",
-        "cuda",
-        "-m",
-        "not gpu",
-    ]
-    compile_for = [sys.executable, TESTS / "support/ahead_of_time.py"]
-    commands = {
-        "attention": [*pytest_run, TESTS / "ops", "-k", "test_attention"],
-        "other ops": [*pytest_run, TESTS / "ops", "-k", "not test_attention"],
-        "models": [*pytest_run, TESTS / "device/test_traces.py", TESTS / "device/cuda/test_models.py"],
-        80: [*compile_for, "80"],
-        90: [*compile_for, "90"],
-    }
-    folder, processes = tmp_path_factory.mktemp("cuda"), {}
-    for name, command in commands.items():
-        environment = os.environ | {"TRITON_INTERPRET": str(int(isinstance(name, str))), "OMP_NUM_THREADS": "1"}
-        with (folder / str(name)).open("w") as log:
-            processes[name] = subprocess.Popen(command, stdout=log, stderr=subprocess.STDOUT, env=environment)
-
-    def output(name):
-        status, text = processes[name].wait(), (folder / str(name)).read_text()
-        assert status == 0, text[-6000:]
-        return text
-
-    yield output
-    for process in processes.values():
-        process.kill()
-        process.wait()
+def python(*arguments, interpret):
+    """What a Python process prints. Triton either interprets or compiles, for a whole process."""
+    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret)), "OMP_NUM_THREADS": "1"}
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
+    return done.stdout
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("suite", ["attention", "other ops", "models"])
-def test_in_tritons_interpreter(checks, suite):
-    assert " passed" in checks(suite)
+@pytest.mark.parametrize("suite", ["ops", "device/test_traces.py device/cuda/test_models.py"], ids=["ops", "models"])
+def test_in_tritons_interpreter(suite, long):
+    flags = "-q", "-p", "no:cacheprovider", "--only-device", "cuda", "-m", "not gpu", *["--long"] * long
+    assert " passed" in python("-m", "pytest", *flags, *(TESTS / path for path in suite.split()), interpret=True)
 
 
 def printed(output, key):
@@ -154,15 +123,11 @@ def printed(output, key):
 
 
 @pytest.mark.full
-def test_the_working_memory_set_aside_is_enough_at_true_shapes(checks):
-    models = printed(checks(90), "model")
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.long), 90])
+def test_every_kernel_compiles_at_true_shapes_and_has_enough_working_memory(capability):
+    output = python(TESTS / "support/ahead_of_time.py", capability, interpret=False)
+    models, variants = printed(output, "model"), printed(output, "kernel")
     assert models and all(model["working"] < model["set aside"] for model in models), models
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_at_true_shapes(checks, capability):
-    variants = printed(checks(capability), "kernel")
     assert {variant["kernel"].lstrip("_") for variant in variants} == KERNELS
     products = defaultdict(set)
     for variant in variants:

@@ -40,9 +40,9 @@ def test_biases_one_kv_head_and_a_router_wider_than_a_tile(tmp_path):
 
 
 @pytest.mark.parametrize("model", [SMOL_135M, pytest.param(GRANITE, marks=pytest.mark.full)])
-def test_trained_models_too(model):
+def test_trained_models_too(model, long):
     expected = results(model, "cpu")
-    for device in ("mesh:2", "mesh:3", "mesh:8"):
+    for device in ("mesh:2", "mesh:3", "mesh:8") if long else ("mesh:3",):
         assert results(model, device) == expected, device
 
 

@@ -50,15 +50,15 @@ def test_ranks_give_the_bits_of_cpu(tiny, tmp_path, model_type, ranks, trace):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("model", [SMOL_135M, GRANITE])
+@pytest.mark.parametrize("model", [SMOL_135M, pytest.param(GRANITE, marks=pytest.mark.long)])
 def test_trained_models_too(tmp_path, model):
     check_logits(model, tmp_path / "logits.npy", "-n", 2)
 
 
 @pytest.mark.full
-def test_the_op_suite_with_every_rank_running_it():
+def test_the_op_suite_with_every_rank_running_it(long):
     tests = Path(__file__).parents[2] / "ops"
-    command = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", tests, "--only-device", "mpi"
+    command = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", tests, "--only-device", "mpi", *["--long"] * long
     done = mpirun("-n", 2, sys.executable, *command, timeout=300)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
 

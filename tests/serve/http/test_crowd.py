@@ -43,7 +43,7 @@ async def crowd(server, seed):
     return await asyncio.gather(*(visit(url, body, patience) for body, patience in zip(bodies, patiences, strict=True)))
 
 
-@pytest.mark.parametrize("rounds", [4, pytest.param(40, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [4, pytest.param(40, marks=[pytest.mark.full, pytest.mark.long])])
 def test_each_client_gets_its_answer_or_a_429_and_nothing_leaks(tiny, rounds):
     with command(tiny(), "--kv-memory", str(16 * PAGE * 256), "--max-queue", "64") as server:
         alone = [server.complete(**kind).choices[0].text for kind in KINDS]

@@ -6,9 +6,18 @@ from support.server import RINGMILL, serving
 
 
 @pytest.mark.full
-def test_schemathesis_finds_no_server_error(tiny, tmp_path):
+def test_schemathesis_finds_no_server_error(tiny, tmp_path, long):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    flags = ["--checks", checks, "--seed", "1", "--max-examples", "150", "--suppress-health-check", "all"]
+    flags = [
+        "--checks",
+        checks,
+        "--seed",
+        "1",
+        "--max-examples",
+        "150" if long else "40",
+        "--suppress-health-check",
+        "all",
+    ]
     with serving(tiny(), max_context=64) as server:
         arguments = [RINGMILL.with_name("schemathesis"), "run", f"{server.url}/openapi.json", *flags]
         done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True)

@@ -182,6 +182,7 @@ def test_threads_share_a_tokenizer(load):
         assert list(pool.map(ours.encode, TEXTS * 20)) == [theirs.encode(text) for text in TEXTS] * 20
 
 
+@pytest.mark.alone
 def test_other_threads_run_during_a_long_encode(load):
     worker = threading.Thread(target=load("smollm")[1].encode, args=("Hello there, 世界. " * 40_000,))
     ticks = [time.perf_counter()]
