@@ -14,7 +14,7 @@ def option(placeholder: str, text: str, default: str | None = None, **more: Any)
 
 
 def switch(name: str, text: str) -> Any:
-    return typer.Option(name, help=text, show_default="off")
+    return typer.Option(name, metavar=" ", help=text, show_default="off")  # or the placeholder would be <bool>
 
 
 def counts(flag: str, text: str) -> list[int]:

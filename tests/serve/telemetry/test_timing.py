@@ -132,10 +132,25 @@ def test_the_benchmark_times_only_steps_in_which_all_decode(tiny, monkeypatch):
         assert timings.prefill_tps == pytest.approx(64_000 / (timings.ttft_ms - timings.queue_ms))
 
 
+def test_the_measured_parts_add_up_to_a_stopwatch(tiny, monkeypatch):
+    """`other_ms` is left out: it is the remainder, so with it the sum would be right whatever the parts were."""
+
+    def error(engine):
+        arrivals = [(time.perf_counter(), delta) for delta in engine.stream("Hi", max_tokens=12, ignore_eos=True)]
+        (first, _), (last, delta) = arrivals[0], arrivals[-1]
+        return abs(sum(getattr(delta.timings, part) for part in PARTS[:-1]) * 11 / 1000 / (last - first) - 1)
+
+    # Each part gets a quarter of the token, so one that is lost or counted twice is far outside the 5%.
+    pause_before(monkeypatch, "sample", before_ms=DELAY_MS / 4, inside_ms=DELAY_MS / 4)
+    slow_down(monkeypatch, Device, "read", DELAY_MS / 4000)
+    slow_down(monkeypatch, Scheduler, "schedule", DELAY_MS / 4000)
+    with Engine(tiny(), device="cpu", speculate=0) as engine:
+        assert any(error(engine) < 0.05 for _ in range(4))
+
+
 def test_derived_fields(tiny):
     with Engine(tiny(), device="cpu") as engine:
         t = engine.generate(random_tokens(50), max_tokens=8, ignore_eos=True)[0].timings
-    assert t.e2e_ms == pytest.approx(sum(getattr(t, part) for part in PARTS))
     assert (t.e2e_tsu, t.device_tsu) == pytest.approx((1000 / t.e2e_ms, 1000 / t.device_ms))
     assert t.zero_dispatch_speedup == pytest.approx(t.e2e_ms / (t.e2e_ms - t.dispatch_ms))
     assert t.prefill_tps == pytest.approx(50_000 / (t.ttft_ms - t.queue_ms))

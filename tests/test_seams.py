@@ -1,0 +1,135 @@
+"""Each seam takes an addition that is written here alone. These are also the shortest examples of how to add one."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from fastapi import APIRouter
+from pydantic import BaseModel
+from safetensors.torch import load_file, save_file
+
+from ringmill import ops
+from ringmill.device import RingmillError, open_device
+from ringmill.device.formats import Format
+from ringmill.device.numpy import NumpyDevice
+from ringmill.models.families import FAMILIES, Family
+from ringmill.models.families.family import TensorName, named
+from ringmill.models.families.llama import LLAMA
+from ringmill.serve import Engine
+from ringmill.serve.chat.conversation import Conversation
+from ringmill.serve.decoding.proposer import Proposer
+from ringmill.serve.http.protocol import WireProtocol, Writer, sse
+from ringmill.serve.http.protocols import PROTOCOLS
+from ringmill.serve.http.transport import Answer
+from support.devices import ArrayMatrix
+from support.logits import prompt_for, relative_errors, tolerance
+from support.models import random_tokens
+from support.server import HELLO, serving
+from support.tiny import reference_logits, write_tiny
+
+
+def test_a_family_with_fused_tensors_and_layers_that_differ(tmp_path, monkeypatch):
+    def configure(config, fields):
+        plain = config.layer(0)
+        return replace(config, layer_pattern=(replace(plain, window=fields.count("sliding_window")), plain))
+
+    names = LLAMA.safetensors | {
+        "qkv": named("self_attn.qkv_proj.weight"),
+        "gate": [TensorName(("mlp.gate_up_proj.weight",), 0, 2)],
+        "up": [TensorName(("mlp.gate_up_proj.weight",), 1, 2)],
+    }
+    monkeypatch.setitem(FAMILIES, "toy", Family("toy", ("Toy",), LLAMA.defaults, names, configure))
+
+    # transformers computes the same thing as a Ministral, whose tensors are not fused.
+    original = write_tiny(tmp_path / "original", "mistral")
+    config = json.loads((original / "config.json").read_text())
+    config |= {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"], "architectures": None}
+    (original / "config.json").write_text(json.dumps(config | {"model_type": "ministral"}))
+    toy = shutil.copytree(original, tmp_path / "toy")
+    (toy / "config.json").write_text(json.dumps(config | {"model_type": "toy"}))
+    tensors = load_file(original / "model.safetensors")
+    for layer in range(2):
+        for block, fused, parts in ("self_attn", "qkv", "qkv"), ("mlp", "gate_up", ("gate", "up")):
+            name = f"model.layers.{layer}.{block}.{{}}_proj.weight".format
+            tensors[name(fused)] = torch.cat([tensors.pop(name(part)) for part in parts])
+    save_file(tensors, toy / "model.safetensors")
+
+    tokens = prompt_for(original)
+    with Engine(toy) as engine:
+        assert relative_errors(engine.logits(tokens), reference_logits(original, tokens)).max() < tolerance("cpu")
+
+
+def test_a_format(monkeypatch):
+    class Signs(Format):
+        name, block, block_bytes, bits, multiply = "signs", 8, 1, 1, "q4"
+
+        def values(self, rows):
+            return np.sign(rows)
+
+    signs, w = Signs(), np.random.default_rng(0).standard_normal((20, 3), np.float32)
+    assert signs.nbytes(20, 3) == 9
+    monkeypatch.setattr(NumpyDevice, "formats", (*NumpyDevice.formats, signs))
+    with open_device("numpy") as device:
+        y = ops.matmul(device.tensor(np.ones((1, 20))), device.weights(ArrayMatrix(w), format=signs))
+        assert y.numpy().tolist() == [((w > 0).sum(axis=0) - (w < 0).sum(axis=0)).tolist()]
+    with open_device("cpu") as device, pytest.raises(RingmillError, match="cannot store float32 weights as signs"):
+        device.weights(ArrayMatrix(w), format=signs)
+
+
+def test_a_proposer(tiny, monkeypatch):
+    prompts, sampling = [random_tokens(9, seed) for seed in range(3)], {"max_tokens": 21, "ignore_eos": True, "seed": 1}
+    with Engine(tiny(), speculate=0) as engine:
+        plain = [result.token_ids for result in engine.generate(prompts, **sampling)]
+    texts, batches, released = {p[0]: p + answer for p, answer in zip(prompts, plain, strict=True)}, [], []
+
+    class Oracle(Proposer):
+        def propose(self, requests):
+            batches.append(len(requests))
+            return [texts[tokens[0]][len(tokens) :][:3] for tokens in (each.sequence.tokens for each in requests)]
+
+        def release(self, sequence):
+            released.append(sequence)
+
+    monkeypatch.setattr("ringmill.serve.engine.engine.PromptLookup", lambda most: Oracle())
+    with Engine(tiny()) as engine:
+        assert [result.token_ids for result in engine.generate(prompts, **sampling)] == plain
+    assert (batches, len(released)) == ([3] * 5, 3)  # the first token, and then four to a step
+
+
+def test_a_protocol(tiny, monkeypatch):
+    class Question(BaseModel):
+        ask: str
+        live: bool = False
+
+    class Words(Writer):
+        def whole(self, results):
+            return {"said": results[0].text}
+
+        def events(self, event):
+            return [sse({"said": event.text})]
+
+        def failure(self, failure):
+            return sse({"oops": failure.message})
+
+    def routes(service):
+        router, engine = APIRouter(), service.engine
+
+        @router.post("/ask")
+        def ask(body: Question):
+            conversation = Conversation([{"role": "user", "content": body.ask}])
+            return Answer(engine, engine.prepare_chat(conversation, {"seed": 1, "max_tokens": 9}), Words(), body.live)
+
+        return router
+
+    protocol = WireProtocol(routes, lambda failure: {"oops": failure.status})
+    monkeypatch.setattr("ringmill.serve.http.app.PROTOCOLS", [*PROTOCOLS, protocol])
+    with serving(tiny()) as server:
+        expected = server.chat(HELLO, seed=1, max_tokens=9).choices[0].message.content
+        assert server.post("/ask", ask="Hello").json() == {"said": expected}
+        lines = server.post("/ask", ask="Hello", live=True).text.strip().split("\n\n")
+        assert "".join(json.loads(line.removeprefix("data: "))["said"] for line in lines) == expected
+        for bad, status in ({"ask": 5}, 400), ({"ask": "a" * 2000}, 400), ({"ask": "a" * (17 << 20)}, 413):
+            assert server.post("/ask", **bad).json() == {"oops": status}
