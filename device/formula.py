@@ -1,4 +1,4 @@
-"""Elementwise functions and reductions. Each is a formula of one term, and neighbours fuse into one of many.
+"""Elementwise functions and reductions. Each call makes a formula of one term, and a capture fuses neighbouring ones.
 
 A kernel takes a formula one row at a time, where a row runs along the axis that is reduced. A reduced value keeps that
 axis, and a broadcast is a view with stride 0, so within a row both are one number that never leaves the kernel.

@@ -49,8 +49,8 @@ class Storage:
 
     nbytes: int
     memory: Any = None
-    kept: bool = False  # a temporary that can still be read after its workload has run
-    scratch: bool = False  # any other, whose memory its workload reuses
+    kept: bool = False  # a capture's temporary that stays readable after a run
+    scratch: bool = False  # a capture's temporary whose memory is reused within a run
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -18,7 +18,7 @@ REDUCTIONS = ("sum", "max", "prod", "replace")
 ACTIVATIONS = (None, "silu", "relu")
 ALL_GATHER = "all_gather"  # the kind of op that moves data between a mesh's members
 
-Bound = Callable[[Array, Array], None]  # runs some ops, and fills in a Timeline's spans and workers for them
+Bound = Callable[[Array, Array], None]  # ops bound to kernels: runs them, and fills in a Timeline's two arrays
 
 
 class Term(NamedTuple):

@@ -65,7 +65,7 @@ def exp(x: Tensor) -> Tensor:
 
 
 def clear(x: Tensor) -> Tensor:
-    """Zero a new tensor in each run of a trace. One that is made outside a capture is zero already."""
+    """Record an op that zeroes x. That is needed only during a capture, since other new tensors start as zeros."""
     return x if x.storage.memory is not None else _launch("add", [0.0, 0.0], x)
 
 

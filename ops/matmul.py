@@ -67,7 +67,7 @@ def project(
     gather: Tensor | None = None,
     offsets: Tensor | None = None,
 ) -> Tensor:
-    """Every form of the op. Rows `offsets[e]` to `offsets[e + 1]` of `x[gather]` meet expert e's weights."""
+    """The general matmul. Rows `offsets[e]` to `offsets[e + 1]` of `x[gather]` are multiplied by expert e."""
     expect(f"{code}: x", x)
     expect(f"{code}: gather", gather, [None], [INT32], optional=True)
     expect(f"{code}: offsets", offsets, [None], [INT32], optional=True)

@@ -45,7 +45,7 @@ def expert_matmul(x: Tensor, w: Tensor, routes: Routes, scale: float = 1.0) -> T
 
 
 def moe_combine(rows: Tensor, routes: Routes, into: Tensor) -> Tensor:
-    """Add each route's row, times its share, to its token's row of `into`. A token's experts are added lowest first."""
+    """Add each route's row, times its share, to its token's row of `into`. Experts are added in number order."""
     expect("moe_combine: into", into, [None, None])
     scatter("MoeCombine", rows, routes.tokens, as_blocks(into), "sum", routes.shares)
     return into

@@ -2,11 +2,12 @@
 
 from ..arrays import Array
 
-_DRIFT = 1e-4  # the most that two quartz clocks part by
+_DRIFT = 1e-4  # the most that the rates of two quartz clocks differ by
 
 
 class Clock:
-    """The host hears of a run's end only after it, so the least delay seen lately is nearest the true offset."""
+    """Estimates the offset between the two clocks. The host sees a run end some time after it does, so of the recent
+    differences between the two readings, the smallest is nearest the true offset."""
 
     def __init__(self) -> None:
         self._offset: int | None = None

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class MeshOp(Op):
-    """One step of the program. As an Op it is the first member's part, which is what a profile shows."""
+    """One op as divided among the members. Its own fields are the first member's part, which a profile shows."""
 
     parts: Sequence[Op] = ()
     serial: int = 0  # the same on every rank
@@ -63,7 +63,7 @@ class Mesh(Device):
     def _bind_steps(self, steps: Sequence[MeshOp]) -> Bound: ...
 
     def _from_all(self, doing: str, values: list[T]) -> list[T]:
-        """Every member's value, given those of the members in this process."""
+        """All-gather one value per member. `values` holds those of the members in this process."""
         return values
 
     @property

@@ -16,7 +16,8 @@ from .memory import cut
 
 
 class LocalMesh(Mesh):
-    """Threads inherit the cores of the one that starts them, and memory comes from the node that first writes it."""
+    """Each member is made and loaded by a pinned thread. Its workers inherit the pinning, and Linux places its
+    weights on the NUMA node of the thread that first writes them."""
 
     def __init__(self, members: int, threads: int | None) -> None:
         self.name, self._places = f"mesh:{members}", numa.places(members)

@@ -42,11 +42,11 @@ def rank() -> int:
 
 
 def _abort_at_exit(status: int) -> "weakref.finalize[[int], Any]":
-    """A rank that exits in the ordinary way waits for the others, who may be waiting for it."""
+    """Make this process abort the job when it exits. A normal exit waits for the other ranks, and could deadlock."""
     return weakref.finalize(MPI, set_abort_status, status if MPI.COMM_WORLD.size > 1 else 0)
 
 
-_UNTIL_OPENED = _abort_at_exit(1)  # the others are in MpiMesh() by now, whatever stops this rank from getting there
+_UNTIL_OPENED = _abort_at_exit(1)  # if this rank exits before it opens the device, the others would wait for ever
 
 
 class MpiMesh(Mesh):
@@ -75,7 +75,7 @@ class MpiMesh(Mesh):
         self._memories: WeakValueDictionary[int, Copies] = WeakValueDictionary()
         self._ops: WeakValueDictionary[int, MeshOp] = WeakValueDictionary()
         self._bound: dict[range, _kernels.Program] = {}
-        self._writes: list[tuple[Any, ...]] = []  # that the other ranks have yet to hear of
+        self._writes: list[tuple[Any, ...]] = []  # since the last step; they are sent to the other ranks with the next
         self._checksum = 0  # of all that the ranks must agree on: ops, what was written, and samples of the weights
 
     def __str__(self) -> str:
@@ -84,7 +84,7 @@ class MpiMesh(Mesh):
         return f"mpi, {self.members} ranks, {self._counted_threads()} on rank 0"
 
     def _open_member(self, threads: int | None) -> CpuDevice:
-        """Ranks on the same cores share them out. All use one kernel set, or their routers could disagree."""
+        """Ranks on the same cores divide them. All use one kernel set, or they could round, and so route, differently."""
         host, cores = MPI.Get_processor_name(), os.sched_getaffinity(0)
         hosts, masks, sets = zip(*self._from_all("opening", [(host, cores, _kernels.kernel_sets())]), strict=True)
         self._ranks_on_host = hosts.count(host)
@@ -129,7 +129,7 @@ class MpiMesh(Mesh):
         super().close()
 
     def __exit__(self, *failure: object) -> None:
-        if failure[0] is KeyboardInterrupt and not self._closed:  # while loading, when every rank heeds it
+        if failure[0] is KeyboardInterrupt and not self._closed:  # during the load, every rank gets the interrupt
             self._failed = True
             self._until_closed.detach()
             _abort_at_exit(130)

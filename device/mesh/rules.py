@@ -1,7 +1,7 @@
 """How each op is divided among a mesh's members, and the all-gathers that follow from that.
 
-Work is only ever cut by output element, never inside a sum, so a mesh gives the bits of one device. An op with no rule
-runs whole on every member. A result stays in pieces until an op needs all of it, or the workload ends.
+Each output element is computed by one member, and no sum is split, so a mesh gives the same bits as one device. An op
+with no rule runs whole on every member. A result stays sharded until an op needs all of it, or the workload ends.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ IDLE = Op("idle", "Idle", {}, {})
 
 
 class Cut(NamedTuple):
-    """A member's part of a tensor: `width` elements for each thing that it has, and `extra` more at the end."""
+    """A member's part of a tensor: `width` elements per column, head or expert that it owns, and `extra` more."""
 
     axis: int
     width: int = 1
@@ -89,7 +89,7 @@ def _gather(op: Op, bounds: Bounds, by: str = "") -> Op:
 def divide(
     ops: Sequence[Op], scratch: Collection[Storage], members: int, here: Mapping[int, Device]
 ) -> Iterator[list[Op]]:
-    """For each step, the op of each member that is `here`. Nobody reads `scratch` after the last of the ops."""
+    """Yields a list per step, with the op of each member in `here`. Results in `scratch` need no final gather."""
     pending: dict[Storage, Op] = {}
 
     def gather(storage: Storage) -> Iterator[list[Op]]:
@@ -105,7 +105,7 @@ def divide(
         yield _parts(op, division, here)
         if division and division.gather:
             pending[result := op.tensors["out"].storage] = division.gather
-            if "ids" in op.tensors:  # the gather reads them, so it cannot wait until they may have changed
+            if "ids" in op.tensors:  # the gather reads the ids, which a later op may overwrite
                 yield from gather(result)
     for storage in [storage for storage in pending if storage not in scratch]:
         yield from gather(storage)

@@ -36,7 +36,7 @@ class Watch:
         self._communicator = communicator
         self._stopping = threading.Event()
         self._terminating = False
-        self.runs = 0  # that all ranks were to make together
+        self.runs = 0  # runs that this rank has started and that every other rank must start too
         self._thread = threading.Thread(target=self._run, name="ringmill-watch", daemon=True)
         self._thread.start()
 
@@ -60,8 +60,10 @@ class Watch:
             else:
                 said_goodbye = self._stopping.wait(pause := _BEAT_SECONDS)
                 ring.send((said_goodbye, self._terminating and ring.rank > 0, self.runs), after)
-            silence += 0 if heard_goodbye else pause  # not by the clock: it may be this rank that was held up
-            # A probe may only start the transfer that the next one finds.
+            silence += (
+                0 if heard_goodbye else pause
+            )  # counts sleeps and not wall time, in case this rank was the one that froze
+            # Probe twice: the first call may only start the transfer, which the second then finds.
             while message := ring.improbe(before) or ring.improbe(before):
                 heard_goodbye, terminating, their_runs = message.recv()
                 silence, self._terminating = 0, self._terminating or terminating

@@ -23,7 +23,7 @@ _MAIN_TENSORS = {  # the first input, the second, and the output
 @dataclass(frozen=True)
 class Cost:
     rows: int
-    nbytes: int  # each counted once, however often a cache hands it out again
+    nbytes: int  # each byte counts once, even if the kernel reads it again from cache
     flops: int  # two to a multiply-add; counted for matmuls and attention
     multiply: str  # which of the machine's multiply rates applies
 

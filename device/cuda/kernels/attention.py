@@ -1,11 +1,11 @@
 """Causal grouped-query attention over the paged cache.
 
-The context is cut into spans of 64 positions, which are dealt round 16 parts. A program walks one part for one KV head,
-and the last to finish merges the parts in order. Both follow from absolute positions, and a masked position adds an
-exact zero, so a query's bits are the same in decode and among a prefill's neighbours.
+The context is cut into spans of 64 positions, and span s belongs to part s mod 16. A program sums one part for one KV
+head, and the last to finish merges the parts in order. Spans and parts depend only on absolute positions, and a masked
+position adds an exact zero, so a query gets the same bits in decode as in prefill.
 
-A tile holds the head's group of queries for a few neighbouring tokens of one user. Queries and weights meet the fp16
-cache as two fp16 halves each, which keeps 22 of their bits and still runs on tensor cores.
+A tile holds the head's group of queries for a few neighbouring tokens of one user. Queries and softmax weights are
+each split into a high and a low fp16 value. That keeps 22 of their bits, and the products still run on tensor cores.
 """
 
 import triton
@@ -25,7 +25,7 @@ def plan(op: Op, workspace: Workspace) -> list[Launch]:
     t = op.tensors
     (capacity, width), (pages, kv_heads, dim, page), table = t["q"].shape, t["keys"].shape, t["page_table"]
     group, lanes = width // (kv_heads * dim), power_of_two(dim, 16)
-    parts = min(ceil_div(table.shape[1] * page, _SPAN), _PARTS)  # with fewer, each has one span, as it would anyway
+    parts = min(ceil_div(table.shape[1] * page, _SPAN), _PARTS)  # a short context needs only one part per span
     queries = power_of_two(group, 16)
     arguments = {
         **{name: t.get(name) for name in ("live", "q", "keys", "values", "positions", "users", "page_table", "out")},

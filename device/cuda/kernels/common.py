@@ -17,15 +17,15 @@ _READ_SINGLY = ["span", "live", "ids", "index", "positions", "users", "slots", "
 
 
 def kernel(*varying: str) -> Callable[[Callable[..., None]], Any]:
-    """Triton compiles anew for each alignment of each argument. Not for these, so that all buckets share a binary."""
+    """Like triton.jit, but it does not specialise on the `varying` arguments, so that all buckets share a binary."""
     return lambda body: triton.jit(body, do_not_specialize=varying, do_not_specialize_on_alignment=_READ_SINGLY)
 
 
 @triton.jit
 def begin(span: Pointer, live: Pointer, capacity: Scalar, opens: tl.constexpr = True) -> Scalar:
-    """Returns the live rows. The first program of an op's first kernel notes the time: the others start after it.
+    """Returns the number of live rows. The first program of an op's first kernel records the op's start time.
 
-    So does the last, or a tail of programs that find no work would count as dispatch.
+    The last program records an end time even if it has no work. Otherwise idle programs would count as dispatch.
     """
     place = tl.program_id(0) + tl.program_id(1) + tl.program_id(2)
     if place == 0:
@@ -43,13 +43,13 @@ def begin(span: Pointer, live: Pointer, capacity: Scalar, opens: tl.constexpr = 
 
 @triton.jit
 def finish(span: Pointer) -> None:
-    """The clock only rises, so the last run's reading needs no clearing."""
+    """Record the op's end time as a maximum. The clock only rises, so an earlier run's value need not be cleared."""
     tl.atomic_max(span + 1, now(), sem="relaxed")
 
 
 @triton.jit
 def arrives_last(counter: Pointer, expected: Scalar) -> Scalar:
-    """True in one of the programs that share the counter, and that one can read what all of them have stored."""
+    """True in the last of the programs that share the counter. That one can read what all of them have stored."""
     tl.debug_barrier()  # one thread counts for the program, once all have stored
     last = tl.atomic_add(counter, 1, sem="acq_rel") == expected - 1
     tl.debug_barrier()

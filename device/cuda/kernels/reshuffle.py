@@ -1,7 +1,7 @@
 """into[index[i]] = reduce(into[index[i]], scale[i] * source[i]), in order of i.
 
 There is a program for each source row, and the first row with a target does the work of all that share it. So
-duplicates need no atomics, and always meet in one order.
+duplicates need no atomics, and are always reduced in the same order.
 """
 
 import triton

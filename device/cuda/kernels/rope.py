@@ -16,7 +16,7 @@ _HEADS = 16
 
 
 def fuse_cache_updates(ops: Sequence[Op]) -> list[Op]:
-    """Each of these three kernels takes hardly longer than the gap before it."""
+    """Fuse rope with the two cache updates after it. Apart, each takes hardly longer than launching it does."""
     fused: list[Op] = []
     for op in ops:
         fused.append(op)

@@ -13,7 +13,7 @@ from ..launch import Launch, Workspace, power_of_two, step
 from .common import begin, finish, kernel
 from .intrinsics import Pointer, Scalar, exp
 
-# Where each field of a rule lies, in words.
+# Where each field of a SAMPLING_PARAMS record lies, in words.
 (_KEY, _TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _PRESENCE, _FREQUENCY, _TOP_K, _POSITION, _FORCED, _LOGPROBS, _MASK,
  _HISTORY_START, _ANSWER_START, _HISTORY_STOP, _BIAS_START, _BIAS_STOP) = (
     tl.constexpr(offset // INT32.itemsize) for _, offset, *_ in (SAMPLING_PARAMS.fields or {}).values()
@@ -287,7 +287,7 @@ def _report(
     vocab: Scalar,
     size: tl.constexpr,
 ) -> None:
-    """The chosen token's logprob, then the likeliest tokens'. They are the model's own, before any rule."""
+    """The chosen token's logprob, then the likeliest tokens'. They are the model's own, before any penalty or mask."""
     key = _best_below(logits, tl.full((), 2**63 - 1, tl.int64), vocab, size)
     peak, sums = tl.load(logits + _token_of(key)), tl.full((size,), 0, tl.float32)
     for first in range(0, vocab, size):

@@ -39,8 +39,8 @@ def auto_grammar(
     if answer:  # a grammar of its own, so that its rules' names cannot clash with these
         rules += [f"start: answer | {opener} calls", f"answer: %lark {{\n{answer.lark}\n}}"]
     else:
-        # The parser reads text, so an opener spelled in ordinary tokens opens a call too. A lazy rule ends there,
-        # where PROSE would run past it.
+        # The parser reads text, so an opener written in ordinary tokens opens a call too. `lead` is a lazy rule,
+        # which stops at the first such opener. PROSE is greedy, and would run past it.
         starts = ["PROSE?", "lead calls"]
         starts += [f"PROSE? {mark(text)} calls" for text in call_format.openers if tokenizer.token_id(text) is not None]
         if call_format.bare:

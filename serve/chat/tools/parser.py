@@ -154,7 +154,7 @@ class ToolParser:
         return True
 
     def _is_tool(self, name: str) -> bool:
-        """After an opener, even a made-up name is a call for the client to refuse. Without one, it is just JSON."""
+        """After an opener, an unknown name still counts as a call, for the client to refuse. Otherwise it is text."""
         return name in self._names or not self._format.bare or self._format.opener in self._marks
 
     def _announce(self, head: re.Match[str], wrapped: bool) -> None:

@@ -74,7 +74,7 @@ class Section:
 
     @cached_property
     def losses(self) -> list[Loss]:
-        """Time that the machine's limits do not call for, largest first."""
+        """Time beyond what the machine's bandwidth and multiply rate would need, largest first."""
         found = [(part, what, self.parts[part]) for part, what in _OUTSIDE_KERNELS.items()]
         for op in self.ops:
             if op.name == "AllGather":

@@ -55,12 +55,12 @@ class Comparison:
 
 
 def judged(comparisons: list[Comparison]) -> list[Comparison]:
-    """Decode decides, where there is any: a prefill is often a single step."""
+    """The comparisons to judge by: those of decode if there are any, since a prefill is often a single step."""
     return [comparison for comparison in comparisons if comparison.after.decode] or comparisons
 
 
 def largest_change(comparisons: list[Comparison]) -> tuple[Comparison, Change] | None:
-    """As a share of its case's token, among those that noise does not explain."""
+    """The change that is the largest share of its case's token time, among those that noise does not explain."""
     found = [(c, change) for c in judged(comparisons) for change in c.changes if change.ms and not change.is_noise]
     return max(found, key=lambda pair: abs(pair[1].ms) / pair[0].total.before, default=None)
 
