@@ -84,7 +84,7 @@ class MpiMesh(Mesh):
         return f"mpi, {self.members} ranks, {self._counted_threads()} on rank 0"
 
     def _open_member(self, threads: int | None) -> CpuDevice:
-        """Ranks on the same cores divide them. All use one kernel set, or they could round, and so route, differently."""
+        """Ranks on the same cores divide them. All use one kernel set, so that their routers round alike."""
         host, cores = MPI.Get_processor_name(), os.sched_getaffinity(0)
         hosts, masks, sets = zip(*self._from_all("opening", [(host, cores, _kernels.kernel_sets())]), strict=True)
         self._ranks_on_host = hosts.count(host)
