@@ -72,6 +72,10 @@ class Device(ABC):
     def _bind(self, ops: Sequence[Op]) -> Bound:
         """Resolve the ops' kernels and arguments."""
 
+    def packed_bytes(self, matrix: Matrix, format: Format) -> int:
+        """What each expert's matrix will take here, known before it is loaded."""
+        return format.nbytes(matrix.inputs, matrix.outputs)
+
     # What a mesh changes.
 
     @property

@@ -19,9 +19,8 @@ class Loader:
 
     def matrix(self, name: str, layer: int | None = None) -> Tensor:
         stored = self.source.matrix(name, layer)
-        # Some kernel sets round the activations of a bf16 matmul. In the router, that could change which expert runs.
-        matrix = stored.as_float32() if name == "router" else stored
-        tensor = self.device.weights(matrix, format=self.precision.format(name, layer, matrix.dtype))
+        matrix, format = self.precision.source(stored, name, layer)
+        tensor = self.device.weights(matrix, format=format)
         tensor.label = name, layer
         self.on_read(max(stored.experts, 1) * stored.outputs * stored.inputs * stored.dtype.itemsize)
         return self._counted(tensor)

@@ -1,15 +1,13 @@
 """Which format each matrix gets under each --weights."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from ..device.arrays import BFLOAT16, TILE, ceil_div
+from ..device import Device
+from ..device.arrays import BFLOAT16, FLOAT32, TILE, ceil_div
 from ..device.formats import EXACT, Q4, Q5, Q6, Q8, Format
 from .config import Config
 from .sources.checkpoint import Checkpoint
+from .weights import SourceMatrix
 
 WEIGHTS: dict[str, tuple[Format, ...]] = {"exact": (), "q8": (Q8,), "q4": (Q4, Q5, Q6, Q8)}  # what each may quantise to
 
@@ -24,19 +22,21 @@ class Precision:
     weights: str
     config: Config
 
-    def format(self, name: str, layer: int | None, dtype: np.dtype[Any]) -> Format:
-        """The router keeps its values, because an error there can change which expert runs."""
-        if self.weights == "exact" or name == "router":
-            return EXACT[dtype]
-        return self._q4_mix(name, layer) if self.weights == "q4" else Q8
+    def source(self, matrix: SourceMatrix, name: str, layer: int | None) -> tuple[SourceMatrix, Format]:
+        """The matrix as the device should read it, and the format to store it in."""
+        if name == "router":  # any rounding here can change which expert runs, and some bf16 kernels round activations
+            return matrix.as_float32(), EXACT[FLOAT32]
+        if self.weights == "exact":
+            return matrix, EXACT[matrix.dtype]
+        return matrix, self._q4_mix(name, layer) if self.weights == "q4" else Q8
 
-    def bytes_for(self, checkpoint: Checkpoint, share: Callable[[int], float] = lambda count: 1.0) -> int:
-        """The most that the weights will take. `share` is the device's share of that many experts or tiles."""
+    def bytes_for(self, checkpoint: Checkpoint, device: Device) -> int:
+        """What the weights will take of the device's `free_memory`."""
         total = checkpoint.nbytes
         for (name, layer), matrix in checkpoint.matrices().items():
             stored = matrix.inputs * matrix.outputs * matrix.dtype.itemsize
-            packed = self.format(name, layer, matrix.dtype).nbytes(matrix.inputs, matrix.outputs)
-            held = share(matrix.experts if matrix.experts > 1 else ceil_div(matrix.outputs, TILE))
+            packed = device.packed_bytes(*self.source(matrix, name, layer))
+            held = device.largest_share(matrix.experts if matrix.experts > 1 else ceil_div(matrix.outputs, TILE))
             total += max(matrix.experts, 1) * (round(packed * held) - stored)
         return total
 

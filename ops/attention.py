@@ -23,9 +23,12 @@ class Pages:
 
 
 def update_cache(cache: Pages, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    """Write each token's [kv_heads * dim] keys and values to slot `page * PAGE + offset`. A slot of -1 is masked."""
-    scatter("UpdateCache", keys, slots, cache.keys.permute(0, 3, 1, 2), "replace")
-    scatter("UpdateCache", values, slots, cache.values.permute(0, 2, 1, 3), "replace")
+    """Write each token's [kv_heads * dim] keys and values to slot `page * PAGE + offset`. A slot of -1 is masked.
+
+    A number beyond float16's range is stored as NaN, so that whatever attends to it fails instead of being wrong.
+    """
+    scatter("UpdateCache", keys, slots, cache.keys.permute(0, 3, 1, 2), "replace", saturate=False)
+    scatter("UpdateCache", values, slots, cache.values.permute(0, 2, 1, 3), "replace", saturate=False)
 
 
 def attention(

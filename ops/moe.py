@@ -11,7 +11,11 @@ from .reshuffle import as_blocks, scatter
 
 @dataclass(frozen=True)
 class Routes:
-    """One row for each (token, chosen expert), grouped by expert, so that an expert's weights are read once."""
+    """One row for each (token, chosen expert), grouped by expert, so that an expert's weights are read once.
+
+    A row whose token is out of range is masked, as in reshuffle: `expert_swiglu` gives it zeros, and `moe_combine`
+    drops it.
+    """
 
     tokens: Tensor  # int32 [rows]
     shares: Tensor  # [rows]: the router's weight

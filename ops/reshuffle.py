@@ -50,8 +50,19 @@ def pick_rows(x: Tensor, index: Tensor, capacity: int, live: Tensor) -> Tensor:
     return out.with_live(live)
 
 
-def scatter(code: str, source: Tensor, index: Tensor, into: Tensor, reduce: str, scale: Tensor | None = None) -> None:
-    """Reshuffle into a view [blocks, rows, groups, columns]: two axes number its rows, and two its columns."""
+def scatter(
+    code: str,
+    source: Tensor,
+    index: Tensor,
+    into: Tensor,
+    reduce: str,
+    scale: Tensor | None = None,
+    saturate: bool = True,
+) -> None:
+    """Reshuffle into a view [blocks, rows, groups, columns]: two axes number its rows, and two its columns.
+
+    Without `saturate`, a value that is too large for a float16 `into` becomes NaN.
+    """
     if reduce not in REDUCTIONS:
         raise RingmillError(f"{code}: reduce is {reduce!r}; choose one of {', '.join(REDUCTIONS)}")
     expect(f"{code}: into", into, [None] * 4, FLOATS, strided=True)
@@ -63,7 +74,7 @@ def scatter(code: str, source: Tensor, index: Tensor, into: Tensor, reduce: str,
     if into.is_broadcast:
         raise RingmillError(f"{code}: into is a broadcast, whose elements share memory; give it a tensor of its own")
     tensors = {"source": source, "index": index, "into": into, "scale": scale}
-    launch("reshuffle", code, source, tensors, reduce=REDUCTIONS.index(reduce))
+    launch("reshuffle", code, source, tensors, reduce=REDUCTIONS.index(reduce), saturate=int(saturate))
 
 
 def as_blocks(matrix: Tensor) -> Tensor:

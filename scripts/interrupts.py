@@ -1,4 +1,4 @@
-"""Keeps Ctrl-C clean while slow modules are imported."""
+"""Makes signals end a command cleanly from its first moment."""
 
 import os
 import signal
@@ -16,3 +16,9 @@ def exit_on_interrupt() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, before)
+
+
+def exit_on_sigterm() -> None:
+    """A container's first process gets no default action for a signal, so SIGTERM would be lost without a handler."""
+    if os.getpid() == 1:
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))

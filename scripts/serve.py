@@ -1,5 +1,8 @@
 """ringmill serve"""
 
+import gc
+import os
+import re
 import signal
 import sys
 from dataclasses import replace
@@ -34,6 +37,13 @@ def serve(
     ] = None,
     max_queue: Annotated[int, option("ANSWERS", "How many may wait; past that, requests get a 429.", min=1)] = 1024,
     drain_seconds: Annotated[int, option("SECONDS", "How long SIGTERM waits for open requests.", min=0)] = 120,
+    max_step_ms: Annotated[int, option("MS", "Feed prompts in chunks of about this long; 0 is off.", min=0)] = 200,
+    max_connections: Annotated[int, option("COUNT", "Past this, the longest idle one is closed.", min=1)] = 2048,
+    request_seconds: Annotated[int, option("SECONDS", "How long a client may take to send a request.", min=1)] = 60,
+    root_path: Annotated[
+        str | None, option("PATH", "The prefix that a proxy serves it under, as in /llm.", "none")
+    ] = None,
+    log_format: Annotated[str, option("FORMAT", "A line on stderr for each request: text, json or off.")] = "text",
     profile: Annotated[
         Path | None, option("DIR", "Allow /start_profile and /stop_profile, which write here.", "off")
     ] = None,
@@ -43,26 +53,48 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     with exit_on_interrupt():  # other commands do not wait for the web framework to load
+        from ..serve.http.access_log import LOG_FORMATS
         from ..serve.http.app import Options, create_app
-        from ..serve.http.server import Server, bind, url_of
+        from ..serve.http.server import Server, ServerOptions, bind, is_loopback, url_of
 
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip() != ""):
         raise RingmillError("--api-key must be printable ASCII, not empty, with no space at either end")
     if not all(name.strip() for name in served_model_name or ()):
         raise RingmillError("--served-model-name is empty; give a name, or leave the flag out")
-    settings = replace(settings, max_queue=max_queue, tool_format=tool_format)
+    if log_format not in LOG_FORMATS:
+        raise RingmillError(f"--log-format is {log_format!r}; choose one of {', '.join(LOG_FORMATS)}")
+    if not re.fullmatch(r"(/[\w.~-]+)*", root_path := (root_path or "").rstrip("/"), re.ASCII):
+        raise RingmillError(f"--root-path is {root_path!r}; give a path such as /llm, of letters, digits and _.~-")
+    settings = replace(settings, max_queue=max_queue, max_step_ms=max_step_ms, tool_format=tool_format)
     names = served_model_name or [str(settings.model)]
     if profile:
         check_folder(profile)
-    with bind(host, port) as listener, open_engine(settings, progress=True) as engine:
-        profiler = engine.profiler(profile) if profile else None
-        server = Server(create_app(engine, Options(api_key, cors_origin or (), names, profiler)), engine, drain_seconds)
-        # The handler stays after the server has stopped, because under MPI another rank may pass a SIGTERM on late.
-        signal.signal(signal.SIGTERM, server.handle_exit)
-        _summarise(engine, names[0], url_of(listener))
-        server.run([listener])
-        if profiler and (recorder := profiler.stop()) and profiler.write(recorder):
-            print(f"wrote the open recording to {profile}", file=sys.stderr)
+    spare = 128 + 2 * settings.max_users  # each running grammar has a socket
+    options = ServerOptions(drain_seconds, max_connections, request_seconds, root_path, log_format, spare)
+    with bind(host, port) as listener:
+        if api_key is None and os.environ.get("RINGMILL_API_KEY") == "":  # as a secret that was never set leaves it
+            if not is_loopback(listener):
+                raise RingmillError(f"RINGMILL_API_KEY is empty; set it, or unset it to serve {host} with no key")
+            print("ringmill: RINGMILL_API_KEY is empty, so the server asks for no key", file=sys.stderr)
+        with Server(listener, options) as server, open_engine(settings, progress=True) as engine:
+            profiler = engine.profiler(profile) if profile else None
+            app = create_app(engine, Options(api_key, cors_origin or (), names, profiler))
+            _shorten_pauses()
+            # The handlers stay after the server has stopped, because under MPI another rank may pass a SIGTERM on late.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, server.handle_exit)
+            _summarise(engine, names[0], url_of(listener))
+            server.open(app, engine)
+            server.wait()
+            if profiler and (recorder := profiler.stop()) and profiler.write(recorder):
+                print(f"wrote the open recording to {profile}", file=sys.stderr)
+
+
+def _shorten_pauses() -> None:
+    """A step needs the GIL several times, and waits for it while another thread prepares or writes a large request."""
+    sys.setswitchinterval(0.0005)
+    gc.collect()
+    gc.freeze()  # what has been loaded stays for good, so collections need not walk it
 
 
 def _summarise(engine: Engine, name: str, url: str) -> None:

@@ -1,6 +1,5 @@
 """What comes back from the engine."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 
@@ -52,6 +51,13 @@ class Delta:
 class Result(Delta):
     """A whole answer: all of its deltas in one."""
 
+    def add(self, delta: Delta) -> None:
+        self.text += delta.text
+        self.token_ids += delta.token_ids
+        self.logprobs += delta.logprobs
+        self.prompt_logprobs += delta.prompt_logprobs
+        self.cached_tokens, self.finish_reason, self.timings = delta.cached_tokens, delta.finish_reason, delta.timings
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -60,20 +66,3 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
-
-
-def join(deltas: Iterable[Delta]) -> list[Result]:
-    """A result for each index, in their order."""
-    results: dict[int, Result] = {}
-    for delta in deltas:
-        result = results.get(delta.index) or results.setdefault(delta.index, Result(delta.index))
-        result.text += delta.text
-        result.token_ids += delta.token_ids
-        result.logprobs += delta.logprobs
-        result.prompt_logprobs += delta.prompt_logprobs
-        result.cached_tokens, result.finish_reason, result.timings = (
-            delta.cached_tokens,
-            delta.finish_reason,
-            delta.timings,
-        )
-    return [results[index] for index in sorted(results)]

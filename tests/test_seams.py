@@ -21,7 +21,8 @@ from ringmill.models.families.llama import LLAMA
 from ringmill.serve import Engine
 from ringmill.serve.chat.conversation import Conversation
 from ringmill.serve.decoding.proposer import Proposer
-from ringmill.serve.http.protocol import WireProtocol, Writer, sse
+from ringmill.serve.http.encoding import sse
+from ringmill.serve.http.protocol import WireProtocol, Writer
 from ringmill.serve.http.protocols import PROTOCOLS
 from ringmill.serve.http.transport import Answer
 from support.devices import ArrayMatrix

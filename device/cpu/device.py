@@ -1,12 +1,13 @@
 """The cpu device: picks a kernel set, owns the worker pool, and binds ops to native kernels."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..arrays import TILE, Array, ceil_div
+from ..arrays import BFLOAT16, TILE, Array, ceil_div
 from ..errors import RingmillError
-from ..formats import Format
+from ..formats import EXACT, Format
 from ..host.cores import physical_cores
 from ..host.device import HostDevice
 from ..matrix import Matrix, read_slices
@@ -14,7 +15,7 @@ from ..tensor import Storage, Tensor
 from ..workload import Bound, Op, Timeline
 from . import _kernels, memory
 from .lower import Call, lower, plain_view
-from .packing import NATIVE_TYPES, Layout
+from .packing import NATIVE_TYPES, Layout, compressed_bytes_per_weight
 
 
 class CpuDevice(HostDevice):
@@ -55,6 +56,14 @@ class CpuDevice(HostDevice):
             block = self._heap.trim(block, int(offsets[shape[0] * layout.shape[1]]))
         # One tile to a shard, whatever the thread count: small work items balance best.
         return self._packed(matrix, format, Storage(len(block), block))
+
+    def packed_bytes(self, matrix: Matrix, format: Format) -> int:
+        """How far bf16 weights compress depends on their values, so this looks at one panel from the middle."""
+        if not (format is EXACT[BFLOAT16] and self.codes_bf16 and self._kernel_set != "portable"):
+            return super().packed_bytes(matrix, format)
+        first = matrix.outputs // 2 // TILE * TILE
+        panel = np.ascontiguousarray(matrix.read(matrix.experts // 2, first, min(first + TILE, matrix.outputs)))
+        return math.ceil(compressed_bytes_per_weight(panel) * matrix.inputs * matrix.outputs)
 
     def program(self, ops: Sequence[Op], link: _kernels.Link) -> _kernels.Program:
         """The kernels of a mesh's member, for its `pool` to run."""

@@ -5,7 +5,9 @@ Weights [experts, K, N] are cut into panels of TILE columns. A panel is contiguo
 
 from dataclasses import dataclass
 
-from ..arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, TILE, Shape, ceil_div, round_up
+import numpy as np
+
+from ..arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, TILE, Array, Shape, ceil_div, round_up
 from ..base import ALIGNMENT
 from ..formats import EXACT, Format
 from . import _kernels
@@ -41,3 +43,10 @@ class Layout:
     @property
     def most_bytes(self) -> int:
         return self.table_bytes + self.shape[0] * self.strides[0]
+
+
+def compressed_bytes_per_weight(panel: Array) -> float:
+    """For one panel's bf16 weights. native/kernels/coded.h has the layout, and pack.h the rule for compressing."""
+    counts = np.bincount((panel.view(np.uint16) >> 8).ravel(), minlength=256)
+    escapes = int(np.sort(counts)[:-16].sum())
+    return (1.5 + (8 * escapes + 2 * ALIGNMENT) / panel.size) if 256 * escapes <= panel.size else 2.0

@@ -1,13 +1,17 @@
 """Places a mesh's members on NUMA nodes."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from .cores import physical_cores
 from .procfs import ROOT, read_text
+
+_LEAST_FREE = 1 / 8  # of the roomiest node's free memory
 
 
 @dataclass(frozen=True)
@@ -31,15 +35,44 @@ class Place:
             os.sched_setaffinity(0, before)
 
 
-def places(members: int, root: Path = ROOT) -> list[Place]:
-    """Share this process's cores among members, each within one NUMA node. Neighbours in the ring share a node."""
-    allowed, cores = frozenset(os.sched_getaffinity(0)), physical_cores(root)
-    lists = root.glob("sys/devices/system/node/node*/cpulist")
-    nodes = sorted(filter(None, (allowed & _cpu_list(read_text(path)) for path in lists)), key=min)
-    if members == 1 or len(nodes) < 2:
+class Node(NamedTuple):
+    cpus: frozenset[int]  # those that this process may use
+    free: int | None  # bytes, file cache included; None if the kernel does not say
+
+
+def nodes(root: Path = ROOT) -> list[Node]:
+    """Empty on a machine with one node. Otherwise, those on which this process may run."""
+    allowed, found = frozenset(os.sched_getaffinity(0)), []
+    folders = list(root.glob("sys/devices/system/node/node[0-9]*"))
+    for folder in folders if len(folders) > 1 else ():
+        sizes = re.findall(r"(?:MemFree|ctive\(file\)):\s+(\d+) kB", read_text(folder / "meminfo"))
+        cpus = allowed & _cpu_list(read_text(folder / "cpulist"))
+        found += [Node(cpus, 1024 * sum(map(int, sizes)) if sizes else None)] if cpus else []
+    return sorted(found, key=lambda node: min(node.cpus))
+
+
+def places(members: int, among: Sequence[Node], root: Path = ROOT) -> list[Place]:
+    """Share this process's cores among members, each within one node. Neighbours in the ring share a node.
+
+    Members spread evenly, and the nodes with the most free memory get any that are left over. A node that has almost
+    none gets no member.
+    """
+    allowed, cores = os.sched_getaffinity(0), physical_cores(root)
+    if members == 1 or len(among) < 2:
         return [Place(None, max(cores // members, 1))] * members
-    homes = [nodes[member * len(nodes) // members] for member in range(members)]
+    roomiest = sorted(among, key=lambda node: -(node.free or 0))
+    usable = [node for node in roomiest if (node.free or 0) >= (roomiest[0].free or 0) * _LEAST_FREE]
+    homes = sorted((usable[member % len(usable)].cpus for member in range(members)), key=min)
     return [Place(home, max(cores * len(home) // len(allowed) // homes.count(home), 1)) for home in homes]
+
+
+def free_per_member(cpus: Sequence[Collection[int] | None], among: Sequence[Node]) -> int | None:
+    """The least that any member can take from its own node, given where each is pinned. None if that is not known."""
+    shares = []
+    for node in among:
+        if node.free is not None and (count := sum(own is not None and node.cpus >= set(own) for own in cpus)):
+            shares.append(node.free // count)
+    return min(shares, default=None)
 
 
 def _cpu_list(text: str) -> set[int]:

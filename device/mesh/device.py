@@ -70,6 +70,9 @@ class Mesh(Device):
     def reporter(self) -> Device:
         return next(iter(self._here.values()))
 
+    def packed_bytes(self, matrix: Matrix, format: Format) -> int:
+        return self.reporter.packed_bytes(matrix, format)
+
     def cache(self, shape: Shape) -> Tensor:
         self._check_host_access("allocation")
         (pages, heads, *rest), bounds = shape, cut(shape[1], self.members)

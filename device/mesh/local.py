@@ -20,7 +20,7 @@ class LocalMesh(Mesh):
     weights on the NUMA node of the thread that first writes them."""
 
     def __init__(self, members: int, threads: int | None) -> None:
-        self.name, self._places = f"mesh:{members}", numa.places(members)
+        self.name, self._places = f"mesh:{members}", numa.places(members, numa.nodes())
         self._cpus: list[CpuDevice] = []
         shares = cut(threads or 0, members)
         with ExitStack() as on_failure:
@@ -36,7 +36,12 @@ class LocalMesh(Mesh):
             link.follow(self._links[member - 1])
 
     def free_memory(self) -> int:
-        return free_memory()
+        """A member's shards have to fit on its own node, and all members' are about as large."""
+        free, on_node = free_memory(), numa.free_per_member([place.cpus for place in self._places], numa.nodes())
+        if on_node is not None and on_node * self.members < free:
+            self.memory_name = f"memory ({self.members} times what a member can have on the fullest NUMA node)"
+            return on_node * self.members
+        return free
 
     def close(self) -> None:
         if not self._closed:

@@ -86,15 +86,21 @@ class MpiMesh(Mesh):
     def _open_member(self, threads: int | None) -> CpuDevice:
         """Ranks on the same cores divide them. All use one kernel set, so that their routers round alike."""
         host, cores = MPI.Get_processor_name(), os.sched_getaffinity(0)
-        hosts, masks, sets = zip(*self._from_all("opening", [(host, cores, _kernels.kernel_sets())]), strict=True)
+        own = host, cores, _kernels.kernel_sets(), numa.nodes()
+        hosts, masks, sets, nodes = zip(*self._from_all("opening", [own]), strict=True)
         self._ranks_on_host = hosts.count(host)
         sharing = [other for other, where in enumerate(zip(hosts, masks, strict=True)) if where == (host, cores)]
-        place = numa.places(len(sharing))[sharing.index(self._rank)]
+        # Free memory changes from one reading to the next, so all of them go by the first one's.
+        place = numa.places(len(sharing), nodes[sharing[0]])[sharing.index(self._rank)]
         os.sched_setaffinity(0, place.cpus or cores)
         return CpuDevice(next(name for name in sets[0] if all(name in own for own in sets)), threads or place.cores)
 
     def free_memory(self) -> int:
-        return min(self._from_all("measuring memory", [free_memory() // self._ranks_on_host]))
+        here = MPI.Get_processor_name()
+        pinned = self._from_all("comparing places", [(here, os.sched_getaffinity(0))])
+        on_node = numa.free_per_member([cpus for host, cpus in pinned if host == here], numa.nodes())
+        free = free_memory() // self._ranks_on_host
+        return min(self._from_all("measuring memory", [free if on_node is None else min(free, on_node)]))
 
     def largest_share(self, count: int) -> float:
         return ceil_div(count, self.members) / count

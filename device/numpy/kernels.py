@@ -25,9 +25,12 @@ def matmul(
     gather: Array | None = None,
     offsets: Array | None = None,
 ) -> None:
-    x = x if gather is None else x[gather]
+    if gather is not None:  # an index outside x stands for a row of zeros
+        inside = (gather >= 0) & (gather < len(x))
+        x = np.where(inside[:, None], x[gather * inside], np.float32(0))
     x = x if gain is None else _normalised(x, gain, eps)
-    for expert, (start, stop) in enumerate(pairwise([0, len(x)] if offsets is None else offsets)):
+    bounds = [0, len(x)] if offsets is None else np.maximum.accumulate(offsets.clip(0, len(x)))
+    for expert, (start, stop) in enumerate(pairwise(bounds)):
         if start == stop:
             continue
         out[start:stop] = x[start:stop] @ w[expert, : x.shape[1]].astype(FLOAT32) + bias
@@ -37,7 +40,7 @@ def matmul(
     out[:] = out * scale + residual
 
 
-def reshuffle(source: Array, index: Array, into: Array, reduce: int, scale: Array | None = None) -> None:
+def reshuffle(source: Array, index: Array, into: Array, reduce: int, saturate: int, scale: Array | None = None) -> None:
     blocks, rows, groups, columns = into.shape
     combiners: dict[str, Callable[[Array, Array], Array]] = {"sum": np.add, "max": np.maximum, "prod": np.multiply}
     combine = combiners.get(REDUCTIONS[reduce], lambda _, new: new)
@@ -46,7 +49,9 @@ def reshuffle(source: Array, index: Array, into: Array, reduce: int, scale: Arra
             target = into[divmod(row, rows)]
             new = source[i].astype(FLOAT32).reshape(groups, columns) * (1 if scale is None else scale[i])
             value = combine(target.astype(FLOAT32), new)
-            target[:] = np.clip(value, -65504, 65504) if into.dtype == FLOAT16 else value
+            if into.dtype == FLOAT16:
+                value = np.clip(value, -65504, 65504) if saturate else np.where(abs(value) > 65504, np.nan, value)
+            target[:] = value
 
 
 def formula(terms: Sequence[Term], **tensors: Array) -> None:

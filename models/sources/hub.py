@@ -1,7 +1,11 @@
 """Turns what the user typed, a folder or a hub id, into a folder."""
 
+import json
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +15,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from ...device import RingmillError
 from .config_json import read_config
-from .files import INDEX, WEIGHTS, weight_files, weights_entry
+from .files import INDEX, WEIGHTS, read_json, weight_files, weights_entry
 
 _TEXT_FILES = (
     "tokenizer.json",
@@ -22,7 +26,9 @@ _TEXT_FILES = (
     "chat_template.jinja",
 )
 _NAMED_TEMPLATES = "additional_chat_templates/"
-_LISTING_TIMEOUT_S = 30
+_LISTING_TIMEOUT_S, _CHECK_TIMEOUT_S = 30, 5
+
+log = logging.getLogger("ringmill")
 
 
 def resolve(model: str | os.PathLike[str], *, revision: str | None = None, progress: bool = False) -> Path:
@@ -31,7 +37,9 @@ def resolve(model: str | os.PathLike[str], *, revision: str | None = None, progr
     A cached copy is used without asking the hub for a newer one, so a restart needs no network and serves the same
     weights as before. `hf download` updates it.
     """
-    return _folder(model, revision, lambda repo: _cached(repo, revision) or _download(repo, revision, progress))
+    return _folder(
+        model, revision, lambda repo: _cached(repo, revision, progress) or _download(repo, revision, progress)
+    )
 
 
 def resolve_config(model: str | os.PathLike[str], *, revision: str | None = None) -> Path:
@@ -68,7 +76,7 @@ def _folder(model: str | os.PathLike[str], revision: str | None, fetch: Callable
         raise RingmillError(_explain(error, name, revision)) from error
 
 
-def _cached(repo: str, revision: str | None) -> Path | None:
+def _cached(repo: str, revision: str | None, progress: bool) -> Path | None:
     config = try_to_load_from_cache(repo, "config.json", revision=revision)
     if not isinstance(config, str):
         return None
@@ -76,16 +84,63 @@ def _cached(repo: str, revision: str | None) -> Path | None:
     for entry in (folder / WEIGHTS, folder / INDEX):
         if entry.exists():
             whole = all((folder / name).exists() for name in ("tokenizer.json", *weight_files(entry)))
-            return folder if whole else None
+            return _with_small_files(repo, folder, progress) if whole else None
     return None
 
 
-def _download(repo: str, revision: str | None, progress: bool) -> Path:
-    def fetch(name: str, version: str | None) -> Path:
-        return Path(hf_hub_download(repo, name, revision=version, tqdm_class=None if progress else _NoBar))
+def _with_small_files(repo: str, folder: Path, progress: bool) -> Path:
+    """A model that lacks its stop tokens or its template runs, but wrongly. Only the hub knows which it has."""
+    if (listing := _listing_path(folder)).exists():
+        wanted = read_json(listing).get("files", ())
+    elif not (doubtful := _doubtful_files(folder)):
+        return folder
+    else:
+        try:
+            wanted = _note_small_files(folder, _list_files(repo, folder.name, _CHECK_TIMEOUT_S))
+        except (HTTPError, OSError, RuntimeError):
+            missing = " or ".join(doubtful)
+            log.warning(f"the cached {repo} has no {missing}, and the hub cannot be asked whether it should have")
+            return folder
+    if missing_files := [name for name in wanted if not (folder / name).exists()]:
+        _list_files(repo, folder.name, _LISTING_TIMEOUT_S)  # fails at once without a network
+        for name in missing_files:
+            _fetch(repo, name, folder.name, progress)
+    return folder
 
+
+def _doubtful_files(folder: Path) -> list[str]:
+    missing = [name for name in ("generation_config.json", "tokenizer_config.json") if not (folder / name).exists()]
+    settings = {} if "tokenizer_config.json" in missing else read_json(folder / "tokenizer_config.json")
+    has_template = (folder / "chat_template.jinja").exists() or settings.get("chat_template")
+    return missing if has_template else [*missing, "chat_template.jinja"]
+
+
+def _listing_path(folder: Path) -> Path:
+    """Where the names of a snapshot's small files are kept. The 1 is that file's version."""
+    return folder.parents[1] / "ringmill" / f"{folder.name}.1.json"
+
+
+def _note_small_files(folder: Path, names: Collection[str]) -> list[str]:
+    small = sorted(name for name in names if name in _TEXT_FILES or name.startswith(_NAMED_TEMPLATES))
+    with suppress(OSError):  # in a read-only cache, the hub is asked again next time
+        (path := _listing_path(folder)).parent.mkdir(exist_ok=True)
+        (unfinished := path.with_suffix(f".{os.getpid()}")).write_text(json.dumps({"files": small}))
+        unfinished.replace(path)
+    return small
+
+
+def _list_files(repo: str, revision: str | None, timeout: float) -> set[str]:
+    return {file.rfilename for file in model_info(repo, revision=revision, timeout=timeout).siblings or ()}
+
+
+def _fetch(repo: str, name: str, revision: str | None, progress: bool) -> Path:
+    return Path(hf_hub_download(repo, name, revision=revision, tqdm_class=None if progress else _NoBar))
+
+
+def _download(repo: str, revision: str | None, progress: bool) -> Path:
+    fetch = partial(_fetch, repo, progress=progress)
     # The listing comes first because it fails at once without a network, where a download would keep retrying.
-    names = {file.rfilename for file in model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_S).siblings or ()}
+    names = _list_files(repo, revision, _LISTING_TIMEOUT_S)
     entry = weights_entry(names, repo)
     if "config.json" not in names:
         raise RingmillError(f"{repo} has no config.json; name a model in the Hugging Face format")
@@ -97,8 +152,7 @@ def _download(repo: str, revision: str | None, progress: bool) -> Path:
     shards = weight_files(fetch(INDEX, commit)) if entry == INDEX else [WEIGHTS]
     if missing := [name for name in shards if name not in names]:
         raise RingmillError(f"{repo} lacks {missing[0]}, which its index names; try another revision or model")
-    text = sorted(name for name in names if name in _TEXT_FILES or name.startswith(_NAMED_TEMPLATES))
-    for name in (*text, *shards):  # weights last, so that an interrupted download never passes for a whole one
+    for name in (*_note_small_files(folder, names), *shards):
         fetch(name, commit)
     return folder
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ...device import RingmillError
-from .files import LFS_POINTER, weight_files, weights_entry
+from .files import INDEX, LFS_POINTER, read_json, weight_files, weights_entry
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -98,7 +98,9 @@ def open_tensors(folder: Path, files: ExitStack) -> dict[str, StoredTensor]:
     """Every tensor in the folder, by name. `files` closes the files."""
     entry = weights_entry([path.name for path in folder.glob("*")], str(folder))
     tensors: dict[str, StoredTensor] = {}
-    for path in (folder / name for name in weight_files(folder / entry)):
+    names = weight_files(folder / entry)
+    index = read_json(folder / entry)["weight_map"] if entry == INDEX else {}
+    for path in (folder / name for name in names):
         try:
             found = _read_header(files.enter_context(io.FileIO(str(path))))
         except FileNotFoundError:
@@ -106,10 +108,11 @@ def open_tensors(folder: Path, files: ExitStack) -> dict[str, StoredTensor]:
         except OSError as error:
             reason = error.strerror or error
             raise RingmillError(f"{path} cannot be read ({reason}); check the file and its permissions") from None
-        for name in found.keys() & tensors.keys():
-            if not name.endswith(DERIVED):
+        for name, tensor in found.items():
+            if name in tensors and name not in index and not name.endswith(DERIVED):
                 raise RingmillError(f"{name!r} is in both {tensors[name].file.name} and {path}; save the model again")
-        tensors |= found
+            if name not in tensors or (name in index and folder / index[name] == path):  # the index decides
+                tensors[name] = tensor
     return tensors
 
 

@@ -1,11 +1,10 @@
 """What dividing a model costs: mesh:N and N MPI ranks, each beside cpu on the same cores. Start it with mpirun."""
 
-import re
+import os
 import statistics
 import time
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
 import typer
 
@@ -15,6 +14,7 @@ from ...serve.engine.settings import Settings
 from ..command import loads_model, open_engine, run
 from ..flags import Rounds, Steps, Users, counts
 from .figures import spread
+from .memory import resident_bytes
 
 app = typer.Typer(add_completion=False)
 
@@ -28,7 +28,7 @@ def mesh(settings: Settings, users: Users = "1,32", rounds: Rounds = 9, steps: S
     settings = replace(settings, prefix_cache=False, speculate=0)
     with ExitStack() as stack:
         engines = {"mpi": stack.enter_context(open_engine(settings))}
-        resident, ranks = _resident_bytes(), engines["mpi"].model.device
+        resident, ranks = resident_bytes(os.getpid()), engines["mpi"].model.device
         for name in (f"mesh:{ranks.members}", "cpu"):
             own = replace(settings, device=name, threads=ranks.members * ranks.threads)
             engines[name] = stack.enter_context(open_engine(own))
@@ -49,10 +49,6 @@ def _turn(batch: Batch, steps: int) -> float:
     time.sleep(0.02)  # lets the last device's workers stop spinning
     times = [batch.step().time for _ in range(steps)]
     return statistics.median(step.ended - step.began for step in times) / 1e9
-
-
-def _resident_bytes() -> int:
-    return 1024 * int(re.findall(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 if __name__ == "__main__":

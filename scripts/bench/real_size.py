@@ -1,7 +1,7 @@
 """Loads and runs random checkpoints of Mixtral 8x7B's and Llama 3 8B's true widths, far past 4 GiB."""
 
 import multiprocessing
-import re
+import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -16,6 +16,7 @@ from ...device.arrays import Array
 from ...serve import Engine
 from ..command import run
 from ..flags import option
+from .memory import resident_bytes
 from .shapes import SHAPES, write_checkpoint
 
 _LAYERS = {"mixtral-8x7b": 6, "llama-3-8b": 32}  # that fit in 24 GB
@@ -60,7 +61,7 @@ def measure(folder: str, weights: str, tokens: list[int]) -> tuple[Array, str]:
     with Engine(folder, weights=weights, speculate=0) as engine:
         seconds = time.perf_counter() - began
         logits, [result] = engine.logits(tokens), engine.generate(tokens, max_tokens=8, ignore_eos=True)
-        peak = 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+        peak = resident_bytes(os.getpid(), "VmHWM")
         sizes = f"{engine.model.weight_bytes / 1e9:.2f} GB of weights, peak {peak / 1e9:.2f} GB"
     assert result.timings
     return logits, f"{sizes}, loaded in {seconds:.0f} s, {result.timings.e2e_tsu:.2f} t/s/u"

@@ -41,8 +41,8 @@ def serving(
     new_tokens: NewTokens = 64,
     rounds: Rounds = 3,
 ) -> None:
-    """Compare streamed HTTP with Engine.generate, and measure sampling's share and the prefix cache's gain."""
-    with Engine(model, weights=weights) as engine, served(model, weights) as url:
+    """Compare streamed HTTP with Engine.generate. Measure the prefix cache's gain, fairness, and sampling's share."""
+    with Engine(model, weights=weights) as engine, served(model, "--weights", weights) as (url, _):
         ratios = []
         for _ in range(rounds):
             batch, began = prompts(users, PROMPT_TOKENS), time.perf_counter()
@@ -57,17 +57,24 @@ def serving(
             cold, cached = (asyncio.run(stream_all(url, [prefix + ending], 1)) for ending in prompts(2, 16))
             gains.append(cold[0]["timings"]["ttft_ms"] / cached[0]["timings"]["ttft_ms"])
         print(f"first token, cold / after a cached {PREFIX_TOKENS}-token prefix: {spread(gains)}")
+
+        waits = [asyncio.run(behind_a_long_prompt(url, 0.5 + turn / rounds)) for turn in range(rounds)]
+        print(f"a short prompt's first token, as a percentage of a long one's just before it: {spread(waits)}")
     print(
         f"sampling, percent of a step: {spread(sampling_shares(Settings(model, weights=weights, speculate=0), users))}"
     )
 
 
 @contextmanager
-def served(model: str, weights: str) -> Iterator[str]:
-    command = [str(Path(sys.executable).with_name("ringmill")), "serve", model, "--weights", weights, "--port", "0"]
+def served(model: str, *flags: str) -> Iterator[tuple[str, int]]:
+    """A server's address and process id."""
+    command = [str(Path(sys.executable).with_name("ringmill")), "serve", model, *flags, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            yield next(found[0] for line in server.stderr or () if (found := re.search(r"http://\S+", line)))
+            yield (
+                next(found[0] for line in server.stderr or () if (found := re.search(r"http://\S+", line))),
+                server.pid,
+            )
         finally:
             server.terminate()
 
@@ -81,8 +88,18 @@ async def stream_all(url: str, batch: list[list[int]], new_tokens: int) -> list[
             lines = response.raise_for_status().aiter_lines()
             return [json.loads(line[6:]) async for line in lines if line.startswith("data: {")][-1]
 
-    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as client:
+    async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False, verify=False) as client:
         return await asyncio.gather(*(stream(client, prompt) for prompt in batch))
+
+
+async def behind_a_long_prompt(url: str, seconds: float) -> float:
+    """The short one is sent that much later. Its time is taken by the client, and so includes HTTP."""
+    long = asyncio.create_task(stream_all(url, prompts(1, PREFIX_TOKENS), 1))
+    await asyncio.sleep(seconds)
+    began = time.perf_counter()
+    await stream_all(url, prompts(1, PROMPT_TOKENS), 1)
+    short_ms = 1000 * (time.perf_counter() - began)
+    return float(100 * short_ms / (await long)[0]["timings"]["ttft_ms"])
 
 
 def sampling_shares(settings: Settings, users: int) -> list[float]:

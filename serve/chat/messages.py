@@ -1,10 +1,11 @@
 """Brings OpenAI-shaped messages into the one shape that chat templates expect."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...device import RingmillError
+from ..json_limits import excess
 
 
 def normalised(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -14,7 +15,18 @@ def normalised(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         raise RingmillError(f'messages is {messages!r:.40}; give a list such as [{{"role": "user", "content": "Hi"}}]')
     if not messages:
         raise RingmillError("messages is empty; send at least one")
+    # All at once, because it is their sum that takes the memory.
+    if problem := excess(",".join(_encoded_arguments(messages)).encode(errors="replace")):
+        raise RingmillError(f"in messages, the JSON of the tool calls' arguments {problem}")
     return [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def _encoded_arguments(messages: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for calls in (message.get("tool_calls") for message in messages):
+        for call in calls if isinstance(calls, list) else ():
+            match call:
+                case {"function": {"arguments": str(text)}}:
+                    yield text
 
 
 def _turn(message: Mapping[str, Any], where: str) -> dict[str, Any]:

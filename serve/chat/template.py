@@ -1,8 +1,10 @@
 """Renders OpenAI-shaped messages with a model's chat template. Templates come with downloads, so they run sandboxed."""
 
+import io
 import json
 import os
 import re
+from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,6 +21,7 @@ from ...device.errors import RingmillError
 from ...models.sources.files import read_json
 from ..text.tokenizer import Tokenizer
 
+MAX_PROMPT_CHARACTERS = 20 << 20
 _WAY_OUT = "give a working one with --chat-template, or send a plain prompt to /v1/completions"
 
 
@@ -64,10 +67,10 @@ class ChatTemplate:
         context |= {"tools": tools or None, "add_generation_prompt": add_generation_prompt}
         try:
             try:
-                return template.render(context, messages=messages)
+                return _joined(template.generate(context, messages=messages))
             except jinja2.UndefinedError:
                 # A turn that only calls tools has no content. Some templates test for that; others assume a string.
-                return template.render(context, messages=[{"content": "", **turn} for turn in messages])
+                return _joined(template.generate(context, messages=[{"content": "", **turn} for turn in messages]))
         except _Rejected as error:
             raise RingmillError(f"the chat template rejects these messages: {_one_line(error)}") from None
         except SecurityError as error:
@@ -153,6 +156,16 @@ class _GenerationTag(Extension):
         return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+def _joined(parts: Iterable[str]) -> str:
+    """A template can make far more text than it is given, as indented JSON does of deep lists."""
+    text, length = io.StringIO(), 0
+    for part in parts:
+        if (length := length + len(part)) > MAX_PROMPT_CHARACTERS:
+            raise _Rejected(f"they make a prompt of more than {MAX_PROMPT_CHARACTERS} characters")
+        text.write(part)
+    return text.getvalue()
+
+
 def _reject(message: Any) -> NoReturn:
     raise _Rejected(message)
 
@@ -161,7 +174,8 @@ def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     # jinja's own filter sorts keys and escapes for HTML, which is not the text that models were trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return _joined(encoder.iterencode(value))
 
 
 def _compile(source: str) -> jinja2.Template:

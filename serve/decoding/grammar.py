@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ..errors import RequestError
-from .json_schema import json_rule
+from .json_schema import MAX_GRAMMAR_CHARACTERS, json_rule, too_long
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Grammar:
     def of_regex(cls, regex: str, param: str) -> Self:
         from llguidance import LLMatcher
 
+        if isinstance(regex, str) and len(regex) > MAX_GRAMMAR_CHARACTERS:
+            raise too_long(param, len(regex))
         try:
             [compiled] = json.loads(LLMatcher.grammar_from_regex(regex))["grammars"]
         except (UnicodeError, TypeError):

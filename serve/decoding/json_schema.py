@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import RequestError
 
+MAX_GRAMMAR_CHARACTERS = 1 << 20
 MAX_SCHEMA_DEPTH = 56
 
 # Only one space after commas and colons. If any whitespace is allowed, a small model can write it for ever.
@@ -18,8 +19,14 @@ _INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximu
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 
 
+def too_long(param: str, characters: int) -> RequestError:
+    return RequestError(f"{param} has {characters} characters; the limit is {MAX_GRAMMAR_CHARACTERS}", param)
+
+
 def json_rule(schema: Mapping[str, Any] | str, param: str) -> str:
     """The body of a Lark rule for the JSON that a schema allows."""
+    if isinstance(schema, str) and len(schema) > MAX_GRAMMAR_CHARACTERS:
+        raise too_long(param, len(schema))
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         if _depth(parsed) > MAX_SCHEMA_DEPTH:

@@ -1,81 +1,121 @@
-"""Follows answers through their grammars. llguidance says which tokens may come next, as a bit mask for the sampler."""
+"""Follows answers through their grammar, by way of its worker process. After the compile, nothing here waits for it."""
 
 import re
-import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from multiprocessing.connection import Connection
 
-from ..errors import RequestError
-from ..text.tokenizer import Tokenizer
+from ..errors import EngineError, RequestError
 from .grammar import Grammar
 
-if TYPE_CHECKING:  # an engine that is given no grammar runs without the library
-    from llguidance import LLMatcher, LLTokenizer
+_EXHAUSTED = "it is too deep, or needs more time or memory than this server gives a grammar; simplify it"
 
-MAX_GRAMMAR_CHARACTERS = 1 << 20
+
+class GrammarSession:
+    """One request's grammar. At most one message to its worker is unanswered, so sending never blocks.
+
+    The worker is closed when none of the request's answers is in the batch, and started again if one comes back.
+    """
+
+    def __init__(self, grammar: Grammar, start_worker: Callable[[], Connection]) -> None:
+        self._grammar, self._start_worker = grammar, start_worker
+        self.worker: Connection | None = None
+        self.error: Exception | None = None  # it fails every answer
+        self._numbers = count()
+        self._known: dict[GrammarMatcher, int] = {}  # the answers that the worker follows, with their numbers
+        self._forgotten: list[int] = []
+        self._unsent: dict[GrammarMatcher, list[int]] = {}  # with their drafts
+        self._asked: list[GrammarMatcher] | None = None  # whose masks the unanswered message will bring
+        self._first: list[bytes] = []
+        self._compile()
+        if self.busy:
+            self.receive()
+        if self.error:
+            raise self.error
+
+    @property
+    def busy(self) -> bool:
+        return self._asked is not None
+
+    def matcher(self) -> "GrammarMatcher":
+        return GrammarMatcher(self, self._first)
+
+    def ask(self, matcher: "GrammarMatcher", draft: list[int]) -> None:
+        """Want the masks after an answer's tokens so far. `send` passes that on."""
+        matcher.masks, self._unsent[matcher] = None, draft
+
+    def forget(self, matcher: "GrammarMatcher") -> None:
+        """The answer has left the batch. If it comes back, the worker gets its tokens again from the first."""
+        self._unsent.pop(matcher, None)
+        if (number := self._known.pop(matcher, None)) is not None:
+            self._forgotten.append(number)
+            matcher.sent = 0
+        if self._asked:
+            self._asked = [other if other is not matcher else self.matcher() for other in self._asked]
+        if not (self._known or self._unsent):
+            self.close()
+
+    def send(self) -> None:
+        if self.busy or not self._unsent or self.error:
+            return
+        if self.worker is None:
+            return self._compile()
+        updates: list[tuple[int, list[int] | None, list[int]]] = [(number, None, []) for number in self._forgotten]
+        for matcher, draft in self._unsent.items():
+            number = self._known.setdefault(matcher, next(self._numbers))
+            updates.append((number, matcher.tokens[matcher.sent :], draft))
+            matcher.sent = len(matcher.tokens)
+        self._asked, self._unsent, self._forgotten = list(self._unsent), {}, []
+        with suppress(ConnectionError):  # `receive` finds that the worker has died
+            self.worker.send(updates)
+
+    def receive(self) -> None:
+        """Call it when the session is busy and its worker can be read."""
+        assert self.worker and self._asked is not None
+        try:
+            reply = self.worker.recv()
+        except (EOFError, OSError):
+            reply = _EXHAUSTED
+        if isinstance(reply, str):
+            self.error = _refusal(self._grammar, reply)
+            return self.close()
+        self._first = self._first or reply[0]
+        for matcher, masks in zip(self._asked, reply, strict=False):  # nobody asks for the reply to a compile
+            matcher.masks = masks
+        self._asked = None
+        self.send()
+
+    def close(self) -> None:
+        if self.worker:
+            self.worker.close()
+        self.worker, self._asked, self._forgotten = None, None, []
+
+    def _compile(self) -> None:
+        try:
+            self.worker, self._asked = self._start_worker(), []
+            with suppress(ConnectionError):
+                self.worker.send(self._grammar.lark)
+        except ValueError as error:
+            self.error = _refusal(self._grammar, str(error))
+        except (OSError, EOFError) as error:
+            self.error = EngineError(f"no process could be started for the grammar ({error!r})")
 
 
 class GrammarMatcher:
-    """One answer's place in its grammar. `mask` has a bit for each token that may come next."""
+    """One answer's place in its grammar."""
 
-    def __init__(self, grammar: Grammar, matcher: "LLMatcher", mask: bytes) -> None:
-        self._grammar, self._matcher, self.mask = grammar, matcher, mask
+    def __init__(self, session: GrammarSession, masks: list[bytes]) -> None:
+        self.session = session
+        self.tokens: list[int] = []
+        self.sent = 0  # how many of them the worker has
+        # A bit for each token that may come next, and the same after each token of the draft. The list is empty if
+        # the answer is complete, and None while the worker computes it.
+        self.masks: list[bytes] | None = masks
 
-    def copy(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._grammar, self._matcher.deep_copy(), self.mask)
-
-    def masks_along(self, draft: Sequence[int]) -> list[bytes]:
-        """The mask now, and after each token of a draft. Past one that cannot come next, the masks mean nothing."""
-        masks, matcher = [self.mask], self._matcher.deep_copy() if draft else self._matcher
-        for token in draft:
-            followed = matcher.consume_token(token) and not matcher.is_stopped()
-            masks.append(matcher.compute_bitmask() if followed else masks[-1])
-        return masks
-
-    def advance(self, token: int) -> bool:
-        """Take a token, and say whether the answer is now complete."""
-        if self._matcher.consume_token(token) and not self._matcher.is_stopped():
-            self.mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise _refusal(self._grammar, self._matcher.get_error())
-        return self._matcher.is_stopped()
-
-
-class GrammarCompiler:
-    """Compiles grammars for one model, on the caller's thread."""
-
-    def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
-        self._tokenizer, self._vocab = tokenizer, vocab
-        self._trie: LLTokenizer | None = None  # built on first use: it takes a while, and many servers never need it
-        self._lock = threading.Lock()
-
-    def compile(self, grammar: Grammar) -> GrammarMatcher:
-        from llguidance import LLMatcher, LLParserLimits
-
-        param, limits = grammar.param, LLParserLimits(verbose_errors=False)  # verbose ones quote the answer so far
-        if len(grammar.lark) > MAX_GRAMMAR_CHARACTERS:
-            raise RequestError(
-                f"{param} has {len(grammar.lark)} characters; the limit is {MAX_GRAMMAR_CHARACTERS}", param
-            )
-        try:
-            matcher = LLMatcher(self._tokens(), LLMatcher.grammar_from_lark(grammar.lark), log_level=0, limits=limits)
-        except ValueError as error:
-            raise _refusal(grammar, str(error)) from None
-        mask = matcher.compute_bitmask()
-        if matcher.is_error():  # it does not raise, and would allow only the end of the text
-            raise _refusal(grammar, matcher.get_error())
-        return GrammarMatcher(grammar, matcher, mask)
-
-    def _tokens(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
-        with self._lock:
-            if self._trie is None:
-                ends = sorted(token for token in self._tokenizer.stop_ids if token < self._vocab)
-                if not ends:
-                    raise ValueError("this model names no end-of-text token")
-                self._trie = LLTokenizer(self._tokenizer.json, max(self._vocab, self._tokenizer.size), ends)
-            return self._trie
+    @property
+    def ready(self) -> bool:
+        return self.masks is not None or self.session.error is not None
 
 
 def _refusal(grammar: Grammar, error: str) -> RequestError:

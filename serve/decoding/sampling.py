@@ -15,6 +15,7 @@ MAX_CHOICES = 128
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
 MAX_BIASES = 1024
+MAX_SALT_LENGTH = 4096
 
 # name: (whole numbers only, least, most)
 RANGES: dict[str, tuple[bool, float, float]] = {
@@ -30,6 +31,7 @@ RANGES: dict[str, tuple[bool, float, float]] = {
     "presence_penalty": (False, -2, 2),
     "frequency_penalty": (False, -2, 2),
     "seed": (True, -(2**63), 2**64 - 1),
+    "priority": (True, -(2**63), 2**63 - 1),
     "logprobs": (True, 0, MAX_LOGPROBS),
     "prompt_logprobs": (True, 0, MAX_LOGPROBS),
 }
@@ -49,13 +51,15 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
+    seed: int | None = None  # -1 also means random, as in llama.cpp and vLLM
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each chosen one
     prompt_logprobs: int | None = None
+    priority: int = 0  # lower runs sooner
+    cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     default_max_tokens: int | None = None  # a route's or a command's own default, which the model's overrules
 
     def __post_init__(self) -> None:
@@ -72,6 +76,10 @@ class SamplingParams:
         _check_count("logit_bias", self.logit_bias, MAX_BIASES, Mapping)
         if not all(isinstance(string, str) and len(string) <= MAX_STOP_LENGTH for string in self.stop_strings):
             raise RequestError(f"each stop must be a string of at most {MAX_STOP_LENGTH} characters", "stop")
+        if self.cache_salt is not None and not (
+            isinstance(self.cache_salt, str) and 0 < len(self.cache_salt) <= MAX_SALT_LENGTH
+        ):
+            raise RequestError(f"cache_salt must be a string of 1 to {MAX_SALT_LENGTH} characters", "cache_salt")
         for bias in self.logit_bias.values():
             _check_number("logit_bias", bias, False, -100, 100)
 
@@ -86,7 +94,7 @@ class SamplingParams:
     def random_key(self, index: int) -> int:
         """Seeds the choice with this index. It ignores which prompt of a batch that is, so a prompt gets the same
         answers alone."""
-        seed = secrets.randbits(64) if self.seed is None else self.seed
+        seed = secrets.randbits(64) if self.seed in (None, -1) else self.seed
         return int.from_bytes(hashlib.blake2b(f"{seed} {index % self.n}".encode(), digest_size=8).digest(), "little")
 
 

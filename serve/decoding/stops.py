@@ -1,9 +1,13 @@
 """When an answer ends: at a stop token, at a stop string, or at its length."""
 
+import re
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from ..text.tokenizer import Tokenizer
 from .sampling import SamplingParams
+
+_MARKER = re.compile("[\ud800-\udfff]")
 
 
 class StopStrings:
@@ -59,14 +63,48 @@ class StopStrings:
         return len(text)
 
 
+class StopRules:
+    """A request's stop conditions, worked out once for all its answers.
+
+    A special token that the text skips can still be part of a stop string. It gets a marker: a lone surrogate, which
+    decoded text never holds. The marker stands for the token while strings are matched, and is then removed.
+    """
+
+    def __init__(self, sampling: SamplingParams, tokenizer: Tokenizer, kept_tokens: Collection[int]) -> None:
+        self.token_ids = frozenset(sampling.stop_token_ids) | (
+            frozenset() if sampling.ignore_eos else tokenizer.stop_ids
+        )
+        self.min_tokens = sampling.min_tokens
+        plain = [string for string in sampling.stop_strings if not _MARKER.search(string)]
+        skipped = tokenizer.special_ids - set(kept_tokens) if plain and sampling.skip_special_tokens else ()
+        texts = {token: tokenizer.token_bytes(token).decode(errors="replace") for token in skipped}
+        named = [token for token, text in texts.items() if text and any(text in string for string in plain)]
+        named.sort(key=lambda token: -len(texts[token]))  # one token's text may lie inside another's
+        self.markers = dict(zip(named, map(chr, range(0xD800, 0xE000)), strict=False))
+        marked = plain
+        for token, marker in self.markers.items():
+            marked = [string.replace(texts[token], marker) for string in marked]
+        self.strings = [*plain, *marked]
+
+
 class Stops:
-    """One answer's stop conditions. `max_tokens` is final: defaults and the context have been applied."""
+    """Watches one answer. `max_tokens` is final: defaults and the context have been applied."""
 
-    def __init__(self, sampling: SamplingParams, eos_ids: frozenset[int], max_tokens: int) -> None:
-        self.token_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else eos_ids)
-        self.strings = StopStrings(sampling.stop_strings)
-        self.min_tokens, self.max_tokens = sampling.min_tokens, max_tokens
+    def __init__(self, rules: StopRules, max_tokens: int) -> None:
+        self.token_ids, self.max_tokens = rules.token_ids, max_tokens
+        self._rules, self._strings = rules, StopStrings(rules.strings)
 
-    def hit_by(self, token: int) -> bool:
-        """Whether this token is a stop token, or its text has just completed a stop string."""
-        return token in self.token_ids or self.strings.stopped is not None
+    @property
+    def string_matched(self) -> bool:
+        return self._strings.stopped is not None
+
+    def push(self, token: int, text: str, generated: int) -> str:
+        """Take a token and its text, and return the text that is now safe to send."""
+        text += self._rules.markers.get(token, "")
+        return self._unmarked(self._strings.push(text, may_stop=generated >= self._rules.min_tokens))
+
+    def flush(self) -> str:
+        return self._unmarked(self._strings.flush())
+
+    def _unmarked(self, text: str) -> str:
+        return _MARKER.sub("", text) if self._rules.markers else text

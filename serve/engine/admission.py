@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
+from ..decoding.compiler import GrammarCompiler
 from ..decoding.grammar import Grammar
-from ..decoding.matcher import GrammarCompiler
 from ..decoding.sampling import SamplingParams
-from ..decoding.stops import Stops
+from ..decoding.stops import StopRules, Stops
 from ..errors import ContextExceeded, RequestError, blamed_on, check_tokens
 from ..text.detokenizer import Detokenizer
 from .choice import Choice
@@ -19,15 +19,23 @@ _ALWAYS_TOKENISED = 1 << 18  # characters; a text up to this long is tokenised, 
 class Admission:
     def __init__(self, model: LoadedModel) -> None:
         self._model, self._context = model, model.capacity.context
-        self._grammars = GrammarCompiler(model.tokenizer, model.config.vocab)
+        self._grammars = GrammarCompiler(model.tokenizer, model.config.vocab, model.capacity.users)
+
+    def close(self) -> None:
+        self._grammars.close()
 
     def encode(self, text: str, param: str, special: bool) -> list[int]:
         """A text that cannot possibly fit is refused without tokenising it, since megabytes take seconds."""
         tokenizer = self._model.tokenizer
         if len(text) > max(self._context * tokenizer.longest_token, _ALWAYS_TOKENISED):
             raise ContextExceeded(f"{param} has {len(text)} characters", param, self._context)
+        ids: list[int] = []
         with blamed_on(param):
-            return tokenizer.encode(text, special=special)
+            for part in tokenizer.encode_in_parts(text, special=special):
+                ids += part
+                if len(ids) > self._context and len(text) > _ALWAYS_TOKENISED:
+                    raise ContextExceeded(f"{param} has {len(ids)} tokens or more", param, self._context)
+        return ids
 
     def choices(
         self,
@@ -45,15 +53,21 @@ class Admission:
         for name in ("min_tokens", "ignore_eos"):
             if grammar and getattr(sampling, name):
                 raise RequestError(f"{name} cannot be combined with {grammar.param}, which decides the end", name)
-        matcher = self._grammars.compile(grammar) if grammar else None
+        session = self._grammars.compile(grammar) if grammar else None
+        rules = StopRules(sampling, tokenizer, kept_tokens)
 
         choices: list[Choice] = []
         for prompt, length in zip(prompts, lengths, strict=True):
             ids = [int(token) for token in prompt]
-            for _ in range(sampling.n):
-                stops = Stops(sampling, tokenizer.stop_ids, length)
+            for sibling in range(sampling.n):
                 text = Detokenizer(tokenizer, ids, skip_special=sampling.skip_special_tokens, keep=kept_tokens)
-                choices.append(Choice(len(choices), ids, sampling, stops, text, matcher and matcher.copy()))
+                choices.append(
+                    Choice(
+                        len(choices), ids, sampling, Stops(rules, length), text, session.matcher() if session else None
+                    )
+                )
+                if sibling and sampling.prompt_logprobs is not None:
+                    choices[-1].share_scores(choices[-1 - sibling])
         return choices
 
     def _answer_length(self, prompt: Sequence[int], sampling: SamplingParams, param: str) -> int:

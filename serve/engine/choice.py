@@ -1,5 +1,6 @@
 """One answer in the making. It wires together the parts that each do one job for it."""
 
+import math
 import time
 
 from ...device.arrays import Array
@@ -9,9 +10,15 @@ from ..decoding.sampling import SamplingParams
 from ..decoding.stops import Stops
 from ..errors import EngineError
 from ..results import Delta, Logprob
+from ..scheduling.pages import salt_key
 from ..scheduling.sequence import Sequence
 from ..telemetry.timing import Stopwatch
 from ..text.detokenizer import Detokenizer
+
+_NO_TOKEN = (
+    "no token could be chosen: the request forbids every token, or the logits hold NaN, as they do when a key or "
+    "a value overflows the fp16 KV cache (beyond ±65504) or a weight is NaN"
+)
 
 
 class Choice:
@@ -26,45 +33,69 @@ class Choice:
     ) -> None:
         self.index, self.prompt_length = index, len(prompt)
         self.sequence = Sequence(list(prompt), next_output=len(prompt) - 1 if sampling.prompt_logprobs is None else 0)
+        self.sequence.priority, self.sequence.salt = sampling.priority, salt_key(sampling.cache_salt)
         self.sampling, self.random_key = sampling, sampling.random_key(index)
         self.stops, self.detokenizer, self.matcher = stops, detokenizer, matcher
         self.stopwatch = Stopwatch(time.monotonic_ns())
         self.continuous_timings = False  # each step's last delta gets the timings so far
         self.logits: list[Array] | None = None  # make it a list to collect the logits of every output row
-        self._prompt_logprobs: list[Logprob] = []
+        self._prompt_logprobs: list[Logprob] | None = []  # until the first delta takes them
+
+    def share_scores(self, scorer: "Choice") -> None:
+        """Take the prompt's logprobs from another answer to the same prompt, instead of computing them again."""
+        self.sequence.scorer, self.sequence.next_output = scorer.sequence, self.prompt_length - 1
+        self._prompt_logprobs = scorer._prompt_logprobs
 
     @property
     def generated(self) -> int:
         return len(self.sequence.tokens) - self.prompt_length
 
     def accept(self, position: int, tokens: list[int], logprobs: list[float]) -> Delta | None:
-        """Take the sampler's row for `position`: the chosen token and its logprob, then the likeliest ones."""
-        if tokens[0] == NO_TOKEN:
-            raise EngineError("no token could be chosen: the logits hold NaN, or the request forbids every token")
-        if position + 1 < self.prompt_length:
+        """Take the sampler's row for `position`: the chosen token and its logprob, then the likeliest ones.
+
+        Under a grammar the answer may be complete with this token, which is not known yet. `conclude` ends it then.
+        """
+        scoring = position + 1 < self.prompt_length
+        if tokens[0] == NO_TOKEN or (scoring and math.isnan(logprobs[0])):
+            raise EngineError(_NO_TOKEN)
+        if scoring and self._prompt_logprobs is not None:
             self._prompt_logprobs.append(_logprob(tokens, logprobs, self.sampling.prompt_logprobs or 0))
             return None
 
-        delta = Delta(self.index, prompt_logprobs=self._prompt_logprobs, cached_tokens=self.sequence.cache_hits or 0)
-        self._prompt_logprobs = []
-        if self.stops.max_tokens:  # it is 0 when a prompt is only being scored
-            if self.sampling.logprobs is not None:
-                delta.logprobs.append(_logprob(tokens, logprobs, self.sampling.logprobs))
-            self._append(tokens[0], delta)
-        if self.generated == self.stops.max_tokens:
-            delta.finish_reason = delta.finish_reason or "length"
-        if delta.finish_reason and self.stops.strings.stopped is None:
-            delta.text += self.stops.strings.flush() + self.detokenizer.flush()
-        return delta
-
-    def _append(self, token: int, delta: Delta) -> None:
-        stops = self.stops
+        delta = self.new_delta()
+        if not self.stops.max_tokens:  # the prompt is only being scored
+            return self._finish(delta, "length")
+        token = tokens[0]
         self.sequence.tokens.append(token)
         delta.token_ids.append(token)
-        if token not in stops.token_ids:
-            delta.text = stops.strings.push(self.detokenizer.push(token), may_stop=self.generated >= stops.min_tokens)
-        if stops.hit_by(token) or (self.matcher and self.matcher.advance(token)):
+        if self.sampling.logprobs is not None:
+            delta.logprobs.append(_logprob(tokens, logprobs, self.sampling.logprobs))
+        if token in self.stops.token_ids:
+            return self._finish(delta, "stop")
+        delta.text = self.stops.push(token, self.detokenizer.push(token), self.generated)
+        if self.stops.string_matched:
             delta.finish_reason = "stop"
+        elif self.matcher:
+            self.matcher.tokens.append(token)
+        elif self.generated == self.stops.max_tokens:
+            self._finish(delta, "length")
+        return delta
+
+    def new_delta(self) -> Delta:
+        scores, self._prompt_logprobs = self._prompt_logprobs, None
+        return Delta(self.index, prompt_logprobs=list(scores or ()), cached_tokens=self.sequence.cache_hits or 0)
+
+    def conclude(self, delta: Delta) -> bool:
+        """Once the grammar has judged the newest token: end the answer with this delta, if it is over."""
+        assert self.matcher
+        if not self.matcher.masks or self.generated == self.stops.max_tokens:
+            self._finish(delta, "length" if self.matcher.masks else "stop")
+        return delta.finish_reason is not None
+
+    def _finish(self, delta: Delta, reason: str) -> Delta:
+        delta.finish_reason = reason
+        delta.text += self.stops.flush() + self.detokenizer.flush()
+        return delta
 
 
 def _logprob(tokens: list[int], logprobs: list[float], top: int) -> Logprob:

@@ -18,11 +18,12 @@ from ..decoding.grammar import Grammar, only_one
 from ..decoding.prompt_lookup import PromptLookup
 from ..decoding.sampling import SamplingParams
 from ..errors import RequestError
-from ..results import Delta, Result, join
+from ..results import Delta, Result
 from ..telemetry.events import Listeners, Load
 from ..telemetry.profile.profiler import Profiler
 from .admission import Admission, Prompt
 from .batch import Batch, check_case
+from .limits import UNLIMITED, Limits
 from .loading import load_model
 from .loop import Loop
 from .request import Event, Request
@@ -54,14 +55,14 @@ class Engine:
         self._admission = Admission(self.model)
         self._stepper = Stepper(self.model, runner, PromptLookup(speculate) if speculate else None)
         self._loop = Loop(self._stepper, checked.max_queue)
-        self._finalizer = weakref.finalize(self, self._loop.close)
+        self._finalizer = weakref.finalize(self, _close, self._loop, self._admission, "the engine was closed")
 
     def generate(self, prompts: Prompt | Sequence[Prompt] | Iterator[Prompt], **sampling: Any) -> list[Result]:
         """Answer one prompt or a batch. There are `n` results for each prompt, in order."""
         batch: list[Any] = list(prompts) if _is_list(prompts) or isinstance(prompts, Iterator) else [prompts]
         if batch and batch[0] is not prompts and isinstance(batch[0], int | np.integer):
             batch = [batch]
-        return join(self._wait(self.prepare(batch, *_constrained(sampling))))
+        return [Result(**vars(each)) for each in self._wait(self.prepare(batch, *_constrained(sampling)))]
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Delta]:
         """Yield an answer as it is made. Leaving the loop cancels the request."""
@@ -96,7 +97,7 @@ class Engine:
     def close(self, reason: str = "the engine was closed") -> None:
         """Stop after the current step, and free the model. Open requests fail with this reason."""
         self._finalizer.detach()
-        self._loop.close(reason)
+        _close(self._loop, self._admission, reason)
 
     def __enter__(self) -> Self:
         return self
@@ -112,6 +113,7 @@ class Engine:
         sampling: Mapping[str, Any],
         grammar: Grammar | None = None,
         add_special_tokens: bool = True,
+        limits: Limits = UNLIMITED,
     ) -> Request[Delta]:
         """Check and tokenise a request, and compile its grammar. That can be slow, and it starts no work."""
         self._loop.check_process()
@@ -119,17 +121,27 @@ class Engine:
         for prompt in prompts:
             if not (isinstance(prompt, str) or _is_list(prompt)):
                 raise RequestError(f"a prompt is text or a list of token ids, not {prompt!r:.40}", "prompt")
-        ids = [self._admission.encode(p, "prompt", add_special_tokens) if isinstance(p, str) else p for p in prompts]
-        return Request(self._admission.choices(ids, params, grammar), lambda delta: delta)
+        ids, tokens = [], 0
+        for prompt in prompts:
+            ids.append(
+                self._admission.encode(prompt, "prompt", add_special_tokens) if isinstance(prompt, str) else prompt
+            )
+            limits.check(tokens := tokens + len(ids[-1]), params, "prompt")
+        return Request(self._admission.choices(ids, params, grammar), lambda delta: delta, limits)
 
     def prepare_chat(
-        self, conversation: Conversation, sampling: Mapping[str, Any], grammar: Grammar | None = None
+        self,
+        conversation: Conversation,
+        sampling: Mapping[str, Any],
+        grammar: Grammar | None = None,
+        limits: Limits = UNLIMITED,
     ) -> Request[ChatDelta]:
         self._loop.check_process()
         params, plan = self.model.defaults.apply(sampling), self.model.chat.plan(conversation, grammar)
         prompt = self._admission.encode(plan.prompt, "messages", conversation.add_special_tokens)
+        limits.check(len(prompt), params, "messages")
         choices = self._admission.choices([prompt], params, plan.grammar, "messages", plan.kept_tokens)
-        return Request(choices, plan.reader)
+        return Request(choices, plan.reader, limits)
 
     def submit(self, request: Request[Delta], notify: Callable[[], None], streamed: bool) -> None:
         """Start work. `notify` runs on the engine's thread and must not block.
@@ -200,6 +212,12 @@ class Engine:
                 yield from iter(request.take, None)
         finally:
             self.cancel(request)
+
+
+def _close(loop: Loop, admission: Admission, reason: str) -> None:
+    if not loop.forked:  # a forked child has no thread to join, and its locks may be held for ever
+        loop.close(reason)
+        admission.close()
 
 
 def _constrained(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Grammar | None]:

@@ -45,7 +45,7 @@ class LoadedModel:
 
     def describe(self) -> dict[str, Any]:
         """The settings as they took effect, for a profile."""
-        unrelated = ("chat_template", "tool_format", "max_queue")
+        unrelated = ("chat_template", "tool_format", "max_queue", "max_step_ms")
         asked = {name: value for name, value in vars(self.settings).items() if name not in unrelated}
         device = {"device": self.device.name, "threads": self.device.threads, "members": self.device.members}
         return asked | device | {"model": self.name, "weight_bytes": self.weight_bytes}
@@ -60,7 +60,7 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runner]
         config, defaults = read_config(folder), read_defaults(folder)
         with Checkpoint(folder, config) as checkpoint, _progress_bar(progress) as bar:
             precision = Precision(settings.weights, config)
-            capacity = _plan(settings, config, device, precision.bytes_for(checkpoint, device.largest_share))
+            capacity = _plan(settings, config, device, precision.bytes_for(checkpoint, device))
             tokenizer = Tokenizer(folder)
             chat = Chat(ChatTemplate(folder, tokenizer, settings.chat_template), tokenizer, settings.tool_format)
             task = bar.add_task("", total=checkpoint.nbytes)

@@ -23,7 +23,7 @@ BACKLOG = 256  # deltas that a stream's reader may fall behind, and 16 more for 
 class Loop:
     def __init__(self, stepper: Stepper, max_queue: int | None) -> None:
         self._stepper, self._max_queue = stepper, max_queue
-        self._submitted = self._ended = 0  # choices; each count has one writer at a time
+        self._submitted = self._ended = self._paused = 0  # choices; each count has one writer at a time
         self.stopped: str | None = None  # why the engine takes no more requests
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._gate = threading.Lock()  # keeps a request from being queued after the thread has stopped reading
@@ -32,6 +32,10 @@ class Loop:
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="ringmill-engine", daemon=True)
         self._thread.start()
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._pid
 
     @property
     def open_answers(self) -> int:
@@ -47,13 +51,13 @@ class Loop:
             self._commands.put(partial(self._add, request))
 
     def check_process(self) -> None:
-        if os.getpid() != self._pid:
+        if self.forked:
             raise RingmillError("this engine was made before a fork, which its threads do not survive; make one here")
 
     def check_room(self) -> None:
         if self.stopped:
             raise Stopped(self.stopped)
-        waiting = self.open_answers - len(self._stepper.scheduler.running)
+        waiting = self.open_answers - self._paused - len(self._stepper.scheduler.running)
         if self._max_queue is not None and waiting >= self._max_queue:
             raise Overloaded(f"{waiting} answers are waiting; this server queues {self._max_queue} (--max-queue)")
 
@@ -61,10 +65,8 @@ class Loop:
         if not request.finished:
             self._commands.put(partial(self._drop, request, "abort"))
 
-    def close(self, reason: str = "the engine was closed") -> None:
+    def close(self, reason: str) -> None:
         """Stop after the current step. Open requests end with an error."""
-        if os.getpid() != self._pid:  # a forked child has no thread to join, and its locks may be held for ever
-            return
         self._stop(reason)
         self._commands.put(lambda: None)
         if threading.current_thread() is self._thread:  # the garbage collector may close an engine from any thread
@@ -81,7 +83,9 @@ class Loop:
             while not self.stopped:
                 self._commands.get()()  # sleeps until there is something to do
                 self._run_commands()
-                while not self.stopped and self._stepper.step(self._notify, self._deliver):
+                while not self.stopped and (
+                    self._stepper.step(self._notify, self._deliver) or self._stepper.awaits_masks
+                ):
                     self._run_commands()
                 self._notify()
         except BaseException as error:
@@ -92,7 +96,7 @@ class Loop:
             with suppress(Exception):  # whatever killed the engine may break a command too
                 self._run_commands()
         for request in set(self._requests.values()):
-            request.outbox.append(Stopped(self.stopped))
+            request.post(Stopped(self.stopped))
             self._to_notify.add(request)
         self._notify()
 
@@ -108,20 +112,26 @@ class Loop:
     def _drop(self, request: Request[Delta], reason: str) -> None:
         for listener in self._stepper.listeners.current:
             listener.on_dropped(reason, len(request.unfinished))
+        self._set_paused(request, False)
         self._ended += len(request.unfinished)
         while request.unfinished:
             choice = request.unfinished.pop()
             self._stepper.remove(choice)
             del self._requests[choice]
 
+    def _set_paused(self, request: Request[Delta], paused: bool) -> None:
+        """Paused answers wait for their reader and not for the engine, so they take no place in the queue."""
+        self._paused += (paused - request.paused) * len(request.unfinished)
+        request.paused = paused
+
     def _pause(self, request: Request[Delta]) -> None:
-        request.paused = True
+        self._set_paused(request, True)
         for choice in request.unfinished:
             self._stepper.remove(choice)
 
     def _resume(self, request: Request[Delta]) -> None:
         if request.paused:
-            request.paused = False
+            self._set_paused(request, False)
             for choice in sorted(request.unfinished, key=lambda choice: choice.index):
                 self._stepper.add(choice)
 
@@ -133,17 +143,17 @@ class Loop:
             if delta.finish_reason:
                 request.unfinished.remove(progress.choice)
                 del self._requests[progress.choice]
-                self._ended += 1
+                self._ended, self._paused = self._ended + 1, self._paused - request.paused
             self._post(request, delta)
-        if progress.error:
+        if error := progress.error or request.overflow():
             self._drop(request, "error")
-            self._post(request, _for_the_client(progress.error))
+            self._post(request, _for_the_client(error))
 
     def _post(self, request: Request[Delta], outcome: Delta | Exception) -> None:
         # Pause before posting: the reader resumes the request when it takes the last delta, and must see the flag then.
         if request.streamed and not request.paused and len(request.outbox) >= BACKLOG + 16 * len(request.choices):
             self._pause(request)
-        request.outbox.append(outcome)
+        request.post(outcome)
         if request.streamed or not request.unfinished:
             self._to_notify.add(request)
 

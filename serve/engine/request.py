@@ -4,8 +4,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from ..results import Delta, Timings, Usage, join
+from ..errors import RequestError
+from ..results import Delta, Result, Timings, Usage
 from .choice import Choice
+from .limits import Limits
 
 Event = TypeVar("Event", bound=Delta, covariant=True)
 
@@ -13,8 +15,12 @@ Event = TypeVar("Event", bound=Delta, covariant=True)
 class Request(Generic[Event]):
     """Some choices that are submitted, and fail, together. `read` turns each raw delta into the reader's event."""
 
-    def __init__(self, choices: Sequence[Choice], read: Callable[[Delta], Event]) -> None:
-        self.choices, self._read = choices, read
+    def __init__(self, choices: Sequence[Choice], read: Callable[[Delta], Event], limits: Limits) -> None:
+        self.choices, self._read, self._limits = choices, read, limits
+        for choice in choices:
+            choice.sequence.request = choices[0].sequence.request
+        self._whole: dict[int, Result] = {}  # the answers so far, if they are not streamed
+        self._held = 0  # tokens and logprobs in those
         self.timings: Timings | None = None  # the latest that the reader has taken
         self._unread, self._tokens_read = len(choices), 0
 
@@ -47,6 +53,23 @@ class Request(Generic[Event]):
         choice = self.choices[index]
         return choice.sequence.tokens[: choice.prompt_length]
 
+    def post(self, outcome: Delta | Exception) -> None:
+        """On the engine's thread. An answer that is not streamed goes to the outbox in one piece, when it ends."""
+        if self.streamed or isinstance(outcome, Exception):
+            return self.outbox.append(outcome)
+        result = self._whole.get(outcome.index) or self._whole.setdefault(outcome.index, Result(outcome.index))
+        result.add(outcome)
+        self._held += len(outcome.token_ids) + sum(1 + len(entry.top) for entry in outcome.logprobs)
+        self._held += sum(2 + len(entry.top) for entry in outcome.prompt_logprobs)
+        if outcome.finish_reason:
+            self.outbox.append(self._whole.pop(outcome.index))
+
+    def overflow(self) -> RequestError | None:
+        if self._held <= self._limits.reply_values:
+            return None
+        problem = f"the reply has passed {self._limits.reply_values} tokens and logprobs, which is this server's limit"
+        return RequestError(f"{problem}; set stream to true, or ask for less", "stream")
+
     def take(self) -> Event | None:
         """A stream's next event, if one is waiting. Raises EngineError or RequestError if the request has failed."""
         delta = self._next()
@@ -54,7 +77,7 @@ class Request(Generic[Event]):
 
     def results(self) -> list[Event]:
         """Each answer whole, once a request that is not streamed has notified its reader. Raises as `take` does."""
-        return [self._read(result) for result in join(iter(self._next, None))]
+        return [self._read(result) for result in sorted(iter(self._next, None), key=lambda result: result.index)]
 
     def _next(self) -> Delta | None:
         if not self.outbox:

@@ -31,6 +31,7 @@ class SamplerInputs:
         history: list[int] = []
         biases: list[tuple[int, float]] = []
         masks: list[bytes] = []
+        runs: dict[tuple[int, bool], tuple[int, int]] = {}  # of the biases; a request's rows share theirs
         for (sequence, _, first_output, stop), choice in zip(chunks, choices, strict=True):
             s = choice.sampling
             penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
@@ -39,23 +40,26 @@ class SamplerInputs:
             draft = sequence.draft[: max(stop - len(sequence.tokens), 0)]
             history_start, penalised = len(history), penalties != (1, 0, 0) and stop >= choice.prompt_length
             history += sequence.tokens + draft if penalised else ()
-            own_masks = iter(choice.matcher.masks_along(draft) if choice.matcher else ())
+            own_masks = iter(choice.matcher.masks or () if choice.matcher else ())
             for position in range(first_output, stop):
-                bias_start, mask, seen = len(biases), -1, (0, 0, 0)
+                run, mask, seen = (0, 0), -1, (0, 0, 0)
                 if position + 1 < choice.prompt_length:  # the next token is known, and only its logprob is wanted
                     forced, logprobs = sequence.tokens[position + 1], s.prompt_logprobs
                 else:
                     forced, logprobs = -1, s.logprobs
                     if penalised:
                         seen = history_start, history_start + choice.prompt_length, history_start + position + 1
-                    biases += s.logit_bias.items()
-                    if position + 1 - choice.prompt_length < s.min_tokens:
-                        biases += ((token, -math.inf) for token in choice.stops.token_ids if token < self._vocab)
-                    if choice.matcher:
+                    too_short = position + 1 - choice.prompt_length < s.min_tokens
+                    if (id(s), too_short) not in runs:
+                        start, banned = len(biases), choice.stops.token_ids if too_short else ()
+                        biases += [*s.logit_bias.items(), *((t, -math.inf) for t in banned if t < self._vocab)]
+                        runs[id(s), too_short] = start, len(biases)
+                    run = runs[id(s), too_short]
+                    if own_mask := next(own_masks, None):
                         mask = len(masks)
-                        masks.append(next(own_masks))
+                        masks.append(own_mask)
                 row = top_k, position, forced, -1 if logprobs is None else logprobs, mask
-                records.append((*shared, *row, *seen, bias_start, len(biases)))
+                records.append((*shared, *row, *seen, *run))
         if records:
             self._fill(self.tensors.rules, np.array(records, SAMPLING_PARAMS))
         if history:

@@ -16,6 +16,7 @@ _RANGES = {
     "max_context": (1, 1 << 24),
     "max_step_tokens": (1, 1 << 16),
     "speculate": (0, 63),
+    "max_step_ms": (0, 1 << 24),
     "max_queue": (1, sys.maxsize),
 }
 
@@ -36,6 +37,7 @@ class Settings:
     trace: bool = True
     prefix_cache: bool = True
     tool_format: str | None = None  # by default the one that the chat template uses
+    max_step_ms: int = 0  # feed prompts in chunks that take about this long; 0 leaves it to max_step_tokens
     max_queue: int | None = None  # answers that may wait; by default any number
 
     def __post_init__(self) -> None:

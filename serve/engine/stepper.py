@@ -5,13 +5,18 @@ from dataclasses import dataclass
 
 from ..decoding.proposer import DraftRequest, Proposer, count_accepted
 from ..results import Delta
+from ..scheduling.pacing import Pacer
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Chunk, Sequence
 from ..telemetry.events import AnswerStep, Listeners, StepEvent
 from ..telemetry.timing import StepClock, StepTime
 from .choice import Choice
 from .loading import LoadedModel
+from .masks import MaskFetcher
 from .runner import Runner, Sampled
+
+# A step waits for grammar masks for a quarter of its own length, within these bounds. Most come in under a millisecond.
+_LEAST_MASK_WAIT, _MOST_MASK_WAIT = 0.003, 0.05  # seconds
 
 
 @dataclass(slots=True)
@@ -39,18 +44,27 @@ class Stepper:
         self.scheduler = Scheduler(model.capacity, model.settings.prefix_cache)
         self.listeners = Listeners()
         self._choices: dict[Sequence, Choice] = {}
-        self._clock = StepClock()
+        self._clock, self._masks = StepClock(), MaskFetcher()
+        self._pacer = Pacer(model.settings.max_step_ms) if model.settings.max_step_ms else None
 
     def add(self, choice: Choice) -> None:
         self._choices[choice.sequence] = choice
         self.scheduler.add(choice.sequence)
+        if choice.matcher and not choice.matcher.ready:  # it left the batch before its mask came
+            self._masks.ask(choice)
 
     def remove(self, choice: Choice) -> None:
         """Free the choice's slot in the batch and its pages. It can be added again, and goes on where it was."""
         if self._choices.pop(choice.sequence, None):
             self.scheduler.remove(choice.sequence)
+            self._masks.forget(choice)
             if self._proposer:
                 self._proposer.release(choice.sequence)
+
+    @property
+    def awaits_masks(self) -> bool:
+        """A step that found nothing to run should then be tried again."""
+        return bool(self._masks.waiting)
 
     def close(self) -> None:
         self.device.close()
@@ -65,9 +79,12 @@ class Stepper:
         """
         clock, listeners, preemptions = self._clock, self.listeners.current, self.scheduler.preemptions
         clock.begin()
-        if not (chunks := self.scheduler.schedule()):
-            for listener in listeners:
-                listener.on_idle()
+        if not (chunks := self._schedule(before_launch)):
+            if self.awaits_masks:
+                clock.carry()
+            else:
+                for listener in listeners:
+                    listener.on_idle()
             return None
         choices = [self._choices[chunk.sequence] for chunk in chunks]
         self.device.times_workers = any(listener.times_workers for listener in listeners)
@@ -78,17 +95,31 @@ class Stepper:
         clock.results_read()
 
         progress = [self._advance(*each) for each in zip(choices, chunks, sampled, strict=True)]
-        self._draft([each for each in progress if each.deltas and not each.ended])
+        going_on = [each for each in progress if each.deltas and not each.ended]
+        self._draft(going_on)
+        self._constrain([each for each in going_on if each.choice.matcher], timeline.device_ns / 4e9)
         spent = clock.tokens_made(job.workload, timeline)
 
         answers = [_bill(each, spent) for each in progress]
         event = StepEvent(spent, job.workload, timeline, answers, self.scheduler.preemptions - preemptions)
+        if self._pacer:
+            self._pacer.record(event.rows, spent.device)
         for listener in listeners:
             listener.on_step(event)
         for each in progress:
             deliver(each)
         clock.finish()
         return event
+
+    def _schedule(self, before_waiting: Callable[[], None]) -> list[Chunk]:
+        prefill_tokens = self._pacer.rows if self._pacer else None
+        if self.awaits_masks:
+            self._masks.collect(self._masks.waiting, 0)
+        if (chunks := self.scheduler.schedule(prefill_tokens)) or not self.awaits_masks:
+            return chunks
+        before_waiting()
+        arrived = self._masks.collect(self._masks.waiting, _LEAST_MASK_WAIT, first_only=True)
+        return self.scheduler.schedule(prefill_tokens) if arrived else []
 
     def _advance(self, choice: Choice, chunk: Chunk, sampled: Sampled) -> Progress:
         """Give the choice its rows. A drafted row counts only while every drafted token up to it was right."""
@@ -100,6 +131,8 @@ class Stepper:
         try:
             if choice.logits is not None and sampled.logits is not None:
                 choice.logits.append(sampled.logits)
+            if choice.matcher and choice.generated and _ends_by_grammar(progress):  # its mask came late
+                rows = 0
             for row in range(rows):
                 if delta := choice.accept(chunk.first_output + row, sampled.tokens[row], sampled.logprobs[row]):
                     progress.deltas.append(delta)
@@ -113,6 +146,18 @@ class Stepper:
             self.remove(choice)
         return progress
 
+    def _constrain(self, progress: list[Progress], seconds: float) -> None:
+        """Fetch the next masks, and end the answers that their grammars complete or fail."""
+        if not progress:
+            return
+        for each in progress:
+            self._masks.ask(each.choice)
+        seconds = min(max(seconds, _LEAST_MASK_WAIT), _MOST_MASK_WAIT)
+        ready = set(self._masks.collect([each.choice for each in progress], seconds))
+        for each in progress:
+            if each.choice in ready and _ends_by_grammar(each):
+                self.remove(each.choice)
+
     def _draft(self, progress: list[Progress]) -> None:
         if self._proposer and progress:
             requests = [
@@ -122,7 +167,17 @@ class Stepper:
                 for p in progress
             ]
             for request, draft in zip(requests, self._proposer.propose(requests), strict=True):
-                request.sequence.draft = draft[: request.room]
+                request.sequence.draft = draft[: max(request.room, 0)]
+
+
+def _ends_by_grammar(progress: Progress) -> bool:
+    """If the newest token has gone out already, the end gets a delta of its own."""
+    choice, deltas = progress.choice, progress.deltas
+    assert choice.matcher
+    progress.error = choice.matcher.session.error
+    if not progress.error and choice.conclude(last := deltas[-1] if deltas else choice.new_delta()) and not deltas:
+        deltas.append(last)
+    return progress.ended
 
 
 def _bill(progress: Progress, spent: StepTime) -> AnswerStep:

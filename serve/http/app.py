@@ -60,7 +60,13 @@ def create_app(engine: Engine, options: Options) -> FastAPI:
         app.add_middleware(guards.RequireKey, key=options.api_key)
     if options.cors_origins:  # outermost, because a browser's preflight carries no key
         allowed = list(options.cors_origins)
-        app.add_middleware(CORSMiddleware, allow_origins=allowed, allow_methods=["GET", "POST"], allow_headers=["*"])
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=allowed,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id"],
+        )
     return app
 
 

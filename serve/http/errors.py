@@ -19,6 +19,11 @@ _UNION_MEMBER = re.compile(r"^(str|bool|[A-Z]\w+)$|\[")
 ErrorBody = Callable[[Failure], Mapping[str, Any]]
 
 
+def route_path(scope: Scope) -> str:
+    """The path without the prefix that a proxy serves it under."""
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
+
+
 def install(app: FastAPI, by_path: Mapping[str, ErrorBody], default: ErrorBody) -> None:
     """An error has the shape of the protocol that owns its path."""
     app.state.error_body = lambda path: by_path.get(path, default)
@@ -27,7 +32,7 @@ def install(app: FastAPI, by_path: Mapping[str, ErrorBody], default: ErrorBody) 
 
 
 def error_response(scope: Scope, failure: Failure) -> Response:
-    body = scope["app"].state.error_body(scope["path"])(failure)
+    body = scope["app"].state.error_body(route_path(scope))(failure)
     # ASCII, because a message may quote a lone surrogate.
     return Response(json.dumps(body), failure.status, failure.headers, "application/json")
 
@@ -60,6 +65,8 @@ def _explain(problems: Sequence[Any]) -> tuple[str, str | None]:
     first = problems[0]
     if first["type"] == "json_invalid":
         return f"the body is not valid JSON: {first['ctx']['error']} at character {first['loc'][1]}", None
+    if len(first["loc"]) < 2 and first["type"] == "value_error":
+        return f"the body: {first['msg'].removeprefix('Value error, ')}", None
     if len(first["loc"]) < 2:
         return "the body must be a JSON object, sent with Content-Type: application/json", None
     # A union has a problem for each of its members. The deepest ones belong to the member that the client meant.
@@ -71,7 +78,7 @@ def _explain(problems: Sequence[Any]) -> tuple[str, str | None]:
     path = max((path for path, _ in own), key=len)
     reasons = dict.fromkeys(reason[0].lower() + reason[1:] for other, reason in own if other == path)
     where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
-    return f"{where}: {', or '.join(reasons)}", str(path[0])
+    return f"{where:.200}: {', or '.join(reasons)}", str(path[0])
 
 
 def _path(location: Sequence[str | int]) -> list[str | int]:

@@ -1,24 +1,29 @@
 """What a request must pass before any route sees it: the API key, and limits on its body."""
 
+import asyncio
 import hashlib
 import hmac
-import re
+import json
+from contextlib import AsyncExitStack
 
-import numpy as np
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .errors import error_response
+from ..json_limits import excess
+from .errors import error_response, route_path
 from .protocol import Failure
 
 MAX_BODY_BYTES = 16 << 20
-MAX_NESTING = 64
+MAX_HELD_BYTES = 128 << 20
+_LARGE_BYTES, _LARGE_BODIES_AT_ONCE = 64 << 10, 2
 STATIC = "/static"
 
 _OPEN_PATHS = ("/", "/health", "/docs", "/openapi.json")
-_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_TOO_LARGE = Failure(413, f"the body is larger than this server's limit of {MAX_BODY_BYTES} bytes")
+_NO_ROOM = Failure(
+    429, "this server is holding as many large bodies as it can", None, "queue_full", {"Retry-After": "1"}
+)
 
 
 class RequireKey:
@@ -27,7 +32,8 @@ class RequireKey:
         self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _OPEN_PATHS or scope["path"].startswith(f"{STATIC}/") or self._has_key(scope):
+        path = route_path(scope)
+        if path in _OPEN_PATHS or path.startswith(f"{STATIC}/") or self._has_key(scope):
             return await self._app(scope, receive, send)
         message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
         failure = Failure(401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
@@ -40,41 +46,53 @@ class RequireKey:
 
 
 class LimitBody:
+    """Reads the whole body before the route does. Large bodies share a budget, so small ones never wait for them."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._held = 0  # bytes of large bodies, from their arrival until their replies have been sent
+        self._preparing = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         declared = Headers(scope=scope).get("content-length", "")
-        size, more, body = int(declared) if declared.isdigit() else 0, True, bytearray()
-        while more and size <= MAX_BODY_BYTES:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return
-            body += message.get("body", b"")
-            size, more = max(size, len(body)), message.get("more_body", False)
+        size, more, parts = int(declared) if declared.isdigit() else 0, True, []
+        received = counted = 0
+        try:
+            while more and size <= MAX_BODY_BYTES and (not counted or self._held <= MAX_HELD_BYTES):
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    return
+                parts.append(message.get("body", b""))
+                received, more = received + len(parts[-1]), message.get("more_body", False)
+                size = max(size, received)
+                if received > _LARGE_BYTES:
+                    self._held, counted = self._held + received - counted, received
+            if not more and size <= MAX_BODY_BYTES:
+                parts[:] = [b"".join(parts)]
+                return await self._pass_on(scope, parts[0], receive, send)
+        finally:
+            self._held -= counted
+        parts.clear()
+        await error_response(scope, _TOO_LARGE if size > MAX_BODY_BYTES else _NO_ROOM)(scope, receive, send)
 
-        app = self._app
-        if size > MAX_BODY_BYTES:
-            app = error_response(
-                scope, Failure(413, f"the body is larger than this server's limit of {MAX_BODY_BYTES} bytes")
-            )
-        elif (
-            body.count(b"[") + body.count(b"{") > MAX_NESTING and await run_in_threadpool(_nesting, body) > MAX_NESTING
-        ):
-            app = error_response(
-                scope, Failure(400, f"the body nests deeper than this server's limit of {MAX_NESTING} levels")
-            )
-        unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
-        del body
+    async def _pass_on(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        async with AsyncExitStack() as preparing:
+            if len(body) > _LARGE_BYTES:
+                await preparing.enter_async_context(self._preparing)
+            unread: list[Message] = [{"type": "http.request", "body": body}]
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+            async def replay() -> Message:
+                if unread:
+                    return unread.pop()
+                await preparing.aclose()  # a route listens for a hang-up once its request is prepared
+                return await receive()
 
-        await app(scope, replay, send)
+            problem = await run_in_threadpool(_excess, body) if len(body) > _LARGE_BYTES else _excess(body)
+            app = error_response(scope, Failure(400, f"the body {problem}")) if problem else self._app
+            await app(scope, replay, send)
 
 
-def _nesting(body: bytearray) -> int:
-    """How deep the JSON goes, found without recursion: the parsers behind this would overflow their stacks."""
-    brackets = np.frombuffer(_STRING.sub(b"", body).translate(None, _NOT_BRACKETS), np.uint8)
-    opens = (brackets == ord("[")) | (brackets == ord("{"))
-    return int((2 * opens.astype(np.int8) - 1).cumsum(dtype=np.int32).max(initial=0))
+def _excess(body: bytes) -> str | None:
+    if (encoding := json.detect_encoding(body)) != "utf-8":  # as the parser will read it
+        body = body.decode(encoding, "replace").encode()
+    return excess(body) if body else None

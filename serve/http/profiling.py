@@ -32,7 +32,9 @@ def profiling_routes(profiler: Profiler | None) -> APIRouter:
         """Record every step from now on."""
         with lock:
             if given().recorder:
-                raise HTTPException(400, "a profile is being recorded; POST /stop_profile first")
+                raise HTTPException(
+                    400, "a profile is being recorded, or waits to be written; POST /stop_profile first"
+                )
             given().start(MOST_KERNELS)
         return {"recording": True, "steps": 0, "truncated": False}
 
@@ -45,6 +47,6 @@ def profiling_routes(profiler: Profiler | None) -> APIRouter:
             try:
                 return {"recording": False, "steps": given().write(recorder), "truncated": recorder.truncated}
             except RingmillError as error:
-                raise EngineError(str(error)) from None
+                raise EngineError(f"{error}; the recording is kept, so POST /stop_profile again") from None
 
     return router

@@ -1,6 +1,5 @@
 """What a wire protocol supplies. It translates requests and events, and holds no template, tool or stop logic."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,11 +31,15 @@ class Writer(ABC, Generic[Event]):
 
     @abstractmethod
     def whole(self, results: list[Event]) -> Mapping[str, Any]:
-        """The body of an answer that is not streamed."""
+        """The body of an answer that is not streamed. Its long lists may be `lazy`."""
 
     @abstractmethod
     def events(self, event: Event) -> list[bytes]:
         """What a stream sends for one event. The request is `finished` when this is called with its last."""
+
+    def is_large(self, event: Event) -> bool:
+        """Whether `events` may take long over this one, and so must run off the event loop."""
+        return False
 
     @abstractmethod
     def failure(self, failure: Failure) -> bytes:
@@ -64,12 +67,3 @@ class Service:
 class WireProtocol:
     routes: Callable[[Service], APIRouter]
     error_body: Callable[[Failure], Mapping[str, Any]]
-
-
-def json_bytes(body: Mapping[str, Any]) -> bytes:
-    # ASCII, because some clients split events at Unicode line separators too.
-    return json.dumps(body, separators=(",", ":"), allow_nan=False).encode()
-
-
-def sse(body: Mapping[str, Any]) -> bytes:
-    return b"data: " + json_bytes(body) + b"\n\n"

@@ -1,5 +1,6 @@
-"""/health and /metrics."""
+"""/health, /version and /metrics."""
 
+from importlib import metadata
 from typing import Any, Literal
 
 from fastapi import APIRouter, HTTPException, Response
@@ -16,18 +17,27 @@ class Health(TypedDict):
     status: Literal["ok"]
 
 
+class Version(TypedDict):
+    version: str
+
+
 def status_routes(service: Service) -> APIRouter:
     router, engine = APIRouter(), service.engine
     measured = Metrics(service.names[0], engine.load)
     engine.listeners.add(measured)
+    installed = metadata.version("ringmill")
 
     @router.head("/health", include_in_schema=False)
     @router.get("/health")
     async def health() -> Health:
-        """503 once the engine has stopped."""
+        """503 while the model loads, and once the engine has stopped."""
         if engine.stopped:
             raise HTTPException(503, engine.stopped)
         return {"status": "ok"}
+
+    @router.get("/version")
+    async def version() -> Version:
+        return {"version": installed}
 
     @router.get("/metrics", response_class=Response, responses=_TEXT)
     async def metrics() -> Response:

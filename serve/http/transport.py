@@ -1,9 +1,12 @@
 """Carries a request's events from the engine thread to the client, as one JSON body or as server-sent events."""
 
 import asyncio
+import io
 from collections import deque
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
 from functools import partial
-from typing import Generic
+from typing import Any, Generic
 
 from fastapi import Response
 from starlette.concurrency import run_in_threadpool
@@ -12,10 +15,13 @@ from starlette.types import Receive, Scope, Send
 from ..engine.engine import Engine
 from ..engine.request import Request
 from ..errors import EngineError, RequestError
-from .protocol import Event, Failure, Writer, json_bytes
+from .access_log import LogEntry
+from .encoding import json_parts
+from .protocol import Event, Failure, Writer
 
 _EVENTS_PER_WRITE = 64
-STALL_SECONDS = 300  # a client that reads nothing for this long is taken to be gone
+_BYTES_PER_WRITE = 1 << 20
+KEEP_ALIVE_SECONDS = 5  # far less than proxies wait for a stream's next byte
 
 
 class Waker:
@@ -37,6 +43,36 @@ class Waker:
             self._events.popleft().set()
 
 
+class JsonReply(Response):
+    """Makes a body off the event loop, as fast as the client reads it. A small one is sent whole, with its length."""
+
+    def __init__(self, make: Callable[[], Mapping[str, Any]]) -> None:
+        super().__init__()
+        self._make = make
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _until_hangup(self.send(send), receive)
+
+    async def send(self, send: Send) -> None:
+        parts = (part for make in [self._make] for part in json_parts(make()))  # so that `make` runs in `block` too
+
+        def block() -> bytes:
+            text = io.StringIO()
+            for part in parts:
+                text.write(part)
+                if text.tell() >= _BYTES_PER_WRITE:
+                    break
+            return text.getvalue().encode()
+
+        body = await run_in_threadpool(block)
+        length = {b"content-length": b"%d" % len(body)} if len(body) < _BYTES_PER_WRITE else {}
+        await _start(send, {b"content-type": b"application/json"} | length)
+        while len(body) >= _BYTES_PER_WRITE:
+            await _write(send, body)
+            body = await run_in_threadpool(block)
+        await _write(send, body, last=True)
+
+
 class Answer(Response, Generic[Event]):
     """Submits its request when it is sent, and cancels it as soon as the client hangs up."""
 
@@ -48,46 +84,66 @@ class Answer(Response, Generic[Event]):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         notify = partial(scope["app"].state.waker.wake, asyncio.get_running_loop(), self._ready)
         self._engine.submit(self._request, notify, self._streamed)
-        reply = asyncio.create_task(self._stream(send) if self._streamed else self._whole(send))
-        hangup = asyncio.create_task(_hangup(receive))
+        entry = scope.setdefault("state", {}).setdefault("log", LogEntry())
         try:
-            await asyncio.wait((reply, hangup), return_when=asyncio.FIRST_COMPLETED)
-            if reply.done():
-                reply.result()
+            await _until_hangup(self._stream(send, entry) if self._streamed else self._whole(send), receive)
         finally:
             self._engine.cancel(self._request)
-            reply.cancel()
-            hangup.cancel()
+            entry.usage, entry.timings = self._request.usage, self._request.timings
 
     async def _whole(self, send: Send) -> None:
         await self._ready.wait()
-        # Off the event loop, because with logprobs it can be megabytes.
-        body = await run_in_threadpool(lambda: json_bytes(self._writer.whole(self._request.results())))
-        await _start(send, {b"content-type": b"application/json", b"content-length": b"%d" % len(body)})
-        await send({"type": "http.response.body", "body": body})
+        await JsonReply(lambda: self._writer.whole(self._request.results())).send(send)
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, send: Send, entry: LogEntry) -> None:
         await _start(
             send, {b"content-type": b"text/event-stream", b"cache-control": b"no-cache", b"x-accel-buffering": b"no"}
         )
-        request, unsent = self._request, []
+        request, writer, unsent = self._request, self._writer, []
         try:
             while not request.finished:
-                await self._ready.wait()
-                self._ready.clear()
+                await self._wait(send)
                 for event in iter(request.take, None):
-                    unsent += self._writer.events(event)
-                    if not request.outbox or len(unsent) >= _EVENTS_PER_WRITE:
-                        async with asyncio.timeout(STALL_SECONDS):
-                            await send({"type": "http.response.body", "body": b"".join(unsent), "more_body": True})
+                    large = writer.is_large(event)
+                    unsent += await run_in_threadpool(writer.events, event) if large else writer.events(event)
+                    if large or not request.outbox or len(unsent) >= _EVENTS_PER_WRITE:
+                        await _write(send, b"".join(unsent))
                         unsent.clear()
-        except TimeoutError:
-            return
-        except RequestError as error:
-            unsent.append(self._writer.failure(Failure(400, str(error), error.param, error.code)))
-        except EngineError as error:
-            unsent.append(self._writer.failure(Failure(500, str(error))))
-        await send({"type": "http.response.body", "body": b"".join(unsent)})
+                        if request.outbox:  # a write need not wait, and other clients' events must get their turn
+                            await asyncio.sleep(0)
+        except (RequestError, EngineError) as error:
+            failure = (
+                Failure(400, str(error), error.param, error.code)
+                if isinstance(error, RequestError)
+                else Failure(500, str(error))
+            )
+            entry.status = failure.status
+            unsent.append(writer.failure(failure))
+        await _write(send, b"".join(unsent), last=True)
+
+    async def _wait(self, send: Send) -> None:
+        """For the next event. Meanwhile the stream gets comments, which clients skip and proxies count as traffic."""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                    await self._ready.wait()
+                return self._ready.clear()
+            await _write(send, b": keep-alive\n\n")
+
+
+async def _until_hangup(sending: Coroutine[Any, Any, None], receive: Receive) -> None:
+    reply, hangup = asyncio.create_task(sending), asyncio.create_task(_hangup(receive))
+    try:
+        await asyncio.wait((reply, hangup), return_when=asyncio.FIRST_COMPLETED)
+        if reply.done():
+            reply.result()
+    finally:
+        reply.cancel()
+        hangup.cancel()
+
+
+async def _write(send: Send, body: bytes, last: bool = False) -> None:
+    await send({"type": "http.response.body", "body": body, "more_body": not last})
 
 
 async def _hangup(receive: Receive) -> None:

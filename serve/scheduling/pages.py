@@ -6,6 +6,13 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
+def salt_key(salt: str | None) -> bytes:
+    """Stands before a sequence's first page. It is hashed apart, so that no salt can imitate a page of tokens."""
+    return (
+        hashlib.blake2b(salt.encode(errors="surrogatepass"), digest_size=16, person=b"salt").digest() if salt else b""
+    )
+
+
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by every token up to its end. The hash is cryptographic: a collision would leak a prompt."""
     return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()

@@ -1,34 +1,43 @@
-"""Decides which tokens run in the next step. Plain bookkeeping: it never touches a device.
+"""Decides which sequences hold a slot in the batch and KV pages. Plain bookkeeping: it never touches a device.
 
 A sequence has known tokens and computed ones. Prefill, chunking, decode and recompute after preemption are all the same
-act: computing some of the difference.
+act: computing some of the difference. budget.py decides how much of it each sequence gets in a step.
 """
 
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable
+from itertools import count
 
 from ...device.arrays import ceil_div
 from ...ops import PAGE
+from .budget import StepBudget
 from .capacity import Capacity
 from .pages import PagePool
 from .sequence import Chunk, Sequence
+from .waiting import WaitQueue
 
 # A step of up to this many rows spends its time reading weights, so a drafted row that is thrown away costs little.
 _DRAFTING_ROWS = 16
 
 
 class Scheduler:
-    """First come, first served. The oldest sequence is never preempted and always fits, so none can starve."""
+    """Requests of one priority share the slots and the pages evenly, and otherwise go in order of arrival.
+
+    The oldest sequence of the first priority is never preempted and always fits, so none of that priority can starve.
+    """
 
     def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
         self.pool = PagePool(capacity.pages)
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first; only the last can still be in its prefill
+        self.waiting = WaitQueue()
+        self.running: list[Sequence] = []
         self.preemptions = 0
         self._capacity, self._prefix_cache = capacity, prefix_cache
+        self._arrivals = count()
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        if sequence.arrival is None:
+            sequence.arrival = next(self._arrivals)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Free a sequence's slot in the batch and its pages. It can be added again, and goes on where it was."""
@@ -36,27 +45,29 @@ class Scheduler:
             self.running.remove(sequence)
             self.pool.release(sequence.pages)
             sequence.pages, sequence.computed = [], 0
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+        else:
+            self.waiting.discard(sequence)
 
-    def schedule(self) -> list[Chunk]:
-        """The next step. Its tokens count as computed from here on, so it must run before the next call.
-
-        Drafted tokens do not count until `confirm` says how many were right.
-        """
-        chunks = []
-        tokens, outputs = self._capacity.step_tokens, self._capacity.outputs
-        for sequence in self._ready():
-            start = sequence.computed
-            stop = min(len(sequence.tokens), start + tokens, sequence.next_output + outputs)
-            chunk = Chunk(sequence, start, min(sequence.next_output, stop), stop)
-            chunks.append(chunk)
-            sequence.computed, sequence.next_output = stop, max(sequence.next_output, stop)
-            self._publish(sequence, start)
-            tokens, outputs = tokens - (stop - start), outputs - (stop - chunk.first_output)
-            if tokens == 0 or outputs == 0:
-                break
-        return self._with_drafts(chunks, min(tokens, outputs))
+    def schedule(self, prefill_tokens: int | None = None) -> list[Chunk]:
+        """The next step, with at most that many prompt tokens. Its tokens count as computed from here on, so it must
+        run before the next call. Drafted tokens do not count until `confirm` says how many were right."""
+        capacity, preemptions = self._capacity, self.preemptions
+        budget = StepBudget(capacity.step_tokens, capacity.outputs, prefill_tokens or capacity.step_tokens)
+        for sequence in list(self.running):
+            if not sequence.paused:
+                self._grow(sequence)
+        admitting = self.preemptions == preemptions  # pages that were just taken back are not for a newcomer
+        if admitting:
+            self._admit_waiting(may_preempt=True)
+        ready = self.running
+        while ready:
+            budget.share([sequence for sequence in ready if not sequence.paused])
+            for sequence in ready:
+                if chunk := budget.chunks.get(sequence):
+                    self._publish(sequence, chunk.start)
+            # The pages that this step fills may be all that some sequences were waiting for.
+            ready = self._admit_waiting(may_preempt=False) if admitting and budget.tokens and budget.outputs else []
+        return self._with_drafts(list(budget.chunks.values()), min(budget.tokens, budget.outputs))
 
     def confirm(self, sequence: Sequence) -> None:
         """After a step with a draft: count the accepted tokens as computed, and free the pages of the rejected ones."""
@@ -81,42 +92,76 @@ class Scheduler:
                 chunks[index], room = chunks[index]._replace(stop=stop + count), room - count
         return chunks
 
-    def _ready(self) -> Iterator[Sequence]:
-        """Sequences that hold pages for all their tokens: the running ones, then new ones while there is room."""
-        preemptions, index = self.preemptions, 0
-        while index < len(self.running):
-            sequence, index = self.running[index], index + 1
-            if not sequence.paused and self._grow(sequence):
-                yield sequence
-        while self.waiting and len(self.running) < self._capacity.users and self.preemptions == preemptions:
-            if not self._admit(self.waiting[0]):
-                break
-            self.running.append(self.waiting.popleft())
-            yield self.running[-1]
-
-    def _grow(self, sequence: Sequence) -> bool:
-        """Preempt the youngest sequences until this one has its pages, or is itself the youngest."""
-        while missing := ceil_div(len(sequence.tokens), PAGE) - len(sequence.pages):
+    def _grow(self, sequence: Sequence) -> None:
+        """Preempt until this sequence has pages for all its tokens, or is itself preempted."""
+        while sequence.pages and (missing := ceil_div(len(sequence.tokens), PAGE) - len(sequence.pages)) > 0:
             if pages := self.pool.acquire((), missing):
                 sequence.pages += pages
-                break
-            youngest = self.running[-1]
-            self.remove(youngest)
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
-            if youngest is sequence:
-                return False
-        return True
+            else:
+                self._preempt(self._victim(self.running))
 
-    def _admit(self, sequence: Sequence) -> bool:
-        reusable = sequence.next_output // PAGE if self._prefix_cache else 0  # logits are not cached
-        cached = self.pool.find(map(sequence.key, range(reusable)))
+    def _shares(self) -> Counter[Hashable]:
+        return Counter(sequence.request for sequence in self.running)
+
+    def _victim(self, candidates: list[Sequence]) -> Sequence:
+        """Of the last priority, the youngest sequence of the request that has the most."""
+        shares = self._shares()
+        return max(candidates, key=lambda each: (each.priority, shares[each.request], each.arrival))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.add(sequence)
+        self.preemptions += 1
+
+    def _admit_waiting(self, may_preempt: bool) -> list[Sequence]:
+        """Stops at the first sequence that does not fit, so that small ones cannot keep a large one out for ever."""
+        admitted: list[Sequence] = []
+        skipped: set[Hashable] = set()
+        while self.waiting and len(skipped) < self._capacity.users:
+            shares = self._shares()
+            if (sequence := self.waiting.next(shares, skipped)) is None:
+                break
+            reusable = sequence.next_output // PAGE if self._prefix_cache else 0  # logits are not cached
+            cached = self.pool.find(map(sequence.key, range(reusable)))
+            if self._is_early(sequence, len(cached) if len(cached) < reusable else None):
+                skipped.add(sequence.request)
+            elif self._admit(sequence, cached):
+                admitted.append(sequence)
+            elif may_preempt and (richer := self._with_larger_share(sequence, shares)):
+                self._preempt(self._victim(richer))
+            else:
+                break
+        return admitted
+
+    def _is_early(self, sequence: Sequence, next_page: int | None) -> bool:
+        """Whether another sequence is about to do this one's work: to score its prompt, or to fill its next page."""
+        if sequence.scorer and sequence.scorer.next_output <= sequence.next_output:
+            return True
+        sequence.scorer = None
+        return next_page is not None and any(
+            other.computed < (next_page + 1) * PAGE <= len(other.tokens)
+            and not other.paused
+            and other.priority <= sequence.priority
+            and other.key(next_page) == sequence.key(next_page)
+            for other in self.running
+        )
+
+    def _with_larger_share(self, sequence: Sequence, shares: Counter[Hashable]) -> list[Sequence]:
+        """Running sequences whose requests could give up a slot, and still have no fewer than this one's."""
+        least = shares[sequence.request] + 2
+        return [each for each in self.running if each.priority >= sequence.priority and shares[each.request] >= least]
+
+    def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
+        if len(self.running) >= self._capacity.users:
+            return False
         pages = self.pool.acquire(cached, ceil_div(len(sequence.tokens), PAGE) - len(cached))
         if pages is None:
             return False
         sequence.pages, sequence.computed = pages, len(cached) * PAGE
         if sequence.cache_hits is None:
             sequence.cache_hits = sequence.computed
+        self.waiting.discard(sequence)
+        self.running.append(sequence)
         return True
 
     def _publish(self, sequence: Sequence, start: int) -> None:

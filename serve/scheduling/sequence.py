@@ -1,5 +1,6 @@
 """A sequence as the scheduler sees it, and the part of one that runs in a step."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,9 +19,23 @@ class Sequence:
     paused: bool = False  # keeps its slot in the batch and its pages, but is left out of steps
     draft: list[int] = field(default_factory=list)  # a guess at the next tokens, which runs if a step has room
 
+    request: Hashable = field(default_factory=object)  # the same for all the sequences of one request
+    priority: int = 0  # lower runs sooner
+    salt: bytes = b""  # only sequences with the same salt share cached pages
+    scorer: "Sequence | None" = None  # it scores the prompt for this one too, and so has to run all of it first
+    arrival: int | None = None  # its place in line, which it keeps if it is preempted
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.priority, self.arrival or 0
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
+
     def key(self, page: int) -> bytes:
         for new in range(len(self.keys), page + 1):
-            self.keys.append(page_key(self.keys[-1] if new else b"", self.tokens[new * PAGE : (new + 1) * PAGE]))
+            self.keys.append(page_key(self.keys[-1] if new else self.salt, self.tokens[new * PAGE : (new + 1) * PAGE]))
         return self.keys[page]
 
 

@@ -64,7 +64,8 @@ class Metrics(Listener):
         watch = answer.stopwatch
         self._generated.inc(len(delta.token_ids))
         if answer.generated > len(delta.token_ids):
-            self._gaps.observe(watch.gap / 1e9)
+            if delta.token_ids:
+                self._gaps.observe(watch.gap / 1e9)
         else:
             self._prompt.inc(answer.prompt_length)
             self._queries.inc(answer.prompt_length)

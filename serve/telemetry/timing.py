@@ -40,6 +40,10 @@ class StepClock:
         parts = timeline.device_ns, timeline.dispatch_ns, self._read - timeline.finished, host
         return StepTime(self._began, self._ended, *parts, workload.collective_ns(timeline))
 
+    def carry(self) -> None:
+        """The step only waited for host work, and ran nothing. Bill that time to the next one."""
+        self._carried += time.monotonic_ns() - self._began
+
     def finish(self) -> None:
         """Work after `tokens_made` delays the next step's tokens and not this one's, so it is billed to that step."""
         self._carried = time.monotonic_ns() - self._ended

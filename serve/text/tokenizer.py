@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,10 @@ import tokenizers
 
 from ...device.errors import RingmillError
 from ...models.sources.files import read_json
+from .parts import encode_by_parts
 
+_SHORT = 4096  # characters; such a text is tokenised on its caller's thread
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -29,6 +33,8 @@ class Tokenizer:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         path = folder / "tokenizer.json"
         self._backend = _load(path)
+        # One thread takes the parts of all long texts in turn. That is the budget for tokenising: one part, one core.
+        self._long_texts = ThreadPoolExecutor(1, "ringmill-tokenizer")
         settings, legacy, config, generation = (
             read_json(folder / name) if (folder / name).exists() else {}
             for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
@@ -65,13 +71,25 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """The ids of a text. With `special`, BOS and the like are added where the model expects them."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
+        return [token for part in self.encode_in_parts(text, special=special) for token in part]
+
+    def encode_in_parts(self, text: str, *, special: bool = True) -> Iterator[list[int]]:
+        """The same ids, in runs. However long the text, and however many threads call this, memory stays bounded."""
+        if surrogate := _SURROGATE.search(text):
             raise RingmillError(
-                f"text has a lone surrogate, U+{ord(text[error.start]):04X}, at character {error.start}; "
+                f"text has a lone surrogate, U+{ord(surrogate[0]):04X}, at character {surrogate.start()}; "
                 "send the whole character or remove it"
-            ) from None
+            )
+        if len(text) <= _SHORT:
+            yield self._encode(text, special)
+            return
+        added = self._backend.encode("a", add_special_tokens=special)
+        own = [index for index, sequence in enumerate(added.sequence_ids) if sequence is not None]
+        yield added.ids[: own[0]] if own else added.ids
+        yield from encode_by_parts(text, lambda part: self._long_texts.submit(self._encode, part, False).result())
+        yield added.ids[own[-1] + 1 :] if own else []
+
+    def _encode(self, text: str, special: bool) -> list[int]:
         # The batch call releases the GIL, so a long prompt does not stall other users' tokens.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids
         return ids

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import atheris
 
-from ringmill.device import RingmillError
+from ringmill.device import RingmillError, open_device
 from ringmill.models.precision import Precision
 from ringmill.models.sources.checkpoint import Checkpoint
 from ringmill.models.sources.config_json import read_config
@@ -19,6 +19,7 @@ from ringmill.serve.decoding.defaults import read_defaults
 from ringmill.serve.scheduling.capacity import Memory, plan_capacity
 from support.tiny import write_tiny
 
+CPU = open_device("cpu", 1)
 NUMBERS = [0, 1, -1, 2, 16, 72, 2**31 - 1, 2**31, 2**64, 10**400, 0.5, 1e-320, 1e308, float("nan"), float("inf")]
 WORDS = """llama mistral mixtral granitemoe llama3 linear yarn default dynamic BF16 F16 F32 I8 silu full_attention
 sliding_attention rope_scaling rope_parameters rope_type type factor rope_theta low_freq_factor high_freq_factor
@@ -70,7 +71,9 @@ def load(folder):
     config = read_config(folder)
     read_defaults(folder)
     with Checkpoint(folder, config) as checkpoint:
-        plan_capacity(config, Memory(1 << 30, Precision("q4", config).bytes_for(checkpoint)), 64, 256, None, None)
+        plan_capacity(
+            config, Memory(1 << 30, Precision("exact", config).bytes_for(checkpoint, CPU)), 64, 256, None, None
+        )
         assert all(abs(frequency) < float("inf") for frequency in config.layer(0).rope.frequencies())
         for matrix in checkpoint.matrices().values():
             matrix.read(max(matrix.experts, 1) - 1, matrix.outputs - 1, matrix.outputs)

@@ -196,7 +196,6 @@ def test_wrong_tensors(llama, change, message):
         (lambda path: path.write_text("<!DOCTYPE html><title>Sign in</title>"), "damaged"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
         (lambda path: (path.unlink(), path.mkdir()), "cannot be read"),
-        (lambda path: shutil.copy(min(path.parent.glob("model-*")), path), "is in both"),
     ],
 )
 def test_a_bad_shard_is_named(sharded, damage, message):
@@ -204,6 +203,19 @@ def test_a_bad_shard_is_named(sharded, damage, message):
     damage(shard)
     assert message in refusal(sharded)
     assert str(shard) in refusal(sharded)
+
+
+@pytest.mark.parametrize("stale_in", [min, max])
+def test_the_index_decides_between_two_copies_of_a_tensor(sharded, stale_in):
+    index = json.loads((sharded / INDEX).read_text())
+    home = sharded / index["weight_map"][KEYS]
+    right, other = load_file(home)[KEYS].clone(), stale_in(set(sharded.glob("model-*")) - {home})
+    save_file({name: t.clone() for name, t in load_file(other).items()} | {KEYS: right + 1}, other)
+    with open_checkpoint(sharded) as checkpoint:
+        np.testing.assert_array_equal(whole(checkpoint.matrix("qkv", 1))[96:128], right.float().numpy())
+    del index["weight_map"][KEYS]
+    (sharded / INDEX).write_text(json.dumps(index))
+    assert "is in both" in refusal(sharded)
 
 
 @pytest.mark.parametrize("name", ["../outside.safetensors", "{outside}", "weights.bin", "a\0.safetensors", None])

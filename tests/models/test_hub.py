@@ -213,3 +213,30 @@ def test_bad_paths_never_reach_the_hub(hub, model, message):
     Path("model.gguf").touch()
     assert message in refusal(model)
     assert hub.requests == []
+
+
+def forget_the_listing(tmp_path):
+    """As in a cache that another program filled."""
+    [listing] = tmp_path.glob("cache/*/ringmill/*")
+    listing.unlink()
+
+
+@pytest.mark.parametrize("by_another_program", [False, True])
+@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja"])
+def test_a_small_file_that_the_cache_lacks_is_fetched(hub, tmp_path, name, by_another_program):
+    (resolve(REPO) / name).unlink()
+    if by_another_program:
+        forget_the_listing(tmp_path)
+    assert {path.name: path.read_text() for path in resolve(REPO).iterdir()} == NEEDED
+    hub.requests.clear()
+    resolve(REPO)
+    assert hub.requests == []  # it now knows that this model has no tokenizer_config.json
+
+
+def test_without_a_network_a_missing_small_file_is_named(hub, tmp_path, caplog):
+    folder = resolve(REPO)
+    (folder / "generation_config.json").unlink()
+    unplug(hub)
+    assert "wholly in the cache" in refusal()
+    forget_the_listing(tmp_path)  # and then the model may never have had one
+    assert resolve(REPO) == folder and "has no generation_config.json" in caplog.text

@@ -82,3 +82,17 @@ def test_a_tokens_bits_depend_on_no_other_token_and_no_thread(one_and_three_thre
     whole = run(one, slice(None))
     for tokens in (slice(None), slice(77, 78), slice(5, 18), slice(None, None, -7)):
         assert_same_bits(run(three, tokens), whole[tokens])
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_route_whose_token_is_out_of_range_is_masked(device, normal, bits):
+    x, weights = device.tensor(normal(3, 64)), [device.weights(ArrayMatrix(normal(2, 64, 40)), bits) for _ in range(2)]
+
+    def rows(tokens):
+        routes = ops.Routes(device.tensor(tokens), device.tensor(np.ones(5)), device.tensor([0, 3, 5]))
+        hidden = ops.expert_swiglu(x, *weights, routes)
+        return hidden.numpy(), ops.moe_combine(hidden, routes, device.tensor(np.zeros((3, 40)))).numpy()
+
+    (masked, combined), (plain, _) = rows([-1, 1, 3, 2**31 - 1, 0]), rows([0, 1, 2, 2, 0])
+    assert plain.all() and np.array_equal(masked, plain * np.float32([[0], [1], [0], [0], [1]]))
+    assert np.array_equal(combined, [plain[4], plain[1], np.zeros(40)])

@@ -143,3 +143,11 @@ def test_embedding_backward_starts_from_zero_in_each_replay_and_masks_padding(de
     for given, wanted in [([0, 0, -100], [[3], [0]]), ([1, 0, 2], [[2], [1]])]:
         trace.replay(np.int32(given))
         assert workload.outputs[0].numpy().tolist() == wanted
+
+
+def test_the_kv_cache_stores_nan_for_what_float16_cannot_hold(device):
+    row, cache = np.float32([[65504, -65504, 65505, -1e30, np.inf, 1]]), ops.Pages.allocate(device, 1, 1, 6)
+    ops.update_cache(cache, device.tensor(row), device.tensor(-row), device.tensor([0]))
+    expected = np.float16([65504, -65504, np.nan, np.nan, np.nan, 1])
+    np.testing.assert_array_equal(cache.keys.numpy()[0, 0, :, 0], expected)
+    np.testing.assert_array_equal(cache.values.numpy()[0, 0, 0], -expected)

@@ -77,3 +77,15 @@ def test_the_installed_commands(tmp_path, start):
     program = Path(sys.executable).with_name(name)
     done = subprocess.run([program, *arguments, tmp_path / "missing"], capture_output=True, text=True)
     check_one_line(done, name, "does not exist")
+
+
+def test_a_bad_variable_is_named(command, tiny, monkeypatch):
+    monkeypatch.setenv("RINGMILL_MODEL", str(tiny()))
+    assert command(*GENERATE, "--max-tokens", 1).returncode == 0
+    monkeypatch.setenv("RINGMILL_THREADS", "many")
+    check_one_line(command(*GENERATE), "ringmill", "RINGMILL_THREADS")
+
+
+def test_the_address_that_kubernetes_sets_for_a_service_is_not_a_port(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("RINGMILL_PORT", "tcp://127.0.0.1:8000")
+    check_one_line(command("ringmill", "serve", tmp_path, "--log-format", "xml"), "ringmill", "--log-format")

@@ -42,8 +42,8 @@ def watch_steps(engine, monkeypatch):
     """A list that gets each later step's chunks."""
     steps, schedule = [], scheduler_of(engine).schedule
 
-    def watched():
-        if chunks := schedule():
+    def watched(*limit):
+        if chunks := schedule(*limit):
             steps.append(chunks)
         return chunks
 

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ringmill.serve import Engine
 from ringmill.serve.http.app import Options, create_app
-from ringmill.serve.http.server import Server, bind, url_of
+from ringmill.serve.http.server import Server, ServerOptions, bind, url_of
 
 PATIENCE = 15  # seconds; only a failing test waits this long
 RINGMILL = Path(sys.executable).with_name("ringmill")
@@ -40,7 +40,7 @@ def strict_json(text):
 
 def events(text):
     """The JSON events of a stream that ended well."""
-    *lines, done, rest = text.split("\n\n")
+    *lines, done, rest = (line for line in text.split("\n\n") if not line.startswith(":"))
     assert (done, rest) == ("data: [DONE]", "")
     return [strict_json(line.removeprefix("data: ")) for line in lines]
 
@@ -109,24 +109,19 @@ class Client:
 
 
 @contextmanager
-def serving(model, options=None, profile=None, **settings):
+def serving(model, options=None, profile=None, server_options=None, **settings):
     """A client of a server in this process. Its `engine` is the server's."""
-    engine = Engine(model, **{"threads": 1, "kv_memory": "4MiB"} | settings)
-    options = options or Options(profiler=profile and engine.profiler(profile))
-    server = Server(create_app(engine, options), engine, drain_seconds=0)
-    with bind("127.0.0.1", 0) as listener:
+    with Engine(model, **{"threads": 1, "kv_memory": "4MiB"} | settings) as engine, bind("127.0.0.1", 0) as listener:
+        options = options or Options(profiler=profile and engine.profiler(profile))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)  # or the kernel hides megabytes of a stall
         client = Client(url_of(listener), model)
-        client.engine = engine
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        try:
-            yield client
-        finally:
-            client.close()
-            server.should_exit = True
-            thread.join(PATIENCE)
-            assert not thread.is_alive()
+        with Server(listener, server_options or ServerOptions()) as server:
+            server.open(create_app(engine, options), engine)
+            client.engine = engine
+            try:
+                yield client
+            finally:
+                client.close()
 
 
 @contextmanager
@@ -153,10 +148,11 @@ def held(server):
 
 
 @contextmanager
-def command(model, *flags, **environment):
-    """A client of `ringmill serve`. Its `process` has stdout and stderr on one pipe."""
-    arguments = [RINGMILL, "serve", model, "--port", "0", "--threads", "1", "--kv-memory", "4MiB", *flags]
-    inherited = {name: value for name, value in os.environ.items() if name != "RINGMILL_API_KEY"}
+def command(model, *flags, before=(), **environment):
+    """A client of `ringmill serve`. Its `process` has stdout and stderr on one pipe. `before` is a wrapper."""
+    arguments = [*before, RINGMILL, "serve", model, "--port", "0", "--threads", "1", "--kv-memory", "4MiB", *flags]
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RINGMILL_")}
+    inherited["RINGMILL_LOG_FORMAT"] = "off"
     with subprocess.Popen(
         arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=inherited | environment
     ) as process:

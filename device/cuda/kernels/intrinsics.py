@@ -63,7 +63,7 @@ def rounded(x: Block, dropped: tl.constexpr) -> Block:
 
 @triton.jit
 def narrow(x: Block, dtype: tl.constexpr) -> Block:
-    """float16 saturates: one infinite key would turn the rest of a conversation into NaN."""
+    """float16 saturates."""
     if dtype == tl.bfloat16:
         small = (rounded(x, 16).to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     elif dtype == tl.float16:
@@ -71,3 +71,8 @@ def narrow(x: Block, dtype: tl.constexpr) -> Block:
     else:
         small = x
     return small
+
+
+@triton.jit
+def nan_beyond_half(x: Block) -> Block:
+    return tl.where(tl.abs(x) > 65504.0, float("nan"), x)

@@ -161,6 +161,9 @@ def _matmul(
             gates += tl.load(gate_bias + column, inside)[:, None]
         sums *= _silu(gates)
     sums *= scale
+    if gather is not None:  # an index outside x is masked
+        index = tl.load(gather + row, alive[None, :], other=0)
+        sums = tl.where((index >= 0) & (index < sources), sums, 0.0)
     if residual is not None:
         sums += tl.load(residual + row * residual_step + column[:, None], kept)
     tl.store(out + row * out_step + column[:, None], sums, kept)

@@ -11,7 +11,7 @@ from ...arrays import ceil_div
 from ...workload import REDUCTIONS, Op
 from ..launch import Launch, Workspace, steps
 from .common import begin, finish, kernel
-from .intrinsics import Pointer, Scalar, narrow, widen
+from .intrinsics import Pointer, Scalar, nan_beyond_half, narrow, widen
 
 _COLUMNS = 1024
 
@@ -29,6 +29,7 @@ def plan(op: Op, workspace: Workspace) -> list[Launch]:
         "block_rows": rows,
         "columns": columns,
         "reduce": REDUCTIONS[int(op.numbers["reduce"])],
+        "saturate": bool(op.numbers["saturate"]),
         "chunk": _COLUMNS,
     }
     return [Launch(_reshuffle, (max(capacity, 1), max(ceil_div(width, _COLUMNS), 1)), arguments)]
@@ -61,6 +62,7 @@ def _reshuffle(
     block_rows: Scalar,
     columns: Scalar,
     reduce: tl.constexpr,
+    saturate: tl.constexpr,
     chunk: tl.constexpr,
 ) -> None:
     i, rows = tl.program_id(0), begin(span, live, capacity)
@@ -86,6 +88,8 @@ def _reshuffle(
             value = old * value
         if reduce == "max":
             value = tl.where((old != old) | (old > value), old, value)
+        if not saturate:
+            value = nan_beyond_half(value)
         held = narrow(value, held.dtype)
         i = next_with(index, target, i + 1, rows)
     tl.store(place, held, inside)

@@ -9,7 +9,7 @@ from ...arrays import FLOAT16, FLOAT32, ceil_div
 from ...workload import REDUCTIONS, Op
 from ..launch import Launch, Workspace, power_of_two, step, steps
 from .common import begin, finish, kernel
-from .intrinsics import Block, Pointer, Scalar, narrow
+from .intrinsics import Block, Pointer, Scalar, nan_beyond_half, narrow
 from .reshuffle import next_with
 
 _HEADS = 16
@@ -135,8 +135,8 @@ def _store_heads(
     inside: Block,
 ) -> None:
     place = cache + page.to(tl.int64) * steps[0] + within * steps[1] + head * steps[2] + i * steps[3]
-    tl.store(place, narrow(first_half, tl.float16), inside)
-    tl.store(place + half * steps[3], narrow(second_half, tl.float16), inside)
+    tl.store(place, narrow(nan_beyond_half(first_half), tl.float16), inside)
+    tl.store(place + half * steps[3], narrow(nan_beyond_half(second_half), tl.float16), inside)
 
 
 def plan_angles(op: Op, workspace: Workspace) -> list[Launch]:

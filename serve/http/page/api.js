@@ -32,6 +32,7 @@ export async function* streamChat(messages, signal) {
     rest = lines.pop();
     for (const line of lines) {
       if (line === "data: [DONE]") return;
+      if (line.startsWith(":")) continue; // a comment, sent while the answer waits
       const event = JSON.parse(line.slice("data: ".length));
       if (event.error) throw new Error(event.error.message);
       yield event;

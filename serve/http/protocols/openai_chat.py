@@ -9,12 +9,14 @@ from typing_extensions import TypedDict
 from ....ops import MAX_LOGPROBS
 from ...chat import events
 from ...chat.events import ChatDelta
+from ...engine.limits import SERVER_LIMITS
 from ...engine.request import Request
 from ...errors import RequestError
+from ..encoding import lazy
 from ..protocol import Service, WireProtocol
 from ..transport import Answer
 from .logprobs import ChatToken, chat_token
-from .openai_messages import Message, Templating, Tool
+from .openai_messages import Messages, Templating, Tool
 from .openai_replies import STREAM, ChoicesWriter, Envelope, error_body
 from .openai_requests import Generation
 
@@ -22,7 +24,7 @@ from .openai_requests import Generation
 class ChatRequest(Templating, Generation):
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = Generation.UNSUPPORTED | {"echo": (False,)}
 
-    messages: list[Message] = Field(min_length=1)
+    messages: Messages
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
     logprobs: bool | None = None
@@ -76,7 +78,9 @@ def _routes(service: Service) -> APIRouter:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         sampling = body.sampling() | {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
         tool_use = body.model_dump(include={"tool_choice", "parallel_tool_calls"}, exclude_none=True)
-        request = engine.prepare_chat(body.conversation(body.messages, **tool_use), sampling, body.grammar())
+        request = engine.prepare_chat(
+            body.conversation(body.messages, **tool_use), sampling, body.grammar(), SERVER_LIMITS
+        )
         return Answer(engine, request, ChatWriter(service, body, request), bool(body.stream))
 
     return router
@@ -103,7 +107,8 @@ class ChatWriter(ChoicesWriter[ChatDelta]):
         else:
             choice["message"] = message
         if self._logprobs:
-            choice["logprobs"] = {"content": [chat_token(self._tokenizer, entry) for entry in event.logprobs]}
+            content = (chat_token(self._tokenizer, entry) for entry in event.logprobs)
+            choice["logprobs"] = {"content": list(content) if streamed else lazy(content)}
         return choice
 
 

@@ -1,11 +1,12 @@
 """OpenAI's /v1/completions."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Response
-from pydantic import Field
+from pydantic import FailFast, Field
 from typing_extensions import TypedDict
 
+from ...engine.limits import SERVER_LIMITS
 from ...engine.request import Request
 from ...errors import RequestError
 from ...results import Delta, Logprob
@@ -13,14 +14,14 @@ from ..protocol import Service, WireProtocol
 from ..transport import Answer
 from .logprobs import finite, token_text, top_by_text
 from .openai_replies import STREAM, ChoicesWriter, Envelope, error_body
-from .openai_requests import Generation, ranged
+from .openai_requests import Generation, Ints, Strings, ranged
 
 MAX_CHOICES_PER_REQUEST = 1024
 _DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(Generation):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Ints | Strings | Annotated[list[Ints], FailFast()]
     echo: bool | None = None
     logprobs: int | None = ranged("logprobs")
     add_special_tokens: bool | None = Field(None, description="Add BOS to a text prompt, as the tokenizer would.")
@@ -63,7 +64,8 @@ def _routes(service: Service) -> APIRouter:
         service.check_model(body.model)
         logprobs = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
         sampling = body.sampling() | logprobs | {"default_max_tokens": _DEFAULT_MAX_TOKENS}
-        request = engine.prepare(body.prompts(), sampling, body.grammar(), body.add_special_tokens is not False)
+        special = body.add_special_tokens is not False
+        request = engine.prepare(body.prompts(), sampling, body.grammar(), special, SERVER_LIMITS)
         return Answer(engine, request, CompletionWriter(service, body, request), bool(body.stream))
 
     return router
@@ -75,16 +77,19 @@ class CompletionWriter(ChoicesWriter[Delta]):
     def __init__(self, service: Service, body: CompletionRequest, request: Request[Delta]) -> None:
         super().__init__(service.names[0], body, request)
         self._tokenizer, self._sampling = service.engine.model.tokenizer, request.choices[0].sampling
-        echoed = body.prompts() if body.echo else ()
-        self._echoes = [p if isinstance(p, str) else self._tokenizer.decode(p, skip_special=False) for p in echoed]
+        self._echoed = body.prompts() if body.echo else ()
         self._offsets: dict[int, int] = {}  # for each choice that has begun: where its next token's text starts
+
+    def is_large(self, event: Delta) -> bool:
+        return bool(self._echoed) and event.index not in self._offsets
 
     def choice(self, event: Delta, streamed: bool) -> CompletionChoice:
         text, first = event.text, event.index not in self._offsets
         logprobs: CompletionLogprobs = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         self._offsets.setdefault(event.index, 0)
-        if first and self._echoes:
-            echo = self._echoes[event.index // self._sampling.n]
+        if first and self._echoed:
+            given = self._echoed[event.index // self._sampling.n]
+            echo = given if isinstance(given, str) else self._tokenizer.decode(given, skip_special=False)
             text = echo + text
             if self._sampling.logprobs is not None:
                 self._add_prompt(logprobs, event, echo)

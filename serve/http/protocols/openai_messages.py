@@ -1,14 +1,15 @@
 """The messages and tools in an OpenAI chat request, and the Conversation that they stand for."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import FailFast, Field
 
 from ...chat.conversation import Conversation
 from ...chat.tools.tool import TOOL_NAME
 from ...errors import RequestError
 from .openai_requests import Body
 
+MAX_MESSAGES = 16_384
 MAX_TOOLS = 256
 
 
@@ -30,10 +31,13 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "ipython"]
-    content: str | list[TextPart] | None = None
+    content: str | Annotated[list[TextPart], FailFast()] | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], FailFast()] | None = None
     tool_call_id: str | None = None
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES), FailFast()]
 
 
 class Function(Body):
@@ -49,7 +53,7 @@ class Tool(Body):
 
 
 class Templating(Body):
-    tools: list[Tool] | None = Field(None, max_length=MAX_TOOLS)
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS), FailFast()] | None = None
     add_generation_prompt: bool | None = None
     add_special_tokens: bool | None = Field(None, description="By default only for a plain prompt: templates add BOS.")
     chat_template_kwargs: dict[str, Any] | None = Field(None, description="More variables for the chat template.")

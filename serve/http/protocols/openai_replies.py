@@ -7,13 +7,15 @@ import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 from typing_extensions import TypedDict
 
 from ...engine.request import Request
 from ...results import Timings
-from ..protocol import Event, Failure, Writer, sse
+from ..encoding import lazy, sse
+from ..protocol import Event, Failure, Writer
 from .openai_requests import Generation, StreamOptions
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -77,19 +79,19 @@ class ChoicesWriter(Writer[Event]):
         """Called for each event of a stream in order, or once with each whole answer."""
 
     def whole(self, results: list[Event]) -> Mapping[str, Any]:
-        choices = [self.choice(result, streamed=False) for result in results]
+        choices = lazy(self.choice(result, streamed=False) for result in results)
         return self._head | {"choices": choices, "usage": self._usage()} | self._timings()
 
     def events(self, event: Event) -> list[bytes]:
-        options = self._options
+        options, write = self._options, partial(sse, large=self.is_large(event))
         chunk: dict[str, Any] = self._head | {"choices": [self.choice(event, streamed=True)]}
         if options.continuous_usage_stats:
             chunk["usage"] = self._usage()
         if not self._request.finished:
-            return [sse(chunk | self._timings() if event.timings and options.continuous_timings else chunk)]
+            return [write(chunk | self._timings() if event.timings and options.continuous_timings else chunk)]
         chunks = [chunk, self._head | {"choices": [], "usage": self._usage()}] if options.include_usage else [chunk]
         chunks[-1] |= self._timings()
-        return [*map(sse, chunks), b"data: [DONE]\n\n"]
+        return [*map(write, chunks), b"data: [DONE]\n\n"]
 
     def failure(self, failure: Failure) -> bytes:
         return sse(error_body(failure))  # no [DONE] follows, so that a cut stream never looks complete

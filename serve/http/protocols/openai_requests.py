@@ -3,13 +3,19 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, FailFast, Field, field_validator, model_validator
 
 from ...decoding.grammar import Grammar, only_one
-from ...decoding.sampling import RANGES, SamplingParams
+from ...decoding.sampling import MAX_BIASES, RANGES, SamplingParams
 from ...errors import RequestError
+
+MAX_FIELDS = 256
+
+# Validation stops at a list's first fault. Describing a million of them would take half a minute.
+Ints = Annotated[list[int], FailFast()]
+Strings = Annotated[list[str], FailFast()]
 
 _OBJECT = {"type": "object"}
 UNSUPPORTED_TEMPLATING: dict[str, tuple[Any, ...]] = {
@@ -33,6 +39,13 @@ class Body(BaseModel):
 
     # Fields of OpenAI's, vLLM's and llama-server's that would change the result, with the values that ask for nothing.
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_fields(cls, given: Any) -> Any:
+        if isinstance(given, dict) and len(given) > MAX_FIELDS:
+            raise ValueError(f"it has {len(given)} fields; this server takes {MAX_FIELDS}")
+        return given
 
     def check_supported(self) -> None:
         for name, value in (self.model_extra or {}).items():
@@ -77,7 +90,7 @@ class StructuredOutputs(Body):
     json_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Strings | None = None
     grammar: str | None = Field(None, description="Lark, as llguidance reads it.")
 
 
@@ -86,7 +99,6 @@ class Generation(Body):
         "allowed_token_ids": (),
         "audio": (),
         "bad_words": ([],),
-        "cache_salt": (),
         "function_call": ("none",),
         "functions": ([],),
         "grammar": ("",),
@@ -97,7 +109,6 @@ class Generation(Body):
         "logits_processors": ([],),
         "modalities": (["text"],),
         "prediction": (),
-        "priority": (0,),
         "prompt_embeds": (),
         "prompt_logprobs": (),
         "reasoning_effort": ("none",),
@@ -131,9 +142,11 @@ class Generation(Body):
     presence_penalty: float | None = ranged("presence_penalty")
     frequency_penalty: float | None = ranged("frequency_penalty")
     logit_bias: dict[str, float] | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    seed: int | None = Field(None, description="-1 is random, as no seed is.")
+    priority: int | None = Field(None, description="Lower runs sooner. The default is 0.")
+    cache_salt: str | None = Field(None, description="Only requests with the same salt share cached prefixes.")
+    stop: str | Strings | None = None
+    stop_token_ids: Ints | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     response_format: ResponseFormat | None = None
@@ -141,7 +154,14 @@ class Generation(Body):
     json_schema: dict[str, Any] | None = Field(None, description="llama-server's name for structured_outputs.json.")
     guided_json: dict[str, Any] | str | None = Field(None, description="The older name of structured_outputs.json.")
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Strings | None = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, given: Any) -> Any:
+        if isinstance(given, dict) and len(given) > MAX_BIASES:
+            raise ValueError(f"it has {len(given)} entries; this server takes {MAX_BIASES}")
+        return given
 
     def grammar(self) -> Grammar | None:
         asked, outputs = self.response_format, self.structured_outputs or StructuredOutputs.model_construct()

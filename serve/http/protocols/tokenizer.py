@@ -1,19 +1,22 @@
 """vLLM's /tokenize, /detokenize and /tokenizer_info."""
 
+from array import array
 from typing import Any, ClassVar
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from ...errors import RequestError, blamed_on, check_tokens
 from ..protocol import Service, WireProtocol
+from ..transport import JsonReply
 from .logprobs import token_text
-from .openai_messages import Message, Templating
+from .openai_messages import Messages, Templating
 from .openai_replies import error_body
-from .openai_requests import UNSUPPORTED_TEMPLATING, Body
+from .openai_requests import UNSUPPORTED_TEMPLATING, Body, Ints
 
-MAX_CHARACTERS = 4 << 20  # the tokenizer holds about a hundred bytes for each while it works
+MAX_CHARACTERS = 4 << 20
+MAX_TEXT_BYTES = 16 << 20  # that /detokenize returns
 
 
 class TokenizeRequest(Templating):
@@ -21,13 +24,13 @@ class TokenizeRequest(Templating):
 
     model: str | None = None
     prompt: str | None = None
-    messages: list[Message] | None = Field(None, min_length=1)
+    messages: Messages | None = None
     return_token_strs: bool | None = None
 
 
 class DetokenizeRequest(Body):
     model: str | None = None
-    tokens: list[int] = Field(max_length=1 << 20)
+    tokens: Ints = Field(max_length=1 << 20)
 
 
 class Tokens(TypedDict):
@@ -55,8 +58,8 @@ def _routes(service: Service) -> APIRouter:
     router, model = APIRouter(), service.engine.model
     tokenizer, context = model.tokenizer, model.capacity.context
 
-    @router.post("/tokenize")
-    def tokenize(body: TokenizeRequest) -> Tokens:
+    @router.post("/tokenize", response_model=Tokens)
+    def tokenize(body: TokenizeRequest) -> Response:
         """The token ids of a `prompt`, or of `messages` as the chat route would send them."""
         service.check_model(body.model)
         body.check_supported()
@@ -67,15 +70,19 @@ def _routes(service: Service) -> APIRouter:
         if len(text) > MAX_CHARACTERS:
             raise RequestError(f"{param} has {len(text)} characters; this route takes {MAX_CHARACTERS}", param)
         special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+        ids = array("i")  # a tenth of a list's size
         with blamed_on(param):
-            ids = tokenizer.encode(text, special=special)
-        spelled = [token_text(tokenizer, token) for token in ids] if body.return_token_strs else None
-        return {"tokens": ids, "count": len(ids), "max_model_len": context, "token_strs": spelled}
+            for part in tokenizer.encode_in_parts(text, special=special):
+                ids.extend(part)
+        spelled = (token_text(tokenizer, token) for token in ids) if body.return_token_strs else None
+        return JsonReply(lambda: {"tokens": ids, "count": len(ids), "max_model_len": context, "token_strs": spelled})
 
     @router.post("/detokenize")
     def detokenize(body: DetokenizeRequest) -> Text:
         service.check_model(body.model)
         check_tokens("tokens", body.tokens, model.config.vocab)
+        if (size := sum(len(tokenizer.token_bytes(token)) for token in body.tokens)) > MAX_TEXT_BYTES:
+            raise RequestError(f"tokens make {size} bytes of text; this route gives {MAX_TEXT_BYTES}", "tokens")
         return {"prompt": tokenizer.decode(body.tokens, skip_special=False)}
 
     @router.get("/tokenizer_info")

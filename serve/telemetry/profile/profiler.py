@@ -43,7 +43,7 @@ class Profiler:
     def __init__(self, folder: Path, device: Device, settings: dict[str, Any], listeners: Listeners) -> None:
         self.folder, self._settings, self._listeners = folder, settings, listeners
         self._limits, self._workers = _measure_limits(device.reporter), device.reporter.threads
-        self.recorder: Recorder | None = None  # while it records
+        self.recorder: Recorder | None = None  # from `start` until it has been written
 
     def start(self, most_kernels: int) -> Recorder:
         recorder = self.recorder = Recorder(most_kernels)
@@ -51,14 +51,14 @@ class Profiler:
         return recorder
 
     def stop(self) -> Recorder | None:
-        recorder, self.recorder = self.recorder, None
-        if recorder:
-            self._listeners.remove(recorder)
-        return recorder
+        if self.recorder:
+            self._listeners.remove(self.recorder)
+        return self.recorder
 
     def write(self, recorder: Recorder) -> int:
         """Returns the number of steps. An earlier dump in the folder stays until the new one is whole."""
         if not (steps := list(recorder.steps)):
+            self.recorder = None
             return 0
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -71,6 +71,7 @@ class Profiler:
                     os.replace(staging / file, self.folder / file)
         except OSError as error:
             raise RingmillError(f"cannot write the profile to {self.folder} ({error.strerror})") from None
+        self.recorder = None
         return len(steps)
 
     def _describe(self, steps: list[Recorded], truncated: bool) -> dict[str, Any]:

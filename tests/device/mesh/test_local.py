@@ -118,16 +118,20 @@ def test_members_are_spread_over_the_nodes_that_the_process_may_use(tmp_path, mo
     write_nodes(tmp_path, "0-3,8-11", "4-7,12-15", "16-23", "")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     first, second = frozenset([0, 1, 2, 3, 8, 9, 10, 11]), frozenset([4, 5, 6, 7, 12, 13, 14, 15])
-    assert [(p.cpus, p.cores) for p in numa.places(3, tmp_path)] == [(first, 4), (first, 4), (second, 8)]
-    assert [(p.cpus, p.cores) for p in numa.places(1, tmp_path)] == [(None, 16)]
+    assert [(p.cpus, p.cores) for p in numa.places(3, numa.nodes(tmp_path), tmp_path)] == [
+        (first, 4),
+        (first, 4),
+        (second, 8),
+    ]
+    assert [(p.cpus, p.cores) for p in numa.places(1, numa.nodes(tmp_path), tmp_path)] == [(None, 16)]
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs a core for each pretended node")
 def test_a_members_threads_load_and_run_on_its_own_node(tmp_path, monkeypatch):
-    allowed, places, readers = os.sched_getaffinity(0), numa.places, {}
+    allowed, nodes, readers = os.sched_getaffinity(0), numa.nodes, {}
     first, second, *_ = sorted(allowed)
     write_nodes(tmp_path, first, second)
-    monkeypatch.setattr(numa, "places", lambda members: places(members, tmp_path))
+    monkeypatch.setattr(numa, "nodes", lambda: nodes(tmp_path))
 
     class Watched(ArrayMatrix):
         def read(self, expert, start, stop):
@@ -142,3 +146,39 @@ def test_a_members_threads_load_and_run_on_its_own_node(tmp_path, monkeypatch):
     assert sorted(workers) == [[first], [second], [second]]  # the caller is the first member's other thread
     assert readers == {0: {first}, 32: {second}}
     assert os.sched_getaffinity(0) == allowed
+
+
+def write_free(root, *kilobytes):
+    """Half of each node's free memory is file cache."""
+    for node, free in enumerate(kilobytes):
+        sizes = {
+            "MemTotal": 10**9,
+            "MemFree": free // 2,
+            "Active(anon)": 7,
+            "Active(file)": 0,
+            "Inactive(file)": free // 2,
+        }
+        lines = (f"Node {node} {name}: {size:12} kB\n" for name, size in sizes.items())
+        (root / f"sys/devices/system/node/node{node}/meminfo").write_text("".join(lines))
+
+
+@pytest.mark.parametrize(
+    ("free", "members", "homes"),
+    [((800, 900, 1000), 2, [1, 2]), ((1000, 800, 900), 4, [0, 0, 1, 2]), ((1000, 0, 900), 4, [0, 0, 2, 2])],
+)
+def test_members_go_where_memory_is_free(tmp_path, monkeypatch, free, members, homes):
+    write_nodes(tmp_path, 0, 1, 2)
+    write_free(tmp_path, *free)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
+    assert [min(place.cpus) for place in numa.places(members, numa.nodes(tmp_path), tmp_path)] == homes
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs a core for each pretended node")
+def test_a_model_has_to_fit_the_fullest_node(tiny, tmp_path, monkeypatch):
+    write_nodes(tmp_path, *sorted(os.sched_getaffinity(0))[:2])
+    write_free(tmp_path, 400, 100)  # the weights take about 200 kB
+    monkeypatch.setattr(numa, "nodes", lambda nodes=numa.nodes: nodes(tmp_path))
+    with pytest.raises(RingmillError, match=r"200\.0 KiB of memory .*fullest NUMA node"):
+        Engine(tiny(), device="mesh:2")
+    write_free(tmp_path, 400, 400)
+    Engine(tiny(), device="mesh:2").close()

@@ -48,7 +48,7 @@ def family(request, tmp_path_factory):
     if special is not None:
         settings["added_tokens_decoder"] = {VOCAB + i: {"content": m, "special": special} for i, m in enumerate(marks)}
     path.write_text(json.dumps(settings))
-    with serving(folder) as server:
+    with serving(folder, speculate=0) as server:
         server.opener, server.one, server.two = marks[0], one, two
         yield server
 
@@ -78,18 +78,16 @@ def answers(server, messages=HELLO, tools=TOOLS, **fields):
 def saying(server, *texts, **fields):
     """The answer of a model that says `texts` and stops, or None if the grammar forbids that."""
     script = [token for text in texts for token in server.engine.model.tokenizer.encode(text)] + [EOS_ID]
-    accept, forbidden = Choice.accept, []
+    accept, forbidden, said = Choice.accept, [], []
 
     def scripted(choice, position, _, logprobs):
         token = script[choice.generated]
-        if choice.matcher and not choice.matcher.mask[token // 8] >> token % 8 & 1:
+        if choice.matcher and not choice.matcher.masks[0][token // 8] >> token % 8 & 1:
             forbidden.append(token)
         if forbidden:
             choice.matcher = None
-        piece = accept(choice, position, [token], logprobs)
-        if piece.finish_reason and choice.generated < len(script) - 1:
-            forbidden.append(script[choice.generated])
-        return piece
+        said.append(choice.generated + 1)
+        return accept(choice, position, [token], logprobs)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Choice, "accept", scripted)
@@ -98,7 +96,7 @@ def saying(server, *texts, **fields):
         except (AssertionError, ValueError):
             if not forbidden:
                 raise
-    return None if forbidden else answer
+    return None if forbidden or said[-1] < len(script) - 1 else answer  # or the grammar ended it early
 
 
 @pytest.mark.parametrize("tools", [TOOLS, STRICT], ids=["loose", "strict"])

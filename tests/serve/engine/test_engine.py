@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 from ringmill.device import RingmillError
 from ringmill.serve import Engine
+from ringmill.serve.engine.choice import Choice
 from ringmill.serve.engine.loop import BACKLOG
 from ringmill.serve.engine.runner import Job
 from ringmill.serve.errors import EngineError, RequestError, Stopped
@@ -267,3 +268,54 @@ def test_an_engine_that_is_dropped_ends_its_thread(tiny):
     gc.collect()
     thread.join(PATIENCE_S)
     assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("weights", ["exact", "q8"])
+@pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
+def test_an_overflow_of_the_kv_cache_ends_only_the_request_that_met_it(tmp_path, monkeypatch, projection, weights):
+    """Token 0 alone has anything in the first hidden dimension, and one key or value magnifies that dimension."""
+    path = write_tiny(tmp_path, dtype="float32") / "model.safetensors"
+    tensors = {name: np.array(tensor) for name, tensor in load_file(path).items()}
+    tensors["model.embed_tokens.weight"][:, 0] = np.arange(VOCAB) == 0
+    tensors[f"model.layers.0.self_attn.{projection}.weight"][3, 0] = -3e4
+    save_file(tensors, path)
+    with Engine(tmp_path, weights=weights) as engine:
+        check_fails_alone(engine, monkeypatch, [5, 0, *random_tokens(40)], "overflows the fp16 KV cache")
+        with pytest.raises(EngineError, match="overflows"):
+            engine.logits([5, 0, 7])
+
+
+def test_seed_minus_one_is_random(engine):
+    assert len({tuple(tokens(engine.generate("Hello", **SEEDED | {"seed": -1}))) for _ in range(3)}) == 3
+
+
+def test_only_the_same_salt_shares_cached_pages(engine):
+    prompt, salts = random_tokens(70), [None, "a", "b", "a", None, "\ud800"]
+    results = [engine.generate(prompt, cache_salt=salt, **SEEDED)[0] for salt in salts]
+    assert [result.cached_tokens for result in results] == [0, 0, 0, 64, 64, 0]
+    assert all(result.token_ids == results[0].token_ids for result in results)
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_prompt_is_scored_once_for_all_its_choices(tiny, monkeypatch, prefix_cache):
+    prompts, sampling = [random_tokens(150, seed) for seed in (1, 2)], SEEDED | {"prompt_logprobs": 2, "max_tokens": 1}
+    with Engine(tiny(), prefix_cache=prefix_cache) as engine:
+        alone = [result.prompt_logprobs for result in engine.generate(prompts, **sampling)]
+        steps = watch_steps(engine, monkeypatch)
+        results = engine.generate(prompts, n=8, **sampling)
+    assert [result.prompt_logprobs for result in results] == [scores for scores in alone for _ in range(8)]
+    assert sum(chunk.stop - chunk.first_output for step in steps for chunk in step) == 2 * (149 + 8)
+
+
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("<|im_start|>", "ab"), ("b<|im_start|>c", "a"), ("<|im_start|>x", "abcd"), ("bc", "a"), ("\ud800", "abcd")],
+    ids=ascii,
+)
+def test_a_stop_string_may_hold_a_special_token(tiny, monkeypatch, stop, text):
+    accept = Choice.accept
+    with Engine(tiny(), speculate=0) as engine:
+        script = engine.model.tokenizer.encode("ab<|im_start|>cd")
+        monkeypatch.setattr(Choice, "accept", lambda c, at, _, scores: accept(c, at, [script[c.generated]], scores))
+        [result] = engine.generate("Hello", stop=stop, max_tokens=len(script))
+    assert (result.text, result.finish_reason) == (text, "length" if text == "abcd" else "stop")

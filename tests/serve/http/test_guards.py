@@ -105,9 +105,9 @@ def test_a_full_queue_is_a_429_until_it_drains(tiny):
 @pytest.mark.parametrize(
     "slow",
     [
-        "text.tokenizer.Tokenizer.encode",
+        "text.tokenizer.Tokenizer._encode",
         "chat.template.ChatTemplate.render",
-        "decoding.matcher.GrammarCompiler.compile",
+        "decoding.compiler.GrammarCompiler.compile",
     ],
 )
 def test_slow_preparation_is_off_the_event_loop(server, monkeypatch, slow):

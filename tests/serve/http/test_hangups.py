@@ -58,7 +58,7 @@ def test_a_stalled_reader_holds_nothing_and_loses_nothing(server):
 
 @pytest.mark.parametrize("leaves", [False, True])
 def test_a_stalled_reader_is_forgotten_when_it_leaves_or_times_out(server, monkeypatch, leaves):
-    monkeypatch.setattr("ringmill.serve.http.transport.STALL_SECONDS", 300 if leaves else 0.5)
+    monkeypatch.setattr("ringmill.serve.http.connections.STALL_SECONDS", 300 if leaves else 0.5)
     aborted = server.metrics()["request_success_total/abort"]
     with server.send(**BULKY) as connection:
         if leaves:

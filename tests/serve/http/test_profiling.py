@@ -70,3 +70,15 @@ def test_timings_can_come_with_every_step(server):
     first, *later = events(server.post(prompt="Hi", stream=True, stream_options=options, **ANSWER).text)
     assert first["timings"]["ttft_ms"] > 0 and first["timings"]["e2e_ms"] is None
     assert len(later) == 5 and all(event["timings"]["device_ms"] > 0 for event in later)
+
+
+def test_a_recording_that_cannot_be_written_is_kept_for_another_try(tiny, tmp_path):
+    with serving(tiny(), profile=tmp_path / "dump", speculate=0) as server:
+        server.post("/start_profile")
+        server.complete(**ANSWER)
+        (tmp_path / "dump").write_text("a file in the way")
+        assert "recording is kept" in refusal(server.post("/stop_profile"), 500)["message"]
+        server.complete(**ANSWER)  # recording has stopped
+        refusal(server.post("/start_profile"))
+        (tmp_path / "dump").unlink()
+        assert server.post("/stop_profile").json()["steps"] == len(read_dump(tmp_path / "dump").steps) == 6

@@ -2,15 +2,20 @@
 
 import re
 
+import numpy as np
 import pytest
 
-from ringmill.device import RingmillError
+from ringmill.device import RingmillError, open_device
+from ringmill.device.arrays import BFLOAT16
+from ringmill.device.formats.exact import EXACT
 from ringmill.models.loader import Loader
 from ringmill.models.sources.config_json import read_config
+from ringmill.models.sources.hub import resolve
 from ringmill.serve import Engine
 from ringmill.serve.scheduling.capacity import Memory, plan_capacity
 from ringmill.serve.sizes import parse_size
-from support.models import TINY_PAGE_BYTES
+from support.devices import ArrayMatrix
+from support.models import SMOL_135M, TINY_PAGE_BYTES
 
 MiB = 2**20
 
@@ -134,3 +139,21 @@ def test_kv_memory_is_what_the_cache_takes(tiny):
     with Engine(tiny(), kv_memory="1MiB") as engine:
         cache = engine._stepper.runner.cache
         assert sum(pages.keys.storage.nbytes + pages.values.storage.nbytes for pages in cache) == MiB
+
+
+@pytest.mark.parametrize(("spread", "share"), [(0, 0.76), (20, 1)])
+def test_the_estimate_of_compressed_weights_is_what_they_take(spread, share):
+    """Weights whose exponents are spread widely do not compress."""
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((1024, 256)) * 2.0 ** rng.integers(-spread, spread + 1, (1024, 256))
+    matrix = ArrayMatrix(values.astype(BFLOAT16))
+    with open_device("cpu") as device:
+        estimate, taken = device.packed_bytes(matrix, EXACT[BFLOAT16]), device.weights(matrix).storage.nbytes
+    assert estimate == pytest.approx(taken, rel=0.005) and estimate == pytest.approx(share * 2 * values.size, rel=0.01)
+
+
+def test_a_trained_model_that_fits_only_compressed_loads(monkeypatch):
+    stored = (resolve(SMOL_135M) / "model.safetensors").stat().st_size
+    monkeypatch.setattr("ringmill.device.host.memory.free_memory", lambda: int(0.8 * stored))
+    with Engine(SMOL_135M) as engine:
+        assert engine.model.weight_bytes < 0.8 * stored

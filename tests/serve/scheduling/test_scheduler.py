@@ -8,6 +8,7 @@ import pytest
 
 from ringmill.ops import PAGE
 from ringmill.serve.scheduling.capacity import Capacity
+from ringmill.serve.scheduling.pacing import Pacer
 from ringmill.serve.scheduling.scheduler import Scheduler
 from ringmill.serve.scheduling.sequence import Sequence
 
@@ -23,11 +24,12 @@ class Simulation:
         self.capacity = Capacity(pages, pages * PAGE, users, step_tokens, outputs)
         self.scheduler = Scheduler(self.capacity, prefix_cache)
         self.store = [[None] * PAGE for _ in range(pages)]
+        self.unfair = False  # set where priorities or shares may keep the oldest waiting
         self.ends = {}  # of the open sequences, oldest first
         self.wanted = {}  # the position whose logits each is due next
 
-    def add(self, prompt, new_tokens, scored=False):
-        sequence = Sequence(list(prompt), next_output=0 if scored else len(prompt) - 1)
+    def add(self, prompt, new_tokens, scored=False, **fields):
+        sequence = Sequence(list(prompt), next_output=0 if scored else len(prompt) - 1, **fields)
         self.ends[sequence], self.wanted[sequence] = len(prompt) + new_tokens, sequence.next_output
         self.scheduler.add(sequence)
         return sequence
@@ -40,8 +42,11 @@ class Simulation:
         chunks = self.scheduler.schedule()
         self.check_budgets(chunks)
         self.check_ownership()
-        if self.ends:  # so each sequence waits only for those before it
-            assert chunks[0].sequence is next(iter(self.ends))
+        assert chunks or not self.ends
+        if self.ends and len({(sequence.priority, sequence.request) for sequence in self.ends}) == len(self.ends):
+            decoding = sum(chunk.stop - chunk.start == 1 for chunk in chunks)
+            full = decoding >= min(self.capacity.step_tokens, self.capacity.outputs)
+            assert full or self.unfair or next(iter(self.ends)) in (chunk.sequence for chunk in chunks)
         holders = Counter(page for sequence in self.ends for page in sequence.pages)
         written = set()
         for sequence, start, _, stop in chunks:  # as in a layer, all writes come before all reads
@@ -72,7 +77,8 @@ class Simulation:
         assert len(self.scheduler.running) <= self.capacity.users
 
     def check_ownership(self):
-        assert [*self.scheduler.running, *self.scheduler.waiting] == list(self.ends)
+        assert Counter([*self.scheduler.running, *self.scheduler.waiting]) == Counter(list(self.ends))
+        assert len(self.scheduler.running) + len(self.scheduler.waiting) == len(self.ends)
         assert not any(sequence.pages for sequence in self.scheduler.waiting)
         prefixes = defaultdict(list)
         for sequence in self.scheduler.running:
@@ -84,7 +90,7 @@ class Simulation:
             assert all(first is not None and other == first for other in others)
 
     def drain(self):
-        for _ in range(sum(self.ends.values()) + 1):  # the oldest gains a position in every step
+        for _ in range(20 * sum(self.ends.values()) + 1):
             if not self.step():
                 break
         assert not self.ends
@@ -96,7 +102,8 @@ def spans(chunks):
 
 
 @pytest.mark.parametrize("prefix_cache", [True, False])
-def test_random_traffic(prefix_cache):
+@pytest.mark.parametrize("grouped", [False, True])
+def test_random_traffic(prefix_cache, grouped):
     seen = Counter()
     for seed in range(40):
         rng = random.Random(seed)
@@ -110,7 +117,9 @@ def test_random_traffic(prefix_cache):
                 length = rng.randrange(1, min(sim.capacity.context, 4 * PAGE))
                 prompt = [token for block in rng.choices(blocks, k=4) for token in block][:length]
                 new_tokens = rng.randint(1, min(sim.capacity.context - length, 40))
-                sequences.append(sim.add(prompt, new_tokens, scored=rng.random() < 0.2))
+                request, sim.unfair = rng.randrange(4), grouped
+                fields = {"request": request, "priority": request // 3} if grouped else {}
+                sequences.append(sim.add(prompt, new_tokens, scored=rng.random() < 0.2, **fields))
             if sim.ends and rng.random() < 0.06:
                 victim = rng.choice(list(sim.ends))
                 seen["cancelled", bool(victim.pages), victim.computed < len(victim.tokens) - 1] += 1
@@ -173,3 +182,64 @@ def test_the_prefix_used_longest_ago_is_evicted():
         return sequence.cache_hits > 0
 
     assert [hit(token) for token in (1, 2, 1, 3, 1, 2)] == [False, False, True, False, True, False]
+
+
+def test_a_short_prompt_starts_at_once_beside_a_long_one_which_is_never_starved():
+    sim = Simulation(pages=80, users=8, step_tokens=64, outputs=8)
+    long = sim.add(range(1000), 1)
+    sim.step()
+    short = sim.add([7] * 20, 5)
+    assert spans(sim.step()) == [(long, 64, 80), (short, 0, 20)]  # a short step, for that first token
+    for step in range(70):  # the shorter prompts alone would fill every step
+        sim.add([step] * 60, 1)
+        before = long.computed
+        sim.step()
+        if long not in sim.ends:
+            break
+        assert long.computed - before >= 14
+    assert long not in sim.ends
+
+
+def test_prompts_with_one_prefix_compute_it_once():
+    sim = Simulation(pages=40, step_tokens=64)
+    for last in range(3):
+        sim.add([*range(10 * PAGE), last], 1)
+    rows = 0
+    while chunks := sim.step():
+        rows += sum(chunk.stop - chunk.start for chunk in chunks)
+    assert rows == 10 * PAGE + 3
+
+
+@pytest.mark.parametrize("limit", [{"users": 4}, {"users": 8, "outputs": 8, "pages": 4}], ids=["slots", "pages"])
+def test_a_request_with_many_answers_makes_room_for_another(limit):
+    sim = Simulation(**limit)
+    for _ in range(10):
+        sim.add([1] * 5, 20, request="large")
+    sim.step()
+    newcomers = [sim.add([2] * 5, 5, request="small") for _ in range(3)]
+    assert [chunk.sequence for chunk in sim.step() if chunk.sequence.request == "small"] == newcomers[:2]
+    sim.drain()
+    assert sim.scheduler.preemptions == 2
+
+
+def test_lower_priority_numbers_start_first_and_are_preempted_last():
+    sim = Simulation(users=1)
+    sim.unfair = True
+    added = [sim.add([priority + 5] * 5, 1, priority=priority) for priority in (3, 0, -2, 0)]
+    assert [sim.step()[0].sequence for _ in range(4)] == [added[index] for index in (2, 1, 3, 0)]
+
+    sim = Simulation(pages=2)
+    sim.unfair = True
+    older = sim.add([1] * 5, 20, priority=1)
+    sim.step()
+    urgent = sim.add([2] * PAGE, 3)
+    sim.step()
+    assert spans(sim.step()) == [(urgent, PAGE, PAGE + 1)] and list(sim.scheduler.waiting) == [older]
+
+
+def test_the_pacer_aims_at_its_time_but_keeps_steps_worth_running():
+    pacer = Pacer(200)
+    for row_ms, expected in (1, 192), (2.5, 80), (50, 32), (1, 192):
+        pacer.record(pacer.rows, int(pacer.rows * row_ms * 1e6))
+        pacer.record(1, 30_000_000)  # a decode step says nothing about the cost of a row
+        assert pacer.rows == expected

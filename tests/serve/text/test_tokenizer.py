@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -205,3 +206,30 @@ print(len(os.listdir("/proc/self/task")) - before, {"torch", "transformers"} & s
 """
     env = {name: value for name, value in os.environ.items() if name != "TOKENIZERS_PARALLELISM"}
     assert subprocess.check_output([sys.executable, "-c", script, make_folder()], env=env, text=True) == "0 set()\n"
+
+
+LONG_TEXTS = {
+    "prose": "The mill's wheel  turns,\n\n\tand isn't 1234567 slow... ",
+    "special tokens": "<|im_start|>user</s> <s>a<|end_of_role|>",
+    "no spaces": "世界，🙂é/9aZ+",  # noqa: RUF001
+    "lines": "1234\n",
+}
+
+
+@pytest.mark.parametrize("text", LONG_TEXTS.values(), ids=LONG_TEXTS)
+@pytest.mark.parametrize("special", [False, True])
+def test_a_long_text_is_tokenised_in_parts_with_the_same_ids(pair, monkeypatch, text, special):
+    monkeypatch.setattr("ringmill.serve.text.parts._PART", 301)
+    ours, theirs = pair
+    rng = random.Random(0)
+    text = "".join(text[rng.randrange(len(text)) :] + text for _ in range(6000 // len(text)))
+    parts = list(ours.encode_in_parts(text, special=special))
+    assert len(parts) > 15
+    assert [token for part in parts for token in part] == theirs.encode(text, add_special_tokens=special)
+
+
+def test_a_text_that_cannot_be_cut_is_whole_or_refused(pair):
+    ours, theirs = pair
+    assert ours.encode("a" * 40_001) == theirs.encode("a" * 40_001)
+    with pytest.raises(RingmillError, match="524288 bytes"):
+        ours.encode("é" * 300_000)

@@ -129,6 +129,10 @@ class Matmul final : public Kernel {
   void finish(const Block& block, Index first, const float* sums, const float* gates) const {
     const Index columns = std::min<Index>(kPanel, out_.shape[1] - first);
     for (Index r = 0; r < block.rows; ++r) {
+      if (gather_ && source_of(block.row + r) != gather_.integer(block.row + r)) {  // an index outside x is masked
+        std::fill_n(out_.row(block.row + r) + first, columns, 0.0f);
+        continue;
+      }
       for (Index c = 0; c < columns; c += kLanes) {
         const Index column = first + c, left = columns - c;
         Floats value = load(sums + r * kPanel + c);

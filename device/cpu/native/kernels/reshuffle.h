@@ -12,6 +12,7 @@ class Reshuffle final : public Kernel {
         scale_(call.optional("scale")),
         into_(call.tensor("into")),
         reduce_(static_cast<Reduce>(call.integer("reduce"))),
+        saturate_(call.integer("saturate")),
         chunks_per_group_(ceil_div(into_.shape[3], kChunk)),
         dense_(is_dense(source_, 1) && is_dense(into_, 3)) {}
 
@@ -116,8 +117,10 @@ class Reshuffle final : public Kernel {
     return load(values);
   }
 
-  static RINGMILL_INLINE void write(Type type, char* to, Index stride, Index count, Floats values) {
-    if (type == Type::kF16) {  // it saturates: one infinite key would turn the rest of a conversation into NaN
+  RINGMILL_INLINE void write(Type type, char* to, Index stride, Index count, Floats values) const {
+    if (type == Type::kF16) {
+      // NaN and not infinity, because attention would take a key that scores minus infinity for a masked one.
+      if (!saturate_) values = magnitude(values) > kLargestHalf ? splat(std::numeric_limits<float>::quiet_NaN()) : values;
       const Halves halves = to_halves(smaller(splat(kLargestHalf), larger(splat(-kLargestHalf), values)));
       if (stride == 2 && count == kLanes) return store(to, halves);
       for (Index lane = 0; lane < count; ++lane) store<std::uint16_t>(to + lane * stride, halves[lane]);
@@ -132,6 +135,7 @@ class Reshuffle final : public Kernel {
 
   const View source_, index_, scale_, into_;
   const Reduce reduce_;
+  const bool saturate_;
   const Index chunks_per_group_;
   const bool dense_;
   Index rows_ = 0, chunks_per_item_ = 1, bands_ = 0;

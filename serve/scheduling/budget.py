@@ -1,0 +1,47 @@
+"""Shares the rows of one step among the running sequences."""
+
+from ...device.arrays import ceil_div
+from .sequence import Chunk, Sequence
+
+_OLDEST_SHARE = 4  # the oldest prefill gets at least one in this many of the rows that decoding leaves
+
+
+class StepBudget:
+    """Giving rows to a sequence counts them as computed."""
+
+    def __init__(self, tokens: int, outputs: int, prefill_tokens: int) -> None:
+        self.tokens, self.outputs = tokens, outputs  # that are left
+        self.chunks: dict[Sequence, Chunk] = {}
+        self._long, self._prefill_tokens = tokens, prefill_tokens
+
+    def share(self, sequences: list[Sequence]) -> None:
+        """Decoding goes first. Then come the shortest prefills, but the oldest has a share that none can take."""
+        prefills = []
+        for sequence in sorted(sequences, key=lambda each: each.rank):
+            if sequence.uncomputed == 1:
+                self._give(sequence, 1, 1)
+            else:
+                prefills.append(sequence)
+        if not prefills:
+            return
+        self.tokens = min(self.tokens, self._prefill_tokens)
+        self._give(prefills[0], ceil_div(self.tokens, _OLDEST_SHARE), ceil_div(self.outputs, _OLDEST_SHARE))
+        completed: set[object] = set()
+        for sequence in sorted(prefills, key=lambda each: (each.priority, each.uncomputed)):
+            # Another request gets its first token when this step ends, so a long prompt does not lengthen the step.
+            if sequence.uncomputed > self._long and completed - {sequence.request}:
+                continue
+            self._give(sequence, self.tokens, self.outputs)
+            if not sequence.uncomputed:
+                completed.add(sequence.request)
+
+    def _give(self, sequence: Sequence, tokens: int, outputs: int) -> None:
+        start, first_output = sequence.computed, sequence.next_output
+        stop = min(len(sequence.tokens), start + min(tokens, self.tokens), first_output + min(outputs, self.outputs))
+        if stop > start:
+            self.tokens, self.outputs = self.tokens - (stop - start), self.outputs - max(stop - first_output, 0)
+            sequence.computed, sequence.next_output = stop, max(first_output, stop)
+            if earlier := self.chunks.get(sequence):
+                start = earlier.start
+                first_output = earlier.first_output if earlier.first_output < earlier.stop else first_output
+            self.chunks[sequence] = Chunk(sequence, start, min(first_output, stop), stop)

@@ -1,0 +1,42 @@
+"""Tokenises a long text part by part, with the same result. The library holds several hundred bytes for each byte."""
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from ...device import RingmillError
+
+_PART = 16_384  # characters, or a little more
+MAX_UNCUT_BYTES = 1 << 19
+_CONTEXT = 256  # characters on each side of a cut, which is more than any token spans
+_TRIES = 8
+
+# A tokenizer starts afresh at a word's end, or after a line or a space. Inside a run of letters, digits or marks it may
+# count from the run's start, which a look at the text near a cut would not show.
+_CUT = re.compile(r"(?<=\w)(?=\W)|(?<=\S)(?=\s)|(?<=\n)(?=\S)|(?<=[^\W\d])(?=\d)")
+
+
+def encode_by_parts(text: str, encode: Callable[[str], list[int]]) -> Iterator[list[int]]:
+    """Each part is encoded with the end of the one before, so that it is not taken for the start of a text."""
+    start, overlap = 0, 0  # `overlap` counts the tokens of that context
+    while start < len(text):
+        end, next_overlap = _find_cut(text, start, encode)
+        part = text[max(start - _CONTEXT, 0) : end]
+        if len(part) > MAX_UNCUT_BYTES or len(part.encode()) > MAX_UNCUT_BYTES:
+            raise RingmillError(
+                f"text runs on for more than {MAX_UNCUT_BYTES} bytes from character {start} with no break between "
+                "words; tokenising that would take too much memory"
+            )
+        yield encode(part)[overlap:]
+        start, overlap = end, next_overlap
+
+
+def _find_cut(text: str, start: int, encode: Callable[[str], list[int]]) -> tuple[int, int]:
+    """A place that no token crosses, and the number of tokens in the context before it."""
+    for first in range(start + _PART, min(len(text), start + MAX_UNCUT_BYTES), _PART):
+        for match in islice(_CUT.finditer(text, first, first + _PART), _TRIES):
+            cut = match.start()
+            before = encode(text[cut - _CONTEXT : cut])
+            if encode(text[cut - _CONTEXT : cut + _CONTEXT])[: len(before)] == before:
+                return cut, len(before)
+    return len(text), 0
