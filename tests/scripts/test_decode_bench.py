@@ -64,10 +64,10 @@ def test_the_measured_parts_agree_with_a_stopwatch(bench, monkeypatch):
     """`other_ms` is what the parts leave of `e2e_ms`, so only an outside clock can show that they cover a step."""
     starts, prepare = [], Runner.prepare
 
-    def slow_prepare(runner, chunks):
+    def slow_prepare(*arguments):
         starts.append(time.perf_counter())
         time.sleep(0.02)
-        return prepare(runner, chunks)
+        return prepare(*arguments)
 
     def error():
         [case] = bench("--json", "--users", 2, "--prompt-tokens", 8, "--new-tokens", 12)
