@@ -50,7 +50,8 @@ endif
 test-full: .venv/test-tools .venv/wheel-tools .venv/full-tools
 	$(MAKE) --jobs 3 downloads $(BUILDS) fuzz
 	$(MAKE) runner-shipped
-	PREBUILT="$(BUILDS) runner-shipped" $(PYTEST) -m full
+	PREBUILT="$(BUILDS) runner-shipped" $(PYTEST) -m "full and not alone"
+	$(BIN)/pytest -m "full and alone" $(PYTEST_FLAGS)
 
 # Both of the above, with whole parameter grids on every device, the largest models, and longer fuzzing.
 test-long:

@@ -140,8 +140,16 @@ def test_the_readmes_first_answer_is_a_good_one():
 
 
 def test_every_block_is_of_a_kind_that_runs_or_is_data():
-    assert {kind for blocks in BLOCKS.values() for kind, _ in blocks} == {"sh", "python", "json"}
+    assert {kind for blocks in BLOCKS.values() for kind, _ in blocks} == {"sh", "python", "json", "ini"}
     assert all(json.loads(text) for blocks in BLOCKS.values() for kind, text in blocks if kind == "json")
+
+
+@pytest.mark.full
+def test_systemd_takes_the_unit(tmp_path):
+    [unit] = (text for blocks in BLOCKS.values() for kind, text in blocks if kind == "ini")
+    (path := tmp_path / "ringmill.service").write_text(unit.replace("/opt/ringmill", sys.prefix))
+    done = subprocess.run(["systemd-analyze", "verify", "--man=no", path], capture_output=True, text=True)
+    assert done.returncode == 0 and "ringmill" not in done.stdout + done.stderr  # an unknown key is only a warning
 
 
 def test_the_extras_exist():

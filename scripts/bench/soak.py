@@ -102,7 +102,7 @@ def soak(
     seconds: Annotated[int, option("SECONDS", "How long it runs.", min=1)] = 600,
     users: Annotated[int, option("COUNT", "Ordinary users at once.", min=1)] = 4,
 ) -> None:
-    """Print what was served, the ordinary users' waits and the server's memory. Any wrong or lost answer is an error."""
+    """Print what was served, the users' waits and the server's memory. A wrong or lost answer is an error."""
     bodies = {name: request.body() for name, request in HARD_REQUESTS.items()}
 
     async def against(url: str, pid: int) -> Soak:
@@ -115,9 +115,8 @@ def soak(
     with served(model, "--kv-memory", "64MiB") as (url, pid):
         test = asyncio.run(against(url, pid))
     print(", ".join(f"{number} {name}" for name, number in test.counts.items()))
-    print(
-        f"first token: {statistics.median(test.first_tokens):.2f} s at the median, {max(test.first_tokens):.2f} s at most"
-    )
+    waits = test.first_tokens
+    print(f"first token: {statistics.median(waits):.2f} s at the median, {max(waits):.2f} s at most")
     fifths = [test.memory[len(test.memory) * i // 5 : len(test.memory) * (i + 1) // 5 + 1] for i in range(5)]
     for name, pick in {"least": min, "most": max}.items():
         print(f"MB resident in each fifth of the run, at {name}:", *(pick(fifth) // 10**6 for fifth in fifths))

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
+from ringmill.serve.engine.limits import Limits
 from ringmill.serve.http.server import ServerOptions
 from support.server import HELLO, PATIENCE, events, held, refusal, serving, wait_for
 
