@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Response
-from pydantic import FailFast, Field
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from ...engine.limits import SERVER_LIMITS
@@ -21,7 +21,7 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(Generation):
-    prompt: str | Ints | Strings | Annotated[list[Ints], FailFast()]
+    prompt: str | Ints | Strings | Annotated[list[Ints], Field(fail_fast=True)]
     echo: bool | None = None
     logprobs: int | None = ranged("logprobs")
     add_special_tokens: bool | None = Field(None, description="Add BOS to a text prompt, as the tokenizer would.")

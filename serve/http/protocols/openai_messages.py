@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import FailFast, Field
+from pydantic import Field
 
 from ...chat.conversation import Conversation
 from ...chat.tools.tool import TOOL_NAME
@@ -31,13 +31,13 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "ipython"]
-    content: str | Annotated[list[TextPart], FailFast()] | None = None
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
     name: str | None = None
-    tool_calls: Annotated[list[ToolCall], FailFast()] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES), FailFast()]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 class Function(Body):
@@ -53,7 +53,7 @@ class Tool(Body):
 
 
 class Templating(Body):
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS), FailFast()] | None = None
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     add_generation_prompt: bool | None = None
     add_special_tokens: bool | None = Field(None, description="By default only for a plain prompt: templates add BOS.")
     chat_template_kwargs: dict[str, Any] | None = Field(None, description="More variables for the chat template.")

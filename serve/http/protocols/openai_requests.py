@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, FailFast, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from ...decoding.grammar import Grammar, only_one
 from ...decoding.sampling import MAX_BIASES, RANGES, SamplingParams
@@ -14,8 +14,8 @@ from ...errors import RequestError
 MAX_FIELDS = 256
 
 # Validation stops at a list's first fault. Describing a million of them would take half a minute.
-Ints = Annotated[list[int], FailFast()]
-Strings = Annotated[list[str], FailFast()]
+Ints = Annotated[list[int], Field(fail_fast=True)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
 
 _OBJECT = {"type": "object"}
 UNSUPPORTED_TEMPLATING: dict[str, tuple[Any, ...]] = {

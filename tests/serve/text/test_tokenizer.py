@@ -196,7 +196,7 @@ def test_other_threads_run_during_a_long_encode(load):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
-def test_encoding_starts_no_threads_and_imports_no_torch(make_folder):
+def test_a_long_text_starts_only_our_own_thread_and_imports_no_torch(make_folder):
     script = """
 import os, pathlib, sys
 from ringmill.serve.text.tokenizer import Tokenizer
@@ -205,7 +205,7 @@ Tokenizer(pathlib.Path(sys.argv[1])).encode("Hello world " * 1000)
 print(len(os.listdir("/proc/self/task")) - before, {"torch", "transformers"} & set(sys.modules))
 """
     env = {name: value for name, value in os.environ.items() if name != "TOKENIZERS_PARALLELISM"}
-    assert subprocess.check_output([sys.executable, "-c", script, make_folder()], env=env, text=True) == "0 set()\n"
+    assert subprocess.check_output([sys.executable, "-c", script, make_folder()], env=env, text=True) == "1 set()\n"
 
 
 LONG_TEXTS = {
@@ -220,12 +220,12 @@ LONG_TEXTS = {
 @pytest.mark.parametrize("special", [False, True])
 def test_a_long_text_is_tokenised_in_parts_with_the_same_ids(pair, monkeypatch, text, special):
     monkeypatch.setattr("ringmill.serve.text.parts._PART", 301)
-    ours, theirs = pair
+    ours, whole = pair[0], tokenizers.Tokenizer.from_str(pair[0].json)
     rng = random.Random(0)
     text = "".join(text[rng.randrange(len(text)) :] + text for _ in range(6000 // len(text)))
     parts = list(ours.encode_in_parts(text, special=special))
     assert len(parts) > 15
-    assert [token for part in parts for token in part] == theirs.encode(text, add_special_tokens=special)
+    assert [token for part in parts for token in part] == whole.encode(text, add_special_tokens=special).ids
 
 
 def test_a_text_that_cannot_be_cut_is_whole_or_refused(pair):

@@ -120,7 +120,8 @@ class Reshuffle final : public Kernel {
   RINGMILL_INLINE void write(Type type, char* to, Index stride, Index count, Floats values) const {
     if (type == Type::kF16) {
       // NaN and not infinity, because attention would take a key that scores minus infinity for a masked one.
-      if (!saturate_) values = magnitude(values) > kLargestHalf ? splat(std::numeric_limits<float>::quiet_NaN()) : values;
+      if (!saturate_)
+        values = magnitude(values) > kLargestHalf ? splat(std::numeric_limits<float>::quiet_NaN()) : values;
       const Halves halves = to_halves(smaller(splat(kLargestHalf), larger(splat(-kLargestHalf), values)));
       if (stride == 2 && count == kLanes) return store(to, halves);
       for (Index lane = 0; lane < count; ++lane) store<std::uint16_t>(to + lane * stride, halves[lane]);
