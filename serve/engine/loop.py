@@ -9,6 +9,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from ...device import RingmillError
+from ...device.arrays import ceil_div
 from ..errors import EngineError, Overloaded, RequestError, Stopped
 from ..results import Delta
 from .choice import Choice
@@ -28,6 +29,7 @@ class Loop:
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._gate = threading.Lock()  # keeps a request from being queued after the thread has stopped reading
         self._requests: dict[Choice, Request[Delta]] = {}
+        self._open: set[Request[Delta]] = set()  # from `submit` on, so also those that the thread has not seen yet
         self._to_notify: set[Request[Delta]] = set()
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="ringmill-engine", daemon=True)
@@ -48,6 +50,7 @@ class Loop:
         with self._gate:
             self.check_room()
             self._submitted += len(request.choices)
+            self._open.update([request] if request.choices else [])
             self._commands.put(partial(self._add, request))
 
     def check_process(self) -> None:
@@ -58,8 +61,12 @@ class Loop:
         if self.stopped:
             raise Stopped(self.stopped)
         waiting = self.open_answers - self._paused - len(self._stepper.scheduler.running)
-        if self._max_queue is not None and waiting >= self._max_queue:
-            raise Overloaded(f"{waiting} answers are waiting; this server queues {self._max_queue} (--max-queue)")
+        if (most := self._max_queue) is None or waiting < most:
+            return
+        # The request with the most waiting answers counts for half the queue at most, so that it cannot fill it alone.
+        largest = max((request.waiting for request in tuple(self._open)), default=0)
+        if waiting - max(largest - ceil_div(most, 2), 0) >= most:
+            raise Overloaded(f"{waiting} answers are waiting; this server queues {most} (--max-queue)")
 
     def cancel(self, request: Request[Delta]) -> None:
         if not request.finished:
@@ -114,6 +121,7 @@ class Loop:
             listener.on_dropped(reason, len(request.unfinished))
         self._set_paused(request, False)
         self._ended += len(request.unfinished)
+        self._open.discard(request)
         while request.unfinished:
             choice = request.unfinished.pop()
             self._stepper.remove(choice)
@@ -145,6 +153,8 @@ class Loop:
                 del self._requests[progress.choice]
                 self._ended, self._paused = self._ended + 1, self._paused - request.paused
             self._post(request, delta)
+        if not request.unfinished:
+            self._open.discard(request)
         if error := progress.error or request.overflow():
             self._drop(request, "error")
             self._post(request, _for_the_client(error))

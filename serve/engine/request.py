@@ -38,6 +38,11 @@ class Request(Generic[Event]):
         return self._unread == 0
 
     @property
+    def waiting(self) -> int:
+        """How many of its answers are in the engine's queue. Any thread may ask."""
+        return 0 if self.paused else sum(not choice.sequence.pages for choice in tuple(self.unfinished))
+
+    @property
     def usage(self) -> Usage:
         """Counts the tokens that the reader has taken so far."""
         firsts = self.choices[:: self.choices[0].sampling.n]

@@ -16,7 +16,7 @@ def test_a_hangup_stops_the_work_and_frees_the_pages(tiny, stream):
     with serving(tiny(), max_users=2) as server, each_step(server, lambda: time.sleep(0.05)):
         with server.send(**LONG, n=2, stream=stream):
             wait_for(lambda: server.load() == (2, 0))
-            with server.send(**LONG, stream=stream):
+            with server.send(**LONG, stream=stream, priority=1):  # or it would be given one of the two slots
                 wait_for(lambda: server.load() == (2, 1))
             wait_for(lambda: server.load() == (2, 0))
             assert server.metrics()["kv_cache_usage_perc"] > 0

@@ -130,6 +130,14 @@ def test_paused_answers_take_no_place_in_the_queue(tiny):
         assert server.post(prompt="Hello").status_code == 200
         stalled.close()
         wait_for(lambda: server.engine._loop.open_answers == 0)
-        with held(server), server.send(**fields):  # and afterwards the count is still right
-            wait_for(lambda: server.load() == (4, 12))
-            refusal(server.post(prompt="Hello"), 429)
+        assert server.engine._loop._paused == 0 and not server.engine._loop._open
+
+
+def test_one_request_cannot_fill_the_queue(tiny):
+    with serving(tiny(), max_queue=8, max_users=4) as server, held(server):
+        streams = [server.complete(stream=True, n=16)]
+        wait_for(lambda: server.load() == (4, 12))
+        streams += [server.complete(stream=True) for _ in range(4)]
+        refusal(server.post(prompt="Hello"), 429)
+        for stream in streams:
+            stream.close()
