@@ -114,8 +114,9 @@ def _matmul(
         return
     row, column = first + tl.arange(0, tile_rows), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     alive, inside, source = row < end, column < width, row
-    if gather is not None:
-        source = clamp(tl.load(gather + row, alive, other=0), 0, sources - 1)
+    if gather is not None:  # an index outside x is masked, and so reads as zeros
+        source = tl.load(gather + row, alive, other=-1)
+        alive = (source >= 0) & (source < sources)
     source = source.to(tl.int64) * x_step
 
     sums = tl.full((BLOCK_N, tile_rows), 0, tl.float32)  # [outputs, rows]
@@ -136,7 +137,7 @@ def _matmul(
                 gates, inputs, factors, gate, gate_scales, gate_steps, expert, block, column, inside, wanted, precision
             )
 
-    kept, row = inside[:, None] & alive[None, :], row.to(tl.int64)[None, :]
+    kept, row = inside[:, None] & (row < end)[None, :], row.to(tl.int64)[None, :]
     if partials is not None:
         pitch = width if gate is None else 2 * width
         own = partials + row * pitch + column[:, None]
@@ -161,9 +162,6 @@ def _matmul(
             gates += tl.load(gate_bias + column, inside)[:, None]
         sums *= _silu(gates)
     sums *= scale
-    if gather is not None:  # an index outside x is masked
-        index = tl.load(gather + row, alive[None, :], other=0)
-        sums = tl.where((index >= 0) & (index < sources), sums, 0.0)
     if residual is not None:
         sums += tl.load(residual + row * residual_step + column[:, None], kept)
     tl.store(out + row * out_step + column[:, None], sums, kept)
