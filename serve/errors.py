@@ -1,5 +1,6 @@
 """The ways a request can fail."""
 
+import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
@@ -36,6 +37,11 @@ class Overloaded(EngineError):
     """The queue is full. The same request may succeed later."""
 
 
+def quoted(value: object, most: int = 60) -> str:
+    """The start of a client's value, for a message. The whole repr of a long one can take hundreds of megabytes."""
+    return (repr(value[:most]) if isinstance(value, str) else reprlib.repr(value))[:most]
+
+
 @contextmanager
 def blamed_on(param: str) -> Iterator[None]:
     """Name the request's field in errors from code that knows nothing of requests."""
@@ -50,4 +56,4 @@ def blamed_on(param: str) -> Iterator[None]:
 def check_tokens(param: str, tokens: Sequence[int], vocab: int) -> None:
     for token in tokens:
         if not (isinstance(token, int | Integral) and 0 <= token < vocab):
-            raise RequestError(f"{param} holds {token!r:.40}; token ids run from 0 to {vocab - 1}", param)
+            raise RequestError(f"{param} holds {quoted(token)}; token ids run from 0 to {vocab - 1}", param)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 _NEAR_THE_LIMIT = 16_000_000  # bytes
+_ESCAPED = "\x7f" * 1000  # JSON need not escape it, and Python does
 _HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -37,6 +38,11 @@ def _lark(text: Callable[[], str]) -> HardRequest:
 
 def _nested(depth: int, value: Any) -> Any:
     return _nested(depth - 1, [value]) if depth else value
+
+
+def _widest_text() -> str:
+    """Its one emoji makes Python keep four bytes for every character."""
+    return _ESCAPED * (_NEAR_THE_LIMIT // len(_ESCAPED)) + "🙂"
 
 
 def _called(arguments: str) -> dict[str, Any]:
@@ -99,6 +105,10 @@ HARD_REQUESTS = {
     "one long message": _chat(
         lambda: {"messages": [{"role": "user", "content": "🙂" + "a b " * (_NEAR_THE_LIMIT // 4)}]}
     ),
+    "a long name": _completion(lambda: {"model": _widest_text()}, 404),
+    "a long bias": _completion(lambda: {"logit_bias": {_widest_text(): 1}}),
+    "a long choice": _completion(lambda: {"guided_choice": [_widest_text()]}),
+    "a long description": _chat(lambda: _tool({"description": _widest_text()})),
     "many messages": _chat(lambda: {"messages": _HELLO * 16_384}),
     "many bad messages": _chat(lambda: {"messages": [{}] * 250_000}),
     "many parts": _chat(lambda: {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * 52_000}]}),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..decoding.grammar import Grammar
-from ..errors import RequestError, blamed_on
+from ..errors import RequestError, blamed_on, quoted
 from ..text.tokenizer import Tokenizer
 from .events import ChatReader
 from .messages import normalised
@@ -33,10 +33,10 @@ class Conversation:
     def __post_init__(self) -> None:
         for name in ("parallel_tool_calls", "add_generation_prompt", "add_special_tokens"):
             if not isinstance(value := getattr(self, name), bool):
-                raise RequestError(f"{name} is {value!r:.40}; it must be true or false", name)
+                raise RequestError(f"{name} is {quoted(value)}; it must be true or false", name)
         variables, name = self.chat_template_kwargs, "chat_template_kwargs"
         if not (isinstance(variables, Mapping) and all(isinstance(key, str) for key in variables)):
-            raise RequestError(f"{name} is {variables!r:.40}; it must map names to values", name)
+            raise RequestError(f"{name} is {quoted(variables)}; it must map names to values", name)
         if taken := _RESERVED & variables.keys():
             raise RequestError(f"{name} cannot set {min(taken)}", name)
 
@@ -76,8 +76,12 @@ class Chat:
         template = self.template
         with blamed_on("messages"):
             source = template.tool_source if tools else template.source or ""
+            try:
+                messages = write_into_text(normalised(conversation.messages), tools, self._format, source)
+            except TypeError as error:  # only a Python caller can send such values
+                raise RequestError(f"tools and tool calls must be JSON values: {error}", "messages") from None
             return template.render(
-                write_into_text(normalised(conversation.messages), tools, self._format, source),
+                messages,
                 tools=[tool.definition for tool in tools],
                 add_generation_prompt=conversation.add_generation_prompt,
                 **conversation.chat_template_kwargs,

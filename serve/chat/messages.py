@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...device import RingmillError
+from ..errors import quoted
 from ..json_limits import excess
 
 
@@ -12,7 +13,9 @@ def normalised(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Copies in which content is a string, a tool call's arguments are decoded, and nothing is null."""
     listed = isinstance(messages, Sequence) and not isinstance(messages, str)
     if not (listed and all(isinstance(message, Mapping) and "role" in message for message in messages)):
-        raise RingmillError(f'messages is {messages!r:.40}; give a list such as [{{"role": "user", "content": "Hi"}}]')
+        raise RingmillError(
+            f'messages is {quoted(messages)}; give a list such as [{{"role": "user", "content": "Hi"}}]'
+        )
     if not messages:
         raise RingmillError("messages is empty; send at least one")
     # All at once, because it is their sum that takes the memory.
@@ -37,9 +40,9 @@ def _turn(message: Mapping[str, Any], where: str) -> dict[str, Any]:
     if isinstance(content := turn.get("content", ""), list):
         turn["content"] = "\n".join(_text(part, f"{where}.content[{i}]") for i, part in enumerate(content))
     elif not isinstance(content, str):
-        raise RingmillError(f"{where}.content is {content!r:.60}; send a string or a list of text parts")
+        raise RingmillError(f"{where}.content is {quoted(content)}; send a string or a list of text parts")
     if not isinstance(calls := turn.pop("tool_calls", []), list):
-        raise RingmillError(f"{where}.tool_calls is {calls!r:.60}; send a list")
+        raise RingmillError(f"{where}.tool_calls is {quoted(calls)}; send a list")
     if calls:
         turn["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
     return turn
@@ -49,7 +52,9 @@ def _text(part: Any, where: str) -> str:
     match part:
         case {"type": "text", "text": str(text)} | str(text):
             return text
-    raise RingmillError(f'{where} is {part!r:.60}; this model reads only parts like {{"type": "text", "text": "..."}}')
+    raise RingmillError(
+        f'{where} is {quoted(part)}; this model reads only parts like {{"type": "text", "text": "..."}}'
+    )
 
 
 def _tool_call(call: Any, where: str) -> Any:
@@ -59,7 +64,7 @@ def _tool_call(call: Any, where: str) -> Any:
             try:
                 arguments = json.loads(text.strip() or "{}")
             except (ValueError, RecursionError):
-                raise RingmillError(f"{where}.function.arguments is {text!r:.60}; send valid JSON") from None
+                raise RingmillError(f"{where}.function.arguments is {quoted(text)}; send valid JSON") from None
             return {**call, "function": {**function, "arguments": arguments}}
         case {"function": dict() as function} if function.get("arguments") is None:
             return {**call, "function": {**function, "arguments": {}}}

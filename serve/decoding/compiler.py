@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -29,28 +30,42 @@ class GrammarCompiler:
         self._tokenizer, self._vocab = tokenizer, vocab
         self._limits = _MEMORY + users * _MEMORY_PER_USER, COMPILE_SECONDS, MASK_SECONDS
         self._forker: tuple[subprocess.Popen[bytes], socket.socket] | None = None  # many servers never need one
-        self._lock, self._compiling = threading.Lock(), threading.Semaphore(_COMPILES_AT_ONCE)
+        self._lock, self._closed = threading.Lock(), False
+        self._threads = ThreadPoolExecutor(_COMPILES_AT_ONCE, "ringmill-grammar")
+        self._sessions: WeakSet[GrammarSession] = WeakSet()
         self._workers: WeakSet[Connection] = WeakSet()
         self._most_workers = users
 
-    def compile(self, grammar: Grammar) -> GrammarSession:
-        """Waits for the first mask, so that a grammar that cannot be enforced is refused before any work starts."""
+    def session(self, grammar: Grammar) -> GrammarSession:
         if len(grammar.lark) > MAX_GRAMMAR_CHARACTERS:
             raise too_long(grammar.param, len(grammar.lark))
-        with self._compiling:
-            session = GrammarSession(grammar, self._start_worker)
+        return GrammarSession(grammar, self._start_worker)
+
+    def compile(self, session: GrammarSession) -> Future[None]:
+        """On threads of its own, so that slow grammars hold up only other grammars."""
+        with self._lock:
+            self._sessions.add(session)
+            session.abandoned |= self._closed
+        return self._threads.submit(self._compile, session)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for session in self._sessions:
+                session.abandoned = True
+            self._stop_forker()
+
+    def _compile(self, session: GrammarSession) -> None:
+        session.compile()
         with self._lock:
             crowded = sum(not worker.closed for worker in self._workers) > self._most_workers
         if crowded:  # a request that will queue needs no process until it runs
             session.close()
-        return session
-
-    def close(self) -> None:
-        with self._lock:
-            self._stop_forker()
 
     def _start_worker(self) -> Connection:
         with self._lock:
+            if self._closed:
+                raise EOFError("the engine was closed")
             if self._forker is None or self._forker[0].poll() is not None:
                 self._stop_forker()
                 self._forker = self._start_forker()

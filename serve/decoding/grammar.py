@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ..errors import RequestError
-from .json_schema import MAX_GRAMMAR_CHARACTERS, json_rule, too_long
+from .json_schema import MAX_GRAMMAR_CHARACTERS, as_json, json_rule, too_long
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Grammar:
         listed = isinstance(choices, Collection) and not isinstance(choices, str)
         if not (listed and choices and all(isinstance(choice, str) for choice in choices)):
             raise RequestError(f"{param} must list at least one string", param)
+        if (characters := sum(map(len, choices))) > MAX_GRAMMAR_CHARACTERS:
+            raise too_long(param, characters)
         return cls("start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices)), param)
 
 
@@ -51,4 +53,4 @@ def only_one(grammars: Sequence[Grammar]) -> Grammar | None:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text)
+    return as_json(text)

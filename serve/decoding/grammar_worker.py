@@ -9,6 +9,7 @@ worker for each socket that it is sent. A worker gets a grammar, and then lists 
 reply: an error's text, or a list of `Masks`.
 """
 
+import fcntl
 import os
 import resource
 import signal
@@ -57,11 +58,16 @@ def _work(parent: Connection, trie: LLTokenizer, memory: int, compile_seconds: f
     lark = parent.recv()
     signal.setitimer(signal.ITIMER_PROF, compile_seconds)  # its signal ends the process
     limits = LLParserLimits(verbose_errors=False)  # verbose ones quote the answer so far
+    # Nothing is sent meanwhile, so SIGIO means that the request has been dropped. That signal ends the process too.
+    fcntl.fcntl(parent, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(parent, fcntl.F_SETFL, os.O_ASYNC)
     try:
         start = LLMatcher(trie, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
+        mask = start.compute_bitmask()
     except ValueError as error:
         return parent.send(str(error))
-    mask = start.compute_bitmask()
+    finally:
+        fcntl.fcntl(parent, fcntl.F_SETFL, 0)
     parent.send(start.get_error() or [[mask]])  # on an error it does not raise, and would allow only the end of text
 
     matchers: dict[int, LLMatcher] = {}

@@ -31,9 +31,25 @@ def json_rule(schema: Mapping[str, Any] | str, param: str) -> str:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         if _depth(parsed) > MAX_SCHEMA_DEPTH:
             raise ValueError(f"it nests deeper than this server's limit of {MAX_SCHEMA_DEPTH} levels")
-        return "%json " + json.dumps({**_safe_for_doubles(parsed), "x-guidance": _JSON_STYLE}, allow_nan=False)
+        if (characters := _characters(parsed)) <= MAX_GRAMMAR_CHARACTERS:
+            rule = "%json " + as_json({**_safe_for_doubles(parsed), "x-guidance": _JSON_STYLE})
+            if (characters := len(rule)) <= MAX_GRAMMAR_CHARACTERS:
+                return rule
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"{param} is not a usable JSON schema: {error}", param) from None
+    raise too_long(param, characters)
+
+
+def as_json(value: Any) -> str:
+    """Lark's strings are JSON's, except that DEL has to be escaped."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False).replace("\x7f", "\\u007f")
+
+
+def _characters(value: Any) -> int:
+    """Of all its strings. Escapes can make their JSON six times as long."""
+    if isinstance(value, Mapping):
+        return sum(map(_characters, value)) + sum(map(_characters, value.values()))
+    return sum(map(_characters, value)) if isinstance(value, list) else len(value) if isinstance(value, str) else 1
 
 
 def _safe_for_doubles(schema: Any) -> Any:

@@ -6,10 +6,11 @@ from contextlib import suppress
 from itertools import count
 from multiprocessing.connection import Connection
 
-from ..errors import EngineError, RequestError
+from ..errors import EngineError, RequestError, Stopped
 from .grammar import Grammar
 
 _EXHAUSTED = "it is too deep, or needs more time or memory than this server gives a grammar; simplify it"
+_POLL_SECONDS = 0.05
 
 
 class GrammarSession:
@@ -28,9 +29,22 @@ class GrammarSession:
         self._unsent: dict[GrammarMatcher, list[int]] = {}  # with their drafts
         self._asked: list[GrammarMatcher] | None = None  # whose masks the unanswered message will bring
         self._first: list[bytes] = []
-        self._compile()
-        if self.busy:
-            self.receive()
+        self.abandoned = False  # any thread may set it, to end `compile`
+
+    @property
+    def compiled(self) -> bool:
+        return bool(self._first)
+
+    def compile(self) -> None:
+        """Waits for the first mask, so that a grammar that cannot be enforced is refused before any work starts."""
+        if not self.abandoned:
+            self._send_grammar()
+        while self.worker and self.busy and not self.abandoned:
+            if self.worker.poll(_POLL_SECONDS):
+                self.receive()
+        if self.abandoned:
+            self.close()
+            raise Stopped("the engine stopped before the grammar was compiled")
         if self.error:
             raise self.error
 
@@ -60,7 +74,7 @@ class GrammarSession:
         if self.busy or not self._unsent or self.error:
             return
         if self.worker is None:
-            return self._compile()
+            return self._send_grammar()
         updates: list[tuple[int, list[int] | None, list[int]]] = [(number, None, []) for number in self._forgotten]
         for matcher, draft in self._unsent.items():
             number = self._known.setdefault(matcher, next(self._numbers))
@@ -80,7 +94,7 @@ class GrammarSession:
         if isinstance(reply, str):
             self.error = _refusal(self._grammar, reply)
             return self.close()
-        self._first = self._first or reply[0]
+        self._first += [] if self._first else reply[0]  # in place, since the matchers were made before the compile
         for matcher, masks in zip(self._asked, reply, strict=False):  # nobody asks for the reply to a compile
             matcher.masks = masks
         self._asked = None
@@ -91,7 +105,7 @@ class GrammarSession:
             self.worker.close()
         self.worker, self._asked, self._forgotten = None, None, []
 
-    def _compile(self) -> None:
+    def _send_grammar(self) -> None:
         try:
             self.worker, self._asked = self._start_worker(), []
             with suppress(ConnectionError):

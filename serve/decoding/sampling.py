@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from ...ops import MAX_LOGPROBS
-from ..errors import RequestError
+from ..errors import RequestError, quoted
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
@@ -68,7 +68,7 @@ class SamplingParams:
                 _check_number(name, getattr(self, name), *limits)
         for name in ("ignore_eos", "skip_special_tokens"):
             if not isinstance(value := getattr(self, name), Hashable) or value not in (True, False):
-                raise RequestError(f"{name} is {value!r:.40}; it must be true or false", name)
+                raise RequestError(f"{name} is {quoted(value)}; it must be true or false", name)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens is {self.min_tokens}, above max_tokens {self.max_tokens}", "min_tokens")
         _check_count("stop", self.stop_strings, MAX_STOPS, Sequence)
@@ -102,11 +102,11 @@ def _check_number(name: str, value: Any, whole: bool, least: float, most: float)
     number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     if not (number and least <= value <= most):
         span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise RequestError(f"{name} is {value!r:.40}; it must be a {'whole ' if whole else ''}number {span}", name)
+        raise RequestError(f"{name} is {quoted(value)}; it must be a {'whole ' if whole else ''}number {span}", name)
 
 
 def _check_count(name: str, values: Any, most: int, kind: Any) -> None:
     if not isinstance(values, kind):
-        raise RequestError(f"{name} is {values!r:.40}; it must be a {kind.__name__.lower()}", name)
+        raise RequestError(f"{name} is {quoted(values)}; it must be a {kind.__name__.lower()}", name)
     if len(values) > most:
         raise RequestError(f"{name} has {len(values)} entries; this server takes {most}", name)

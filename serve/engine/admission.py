@@ -19,10 +19,10 @@ _ALWAYS_TOKENISED = 1 << 18  # characters; a text up to this long is tokenised, 
 class Admission:
     def __init__(self, model: LoadedModel) -> None:
         self._model, self._context = model, model.capacity.context
-        self._grammars = GrammarCompiler(model.tokenizer, model.config.vocab, model.capacity.users)
+        self.grammars = GrammarCompiler(model.tokenizer, model.config.vocab, model.capacity.users)
 
     def close(self) -> None:
-        self._grammars.close()
+        self.grammars.close()
 
     def encode(self, text: str, param: str, special: bool) -> list[int]:
         """A text that cannot possibly fit is refused without tokenising it, since megabytes take seconds."""
@@ -53,7 +53,7 @@ class Admission:
         for name in ("min_tokens", "ignore_eos"):
             if grammar and getattr(sampling, name):
                 raise RequestError(f"{name} cannot be combined with {grammar.param}, which decides the end", name)
-        session = self._grammars.compile(grammar) if grammar else None
+        session = self.grammars.session(grammar) if grammar else None
         rules = StopRules(sampling, tokenizer, kept_tokens)
 
         choices: list[Choice] = []

@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
@@ -66,7 +67,7 @@ class Engine:
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Delta]:
         """Yield an answer as it is made. Leaving the loop cancels the request."""
-        return self._follow(self.prepare([prompt], *_constrained(sampling)))
+        return self._follow(self._compiled(self.prepare([prompt], *_constrained(sampling))))
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Any) -> Reply:
         """The next message of a conversation. It takes `tools`, `tool_choice` and `Conversation`'s other fields too."""
@@ -78,7 +79,7 @@ class Engine:
 
     def stream_chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Any) -> Iterator[ChatDelta]:
         """Yield the next message as it is made. Leaving the loop cancels the request."""
-        return self._follow(self._chat_request(messages, keywords))
+        return self._follow(self._compiled(self._chat_request(messages, keywords)))
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **keywords: Any) -> list[int]:
         """The token ids that ask the model for the next message of a conversation."""
@@ -115,7 +116,7 @@ class Engine:
         add_special_tokens: bool = True,
         limits: Limits = UNLIMITED,
     ) -> Request[Delta]:
-        """Check and tokenise a request, and compile its grammar. That can be slow, and it starts no work."""
+        """Check and tokenise a request. That can be slow, and it starts no work."""
         self._loop.check_process()
         params = self.model.defaults.apply(sampling)
         for prompt in prompts:
@@ -143,14 +144,21 @@ class Engine:
         choices = self._admission.choices([prompt], params, plan.grammar, "messages", plan.kept_tokens)
         return Request(choices, plan.reader, limits)
 
+    def compile(self, request: Request[Delta]) -> Future[None] | None:
+        """Begin to compile the request's grammar, unless there is nothing to do. `cancel` ends that too."""
+        session = request.grammar
+        return self._admission.grammars.compile(session) if session and not session.compiled else None
+
     def submit(self, request: Request[Delta], notify: Callable[[], None], streamed: bool) -> None:
         """Start work. `notify` runs on the engine's thread and must not block.
 
         It is called whenever a streamed request has new events to `take`, and otherwise once, when `results` is ready.
         """
-        self._loop.submit(request, notify, streamed)
+        self._loop.submit(self._compiled(request), notify, streamed)
 
     def cancel(self, request: Request[Delta]) -> None:
+        if request.grammar:
+            request.grammar.abandoned = True
         self._loop.cancel(request)
 
     def check_room(self) -> None:
@@ -190,6 +198,11 @@ class Engine:
         given = _given(keywords, [*_CONVERSATION, *_SAMPLING, *_GRAMMARS])
         conversation = Conversation(messages, **{name: given.pop(name) for name in _CONVERSATION if name in given})
         return self.prepare_chat(conversation, *_constrained(given))
+
+    def _compiled(self, request: Request[Event]) -> Request[Event]:
+        if compiling := self.compile(request):
+            compiling.result()
+        return request
 
     def _wait(self, request: Request[Event]) -> list[Event]:
         ended = threading.Event()

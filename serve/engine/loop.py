@@ -69,7 +69,7 @@ class Loop:
             raise Overloaded(f"{waiting} answers are waiting; this server queues {most} (--max-queue)")
 
     def cancel(self, request: Request[Delta]) -> None:
-        if not request.finished:
+        if request in self._open:
             self._commands.put(partial(self._drop, request, "abort"))
 
     def close(self, reason: str) -> None:

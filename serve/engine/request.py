@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
+from ..decoding.matcher import GrammarSession
 from ..errors import RequestError
 from ..results import Delta, Result, Timings, Usage
 from .choice import Choice
@@ -36,6 +37,10 @@ class Request(Generic[Event]):
     def finished(self) -> bool:
         """The reader has taken everything."""
         return self._unread == 0
+
+    @property
+    def grammar(self) -> GrammarSession | None:
+        return self.choices[0].matcher.session if self.choices and self.choices[0].matcher else None
 
     @property
     def waiting(self) -> int:

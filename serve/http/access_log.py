@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from queue import Full, Queue
 from typing import Any
@@ -33,7 +33,8 @@ _BACKLOG = 10_000  # lines
 class LogEntry:
     """What a route adds to its line. It is in the ASGI scope's state, as "log"."""
 
-    status: int | None = None  # of a stream that failed after it had begun with 200
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    status: int | None = None  # of a stream that failed after it had begun with 200, or of a request that timed out
     usage: Usage | None = None
     timings: Timings | None = None
 
@@ -82,8 +83,8 @@ class AccessLog:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         given = Headers(scope=scope).get("x-request-id", "")
-        request_id, began = given if _ID.fullmatch(given) else uuid.uuid4().hex, time.monotonic()
-        entry = scope.setdefault("state", {})["log"] = LogEntry()
+        entry = scope.setdefault("state", {})["log"] = LogEntry(given) if _ID.fullmatch(given) else LogEntry()
+        request_id, began = entry.id, time.monotonic()
         route, status, complete = route_path(scope), _CLIENT_LEFT, False
 
         async def watched(message: Message) -> None:

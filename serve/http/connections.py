@@ -13,6 +13,7 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from .access_log import LogEntry
 from .protocol import Failure
 from .protocols.openai_replies import error_body
 
@@ -129,11 +130,14 @@ class Connection(H11Protocol):
             self.conn.their_state is h11.SEND_BODY or self.conn.trailing_data[0]
         ):
             message = f"the request did not arrive within {self._all.request_seconds:g} s (--request-seconds)"
-            self.transport.write(_reply(408, "Request Timeout", message))
+            entry = self.scope["state"].get("log") if self.conn.their_state is h11.SEND_BODY else None
+            self.transport.write(_reply(408, "Request Timeout", message, entry))
         self.drop()
 
 
-def _reply(status: int, reason: str, message: str) -> bytes:
+def _reply(status: int, reason: str, message: str, entry: LogEntry | None = None) -> bytes:
+    entry = entry or LogEntry()
+    entry.status = status
     body = json.dumps(error_body(Failure(status, message)))
     head = f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\nRetry-After: 1\r\nConnection: close"
-    return f"HTTP/1.1 {status} {reason}\r\n{head}\r\n\r\n{body}".encode()
+    return f"HTTP/1.1 {status} {reason}\r\n{head}\r\nX-Request-Id: {entry.id}\r\n\r\n{body}".encode()

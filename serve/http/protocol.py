@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from fastapi import APIRouter
 
 from ..engine.engine import Engine
-from ..errors import RequestError
+from ..errors import RequestError, quoted
 from ..results import Delta
 
 
@@ -55,7 +55,7 @@ class Service:
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
-            message = f"model is {name!r:.200}; this server has {self.names[0]!r}"
+            message = f"model is {quoted(name, 200)}; this server has {self.names[0]!r}"
             raise RequestError(message, "model", "model_not_found")
 
     async def check_room(self) -> None:

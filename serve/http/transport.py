@@ -3,7 +3,7 @@
 import asyncio
 import io
 from collections import deque
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Generic
@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..engine.engine import Engine
 from ..engine.request import Request
-from ..errors import EngineError, RequestError
+from ..errors import EngineError, RequestError, Stopped
 from .access_log import LogEntry
 from .encoding import json_parts
 from .protocol import Event, Failure, Writer
@@ -82,10 +82,13 @@ class Answer(Response, Generic[Event]):
         self._ready = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        notify = partial(scope["app"].state.waker.wake, asyncio.get_running_loop(), self._ready)
-        self._engine.submit(self._request, notify, self._streamed)
         entry = scope.setdefault("state", {}).setdefault("log", LogEntry())
         try:
+            compiling = self._engine.compile(self._request)
+            if compiling and not await _until_hangup(asyncio.wrap_future(compiling), receive):
+                return
+            notify = partial(scope["app"].state.waker.wake, asyncio.get_running_loop(), self._ready)
+            self._engine.submit(self._request, notify, self._streamed)
             await _until_hangup(self._stream(send, entry) if self._streamed else self._whole(send), receive)
         finally:
             self._engine.cancel(self._request)
@@ -115,7 +118,7 @@ class Answer(Response, Generic[Event]):
             failure = (
                 Failure(400, str(error), error.param, error.code)
                 if isinstance(error, RequestError)
-                else Failure(500, str(error))
+                else Failure(503 if isinstance(error, Stopped) else 500, str(error))
             )
             entry.status = failure.status
             unsent.append(writer.failure(failure))
@@ -131,12 +134,14 @@ class Answer(Response, Generic[Event]):
             await _write(send, b": keep-alive\n\n")
 
 
-async def _until_hangup(sending: Coroutine[Any, Any, None], receive: Receive) -> None:
-    reply, hangup = asyncio.create_task(sending), asyncio.create_task(_hangup(receive))
+async def _until_hangup(work: Awaitable[None], receive: Receive) -> bool:
+    """Whether the work ended first."""
+    reply, hangup = asyncio.ensure_future(work), asyncio.create_task(_hangup(receive))
     try:
         await asyncio.wait((reply, hangup), return_when=asyncio.FIRST_COMPLETED)
         if reply.done():
             reply.result()
+        return reply.done()
     finally:
         reply.cancel()
         hangup.cancel()

@@ -95,7 +95,7 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = True) -> str:
-        """The text of some ids. It reads the same table as TextStream, so the two agree even on invalid UTF-8."""
+        """The text of some ids. It reads the same table as Detokenizer, so the two agree even on invalid UTF-8."""
         data = b"".join(self.token_bytes(id) for id in ids if not (skip_special and id in self.special_ids))
         return (data.removeprefix(b" ") if self.starts_with_space else data).decode(errors="replace")
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ....device import RingmillError
+from ...errors import quoted
 from .formats import ToolFormat
 from .tool import Tool
 
@@ -35,7 +36,7 @@ def _name_and_arguments(call: Any) -> tuple[str, Any]:
     match call:
         case {"function": {"name": str(name), **rest}} | {"name": str(name), **rest}:
             return name, rest.get("arguments", {})
-    raise RingmillError(f"messages has the tool call {call!r:.60}; it needs a function with a name")
+    raise RingmillError(f"messages has the tool call {quoted(call)}; it needs a function with a name")
 
 
 def _appended(message: dict[str, Any], text: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import RequestError
+from ...errors import RequestError, quoted
 
 TOOL_NAME = r"^[\w.:-]{1,128}$"
 
@@ -21,7 +21,7 @@ class Tool:
 def read_tools(tools: Sequence[Mapping[str, Any]]) -> list[Tool]:
     """From OpenAI's shape, which is also the one that chat templates read."""
     if not isinstance(tools, list | tuple):
-        raise RequestError(f"tools is {tools!r:.40}; give a list", "tools")
+        raise RequestError(f"tools is {quoted(tools)}; give a list", "tools")
     return [_read(tool, f"tools[{index}]") for index, tool in enumerate(tools)]
 
 
@@ -29,12 +29,12 @@ def _read(tool: Any, where: str) -> Tool:
     function = tool.get("function") if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or tool.get("type") not in (None, "function"):
         shape = '{"type": "function", "function": {"name": ..., "parameters": ...}}'
-        raise RequestError(f"{where} is {tool!r:.40}; give {shape}", "tools")
+        raise RequestError(f"{where} is {quoted(tool)}; give {shape}", "tools")
     name, parameters = function.get("name"), function.get("parameters")
     if not (isinstance(name, str) and re.fullmatch(TOOL_NAME, name)):
-        raise RequestError(f"{where}.function.name is {name!r:.40}; use 1 to 128 letters, digits and _.:-", "tools")
+        raise RequestError(f"{where}.function.name is {quoted(name)}; use 1 to 128 letters, digits and _.:-", "tools")
     if not isinstance(parameters, Mapping | None):
-        raise RequestError(f"{where}.function.parameters is {parameters!r:.40}; give a JSON schema", "tools")
+        raise RequestError(f"{where}.function.parameters is {quoted(parameters)}; give a JSON schema", "tools")
     if parameters and parameters.get("type", "object") not in ("object", ["object"]):
         problem = f'its type is {parameters["type"]!r:.40}; arguments have names, so it must be "object"'
         raise RequestError(f"{where}.function.parameters: {problem}", "tools")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...decoding.grammar import Grammar
-from ...errors import RequestError
+from ...errors import RequestError, quoted
 from ...text.tokenizer import Tokenizer
 from .formats import TOOL_FORMATS, ToolFormat
 from .grammar import auto_grammar, forced_grammar
@@ -25,7 +25,7 @@ class ToolUse:
                 pass
             case _:
                 options = '"none", "auto", "required" or {"type": "function", "function": {"name": ...}}'
-                raise RequestError(f"tool_choice is {choice!r:.40}; give {options}", "tool_choice")
+                raise RequestError(f"tool_choice is {quoted(choice)}; give {options}", "tool_choice")
         if not tools:
             raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
         if choice == "auto" and call_format is None:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from ...decoding.grammar import Grammar, only_one
 from ...decoding.sampling import MAX_BIASES, RANGES, SamplingParams
-from ...errors import RequestError
+from ...errors import RequestError, quoted
 
 MAX_FIELDS = 256
 
@@ -199,5 +199,5 @@ class Generation(Body):
 
 def _token_id(key: str) -> int:
     if not (key.isascii() and key.isdigit() and len(key) < 12):
-        raise RequestError(f"logit_bias has the key {key!r:.40}; its keys are token ids", "logit_bias")
+        raise RequestError(f"logit_bias has the key {quoted(key)}; its keys are token ids", "logit_bias")
     return int(key)

@@ -26,7 +26,7 @@ def children(pid):
 
 
 def workers(engine):
-    return children(engine._admission._grammars._forker[0].pid)
+    return children(engine._admission.grammars._forker[0].pid)
 
 
 def answers(results):
@@ -86,7 +86,7 @@ def test_a_stalled_reader_gives_up_its_process_and_loses_nothing(engine):
 
 
 def test_the_forking_process_is_replaced_if_it_dies_and_ends_with_the_engine(engine):
-    expected, compiler = answers(engine.generate("Hello", **REGEX)), engine._admission._grammars
+    expected, compiler = answers(engine.generate("Hello", **REGEX)), engine._admission.grammars
     compiler._forker[0].kill()
     compiler._forker[0].wait()
     assert answers(engine.generate("Hello", **REGEX)) == expected

@@ -2,6 +2,7 @@
 
 import http.client
 import time
+from contextlib import ExitStack
 
 import pytest
 
@@ -66,3 +67,16 @@ def test_a_stalled_reader_is_forgotten_when_it_leaves_or_times_out(server, monke
             connection.close()
         wait_for(lambda: server.metrics()["request_success_total/abort"] == aborted + 4)
     server.wait_until_idle()
+
+
+def test_grammars_that_nobody_waits_for_are_dropped_and_hold_up_no_plain_request(tiny):
+    slow = {"type": "object", "properties": {f"{number:x}": {} for number in range(5500)}}  # seconds each
+    with serving(tiny()) as server:
+        with ExitStack() as clients:
+            for _ in range(48):  # more than the web framework has threads
+                clients.enter_context(server.send(prompt="Hello", guided_json=slow))
+            wait_for(lambda: len(server.engine._admission.grammars._sessions) > 40)
+            assert server.post(prompt="Hello", max_tokens=1).status_code == 200
+        began = time.monotonic()
+        assert server.post(prompt="Hello", guided_choice=["中" * 200_000, "a\x7f"], max_tokens=1).status_code == 200
+        assert time.monotonic() - began < 20  # compiling them all takes a minute
