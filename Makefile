@@ -15,7 +15,7 @@ GPU_TESTS := tests/ops tests/device/test_traces.py tests/device/cuda/test_models
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve kernels wheel test test-full test-long test-gpu check-gpu bench-gpu build-gpu sanitize fuzz lint format
-.PHONY: style types quick-tests downloads always
+.PHONY: style types quick-tests builds downloads always
 
 serve: .venv/installed
 	$(BIN)/ringmill serve $(MODEL) $(FLAGS)
@@ -46,6 +46,8 @@ BUILDS := wheel asan-$(if $(findstring --long,$(PYTEST_FLAGS)),runnable,best) ru
 ifeq ($(shell uname -m),x86_64)
 BUILDS += runner-arm runner-simde
 endif
+
+builds: $(filter-out wheel,$(BUILDS))
 
 test-full: .venv/test-tools .venv/wheel-tools .venv/full-tools
 	$(MAKE) --jobs 3 downloads $(BUILDS) fuzz

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from .arrays import FLOAT16, FLOAT32, FLOATS, INT32, TILE, Array, Shape, ceil_div, dense_strides
 from .errors import RingmillError
-from .formats import EXACT, QUANTISED, Format
+from .features import Feature
+from .formats import EXACT, GROUPED, QUANTISED, Format
 from .formula import fuse
 from .matrix import Matrix
 from .tensor import ShardSpec, Storage, Tensor
@@ -27,7 +28,8 @@ class Device(ABC):
     name: str
     threads: int
     members = 1  # the devices in a mesh
-    formats: tuple[Format, ...] = (*EXACT.values(), *QUANTISED)  # that its matmul reads
+    formats: tuple[Format, ...] = (*EXACT.values(), *QUANTISED, *GROUPED.values())  # that its matmul reads
+    features = frozenset(Feature)
     memory_name = "memory"
     row_bytes = 0  # working memory that the device reserves for each row and each output of a step
     computes = True  # false for the mock, which only counts costs
@@ -45,6 +47,10 @@ class Device(ABC):
     def quantisations(self) -> tuple[int, ...]:
         """The values that `weights` takes for `bits`."""
         return tuple(each.bits for each in self.formats if each.bits)
+
+    def require(self, feature: Feature) -> None:
+        if feature not in self.features:
+            raise RingmillError(f"{self.name} has no kernel for this model's {feature}; use cpu (--device)")
 
     def _counted_threads(self) -> str:
         return f"{self.threads} thread{'s' * (self.threads > 1)}"
@@ -111,11 +117,12 @@ class Device(ABC):
         self._check_host_access("write")
         if bits not in (None, *self.quantisations):
             raise RingmillError(f"{self.name} cannot store weights in {bits!r} bits; it has {self.quantisations}")
-        if matrix.dtype not in FLOATS or min(matrix.inputs, matrix.outputs) < 1:
+        as_they_are = format is not None and format.record is not None and format.record == matrix.dtype
+        if not (matrix.dtype in FLOATS or as_they_are) or min(matrix.inputs, matrix.outputs) < 1:
             raise RingmillError(f"{matrix.outputs} x {matrix.inputs} of {matrix.dtype} cannot be a matmul's weights")
-        exact = EXACT[matrix.dtype]
+        exact = format if format and as_they_are else EXACT[matrix.dtype]
         format = format or (next(each for each in self.formats if each.bits == bits) if bits else exact)
-        if format not in self.formats or not (format.quantised or format is exact):
+        if format not in self.formats or not (format.bits or format is exact):
             raise RingmillError(f"{self.name} cannot store {matrix.dtype} weights as {format}")
         return self._pack(matrix, format)
 
@@ -248,8 +255,9 @@ class Device(ABC):
         """The tensor for a matrix that `_pack` has laid out in `storage`."""
         shape = (max(matrix.experts, 1), matrix.inputs, matrix.outputs)
         spec = ShardSpec.of(shape, ceil_div(matrix.outputs, shard_width))
+        dtype = FLOAT32 if matrix.dtype.names else matrix.dtype
         return Tensor(
-            self, storage, shape, matrix.dtype, (0, 0, 0), shard_spec=spec, packed=True, bits=format.bits, format=format
+            self, storage, shape, dtype, (0, 0, 0), shard_spec=spec, packed=True, bits=format.bits, format=format
         )
 
     def _check_open(self) -> None:

@@ -13,7 +13,7 @@ from .tensor import Storage, Tensor
 from .workload import Op, Term
 
 REDUCERS = ("sum", "mean", "max", "min")
-FUNCTIONS = ("add", "subtract", "multiply", "divide", "sqrt", "exp", *REDUCERS)
+FUNCTIONS = ("add", "subtract", "multiply", "divide", "sqrt", "exp", "clip", *REDUCERS)
 _MOST_TERMS = 32  # each takes a row of a worker's cache
 
 

@@ -16,7 +16,10 @@ _MOST_READERS = 4
 
 
 class Matrix(Protocol):
-    """Weights as a checkpoint holds them, [experts, outputs, inputs]. `experts` is 0 where there is no such axis."""
+    """Weights as a checkpoint holds them, [experts, outputs, inputs]. `experts` is 0 where there is no such axis.
+
+    If they are quantised already, `dtype` is their format's `record`, and `read` gives one for each block of inputs.
+    """
 
     @property
     def experts(self) -> int: ...
@@ -31,12 +34,13 @@ class Matrix(Protocol):
 
 def read_slices(matrix: Matrix, threads: int) -> Iterator[tuple[int, int, Array]]:
     """(expert, first output, rows) for runs of whole tiles that cover the matrix. Threads read a little ahead."""
-    step = max(SLICE_BYTES // (matrix.inputs * matrix.dtype.itemsize * TILE * threads), 1) * TILE * threads
+    width = matrix.inputs // (matrix.dtype["codes"].itemsize if matrix.dtype.names else 1)
+    step = max(SLICE_BYTES // (width * matrix.dtype.itemsize * TILE * threads), 1) * TILE * threads
 
     def read(expert: int, start: int) -> tuple[int, int, Array]:
         stop = min(start + step, matrix.outputs)
         rows = np.ascontiguousarray(matrix.read(expert, start, stop), matrix.dtype)
-        if rows.shape != (stop - start, matrix.inputs):
+        if rows.shape != (stop - start, width):
             raise RingmillError(f"rows {start} to {stop} of {matrix.inputs} inputs came with shape {rows.shape}")
         return expert, start, rows
 

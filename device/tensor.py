@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from .arrays import TILE, Array, Shape, ceil_div, round_up
 from .errors import RingmillError
+from .features import Feature
 from .formats import Format
 
 
@@ -23,6 +24,7 @@ class Owner(Protocol):
     def read(self, tensor: Tensor) -> Array: ...
     def write(self, tensor: Tensor, array: Array) -> None: ...
     def submit(self, op: Any) -> None: ...
+    def require(self, feature: Feature) -> None: ...
 
 
 @dataclass(frozen=True)

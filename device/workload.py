@@ -15,7 +15,7 @@ from .errors import RingmillError
 from .tensor import Storage, Tensor
 
 REDUCTIONS = ("sum", "max", "prod", "replace")
-ACTIVATIONS = (None, "silu", "relu")
+ACTIVATIONS = (None, "silu", "relu", "gelu", "clamped_silu")
 ALL_GATHER = "all_gather"  # the kind of op that moves data between a mesh's members
 
 Bound = Callable[[Array, Array], None]  # ops bound to kernels: runs them, and fills in a Timeline's two arrays

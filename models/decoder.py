@@ -2,35 +2,53 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from .. import ops
 from ..device import Tensor
 from .config import Config
-from .layers import Attention, Experts, Mlp
+from .kv_layout import KvLayout
+from .layers import Attention, Experts, Mlp, Positions
 from .loader import Loader
 from .step import Step
 
 
 class Decoder:
     def __init__(self, config: Config, load: Loader) -> None:
-        self.config = config
-        ropes = dict.fromkeys(layer.rope for layer in config.layer_pattern)
-        self.embedding = load.matrix("embedding")
+        self.config, self.kv = config, KvLayout.of(config)
+        ropes = dict.fromkeys(layer.rope for layer in config.layer_pattern if layer.rope)
+        [self.embedding] = load.matrices("embedding")
         self.frequencies = {rope: load.device.tensor(rope.frequencies()) for rope in ropes}
+        self.query_scales = None  # a table with an entry for each position
+        if config.query_growth:
+            beta, period = config.query_growth
+            growth = 1 + beta * np.log1p(np.arange(config.max_positions) // period)
+            self.query_scales = load.device.tensor(growth[None, None])
         self.attentions = [Attention(config, load, layer) for layer in range(config.layers)]
         self.feed_forwards = [
             (Experts if config.layer(layer).experts else Mlp)(config, load, layer) for layer in range(config.layers)
         ]
-        self.norm = load.norm("final_norm")
-        self.head = self.embedding if load.source.tied else load.matrix("head")
+        self.head = load.linear("final_norm", "head", tied_to=self.embedding if load.source.tied else None)
 
     def __call__(self, step: Step, cache: Sequence[ops.Pages]) -> Tensor:
-        """Logits, [outputs, vocab]."""
-        config = self.config
-        x = ops.embedding(step.tokens, self.embedding, config.embedding_scale)  # [rows, hidden]
-        angles = {rope: ops.rope_angles(step.positions, each, rope.scale) for rope, each in self.frequencies.items()}
-        for attention, feed_forward, pages in zip(self.attentions, self.feed_forwards, cache, strict=True):
-            x = attention(x, angles[attention.kind.rope], step, pages)
-            if pages is cache[-1]:  # every row's keys and values are written, so only rows that need logits go on
-                x = ops.pick_rows(x, step.outputs, step.max_outputs, step.output_count)
-            x = feed_forward(x)
-        return ops.matmul(x, self.head, norm=self.norm, scale=config.logit_scale)
+        """Logits, [outputs, vocab]. `cache` has an entry for each layer of one group of the KvLayout."""
+        config, adapters = self.config, step.adapters
+        x = ops.embedding(step.tokens, self.embedding.values, config.embedding_scale)  # [rows, hidden]
+        positions = Positions(
+            {rope: ops.rope_angles(step.positions, each, rope.scale) for rope, each in self.frequencies.items()},
+            self.query_scales and ops.embedding(step.positions, self.query_scales),
+        )
+        for attention, feed_forward, (group, place) in zip(
+            self.attentions, self.feed_forwards, self.kv.places, strict=True
+        ):
+            x = attention(x, positions, step, group, cache[place])
+            if attention is self.attentions[-1]:  # all keys and values are written, so only rows that need logits go on
+                x, adapters = ops.pick_rows(x, step.outputs, step.max_outputs, step.output_count), step.output_adapters
+            x = feed_forward(x, adapters)
+        logits = self.head(x, adapters, scale=config.logit_scale)
+        return _capped(logits, config.logit_cap) if config.logit_cap else logits
+
+
+def _capped(x: Tensor, cap: float) -> Tensor:
+    """cap * tanh(x / cap), which fuses into one kernel."""
+    return ops.subtract(cap, ops.divide(2 * cap, ops.add(ops.exp(ops.multiply(x, 2 / cap)), 1)))

@@ -37,6 +37,26 @@ class Fields:
             self.refuse(key, "it must be from 1e-30 to 1e30, since the arithmetic is float32")
         return float(value)
 
+    def numbers(self, key: str, count: int) -> tuple[float, ...]:
+        if len(values := self.items(key)) != count:
+            self.refuse(key, f"it must list {count} numbers")
+        return tuple(Fields({key: value}, self.where).number(key) for value in values)
+
+    def items(self, key: str) -> list[Any]:
+        value = self.values.get(key)
+        if not isinstance(value, list):
+            self.refuse(key, "it must be a list")
+        return value
+
+    def text(self, key: str) -> str:
+        value = self.values.get(key)
+        if not isinstance(value, str):
+            self.refuse(key, "it must be text")
+        return value
+
+    def updated(self, **values: Any) -> "Fields":
+        return Fields(self.values | values, self.where)
+
     def flag(self, key: str) -> bool:
         value = self.values.get(key)
         if not isinstance(value, bool):

@@ -1,59 +1,106 @@
 """The blocks of a layer. Each takes the residual stream, [rows, hidden], and returns it with its own part added."""
 
+from typing import NamedTuple
+
 from .. import ops
 from ..device import Tensor
 from .config import Config
+from .linear import columns
 from .loader import Loader
+from .rope import Rope
 from .step import Step
+
+
+class Positions(NamedTuple):
+    """What follows from a step's positions. It is made once for all layers."""
+
+    angles: dict[Rope, Tensor]
+    query_scales: Tensor | None  # [rows, 1]
+
+
+class Output:
+    """A block's last projection, which adds to the residual stream."""
+
+    def __init__(self, config: Config, load: Loader, layer: int, name: str, post_norm: str) -> None:
+        self.linear, self.scale = load.linear(None, name, layer=layer), config.residual_scale
+        self.post_norm = load.norm(post_norm, layer)
+
+    def __call__(self, hidden: Tensor, x: Tensor, adapters: Tensor | None) -> Tensor:
+        if self.post_norm:
+            return ops.rms_norm(self.linear(hidden, adapters), *self.post_norm, residual=x)
+        return self.linear(hidden, adapters, x, self.scale)
 
 
 class Attention:
     def __init__(self, config: Config, load: Loader, layer: int) -> None:
         self.config, self.kind = config, config.layer(layer)
-        self.norm = load.norm("attention_norm", layer)
-        self.qkv, self.out = load.matrix("qkv", layer), load.matrix("out", layer)
-        self.qkv_bias, self.out_bias = (
-            load.vector(name, layer) if self.kind.attention_bias else None for name in ("qkv_bias", "out_bias")
-        )
+        self.qkv = load.linear("attention_norm", "qkv", layer=layer)
+        self.q_norm, self.k_norm = load.norm("q_norm", layer), load.norm("k_norm", layer)
+        self.sinks = load.vector("sinks", layer)
+        self.out = Output(config, load, layer, "out", "attention_post_norm")
 
-    def __call__(self, x: Tensor, angles: Tensor, step: Step, cache: ops.Pages) -> Tensor:
-        config = self.config
-        keys_at, values_at = config.heads * config.head_dim, (config.heads + config.kv_heads) * config.head_dim
-        qkv = ops.matmul(x, self.qkv, norm=self.norm, bias=self.qkv_bias)
-        qk = ops.rope(qkv[:, :values_at], angles)
-        q, k, v = qk[:, :keys_at], qk[:, keys_at:], qkv[:, values_at:]
-        ops.update_cache(cache, k, v, step.slots)
-        mixed = ops.attention(
-            q, cache, step.positions, step.users, step.page_table, config.attention_scale, self.kind.window
-        )
-        return ops.matmul(mixed, self.out, bias=self.out_bias, residual=x, scale=config.residual_scale)
+    def __call__(self, x: Tensor, positions: Positions, step: Step, group: int, cache: ops.Pages) -> Tensor:
+        angles = positions.angles[self.kind.rope] if self.kind.rope else None
+        q, k, v = self._heads(self.qkv.results(x, step.adapters), angles)
+        ops.update_cache(cache, k, v, step.slots[group])
+        q = ops.multiply(q, positions.query_scales) if positions.query_scales else q
+        table, scale = step.page_tables[group], self.config.attention_scale
+        mixed = ops.attention(q, cache, step.positions, step.users, table, scale, self.kind.window, self.sinks)
+        return self.out(mixed, x, step.adapters)
+
+    def _heads(self, results: list[Tensor], angles: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v, each normalised, clipped and rotated as this layer asks."""
+        dim, limit = self.config.head_dim, self.kind.qkv_limit
+        keys_at, width = self.config.heads * dim, self.config.kv_heads * dim
+        values_at = keys_at + width
+        q, k, qk = columns(results, 0, keys_at), columns(results, keys_at, values_at), columns(results, 0, values_at)
+        v = columns(results, values_at, values_at + width)
+        assert q and k and v
+        if angles and qk and not (self.q_norm or limit):  # one kernel then rotates both
+            qk = ops.rope(qk, angles, dim)
+            return qk[:, :keys_at], qk[:, keys_at:], v
+        if self.q_norm and self.k_norm:
+            q, k = _normalised(q, self.q_norm), _normalised(k, self.k_norm)
+        if limit:
+            q, k, v = ops.clip(q, limit), ops.clip(k, limit), ops.clip(v, limit)
+        return (ops.rope(q, angles, dim), ops.rope(k, angles, dim), v) if angles else (q, k, v)
+
+
+def _normalised(x: Tensor, norm: ops.Norm) -> Tensor:
+    return ops.rms_norm(x, *norm, heads=x.shape[1] // norm.gain.shape[0])
 
 
 class Mlp:
     def __init__(self, config: Config, load: Loader, layer: int) -> None:
-        self.config = config
-        self.norm = load.norm("mlp_norm", layer)
-        self.gate, self.up, self.down = (load.matrix(name, layer) for name in ("gate", "up", "down"))
-        self.gate_bias, self.up_bias, self.down_bias = (
-            load.vector(name, layer) if config.layer(layer).mlp_bias else None
-            for name in ("gate_bias", "up_bias", "down_bias")
-        )
+        self.gating = config.layer(layer).gating
+        self.gate_up = load.linear("mlp_norm", "gate", "up", layer=layer)
+        self.down = Output(config, load, layer, "down", "mlp_post_norm")
 
-    def __call__(self, x: Tensor) -> Tensor:
-        hidden = ops.swiglu(x, self.gate, self.up, norm=self.norm, gate_bias=self.gate_bias, up_bias=self.up_bias)
-        return ops.matmul(hidden, self.down, bias=self.down_bias, residual=x, scale=self.config.residual_scale)
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        (gate, order), (up, _) = self.gate_up.matrices
+        norm, (gate_bias, up_bias) = self.gate_up.norm, self.gate_up.biases(x, adapters)
+        hidden = ops.swiglu(
+            x, gate, up, norm=norm, gate_bias=gate_bias, up_bias=up_bias, gating=self.gating, order=order
+        )
+        return self.down(hidden, x, adapters)
 
 
 class Experts:
     """A mixture of experts: each token goes through the few that its router picks."""
 
     def __init__(self, config: Config, load: Loader, layer: int) -> None:
-        self.config, self.kind = config, config.layer(layer)
-        self.norm, self.router = load.norm("mlp_norm", layer), load.matrix("router", layer)
-        self.gate, self.up, self.down = (load.matrix(name, layer) for name in ("gate", "up", "down"))
+        self.kind, self.scale = config.layer(layer), config.residual_scale
+        self.router = load.linear("mlp_norm", "router", layer=layer)
+        self.gate, self.up, self.down = (load.matrices(name, layer)[0].values for name in ("gate", "up", "down"))
+        self.gate_bias, self.up_bias, self.down_bias = (
+            load.vector(f"{name}_bias", layer) for name in ("gate", "up", "down")
+        )
 
-    def __call__(self, x: Tensor) -> Tensor:
-        routes = ops.route(ops.matmul(x, self.router, norm=self.norm), self.kind.experts_per_token)
-        hidden = ops.expert_swiglu(x, self.gate, self.up, routes, self.norm)  # [rows * top, intermediate]
-        answers = ops.expert_matmul(hidden, self.down, routes, self.config.residual_scale)
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        kind, norm = self.kind, self.router.norm
+        routes = ops.route(self.router(x, adapters), kind.experts_per_token, kind.softmax_over_all)
+        hidden = ops.expert_swiglu(  # [rows * top, intermediate]
+            x, self.gate, self.up, routes, norm, gate_bias=self.gate_bias, up_bias=self.up_bias, gating=kind.gating
+        )
+        answers = ops.expert_matmul(hidden, self.down, routes, self.scale, self.down_bias)
         return ops.moe_combine(answers, routes, into=x)

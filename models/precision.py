@@ -26,18 +26,19 @@ class Precision:
         """The matrix as the device should read it, and the format to store it in."""
         if name == "router":  # any rounding here can change which expert runs, and some bf16 kernels round activations
             return matrix.as_float32(), EXACT[FLOAT32]
+        if matrix.format:  # quantising again would only add error
+            return matrix, matrix.format
         if self.weights == "exact":
             return matrix, EXACT[matrix.dtype]
         return matrix, self._q4_mix(name, layer) if self.weights == "q4" else Q8
 
     def bytes_for(self, checkpoint: Checkpoint, device: Device) -> int:
         """What the weights will take of the device's `free_memory`."""
-        total = checkpoint.nbytes
-        for (name, layer), matrix in checkpoint.matrices().items():
-            stored = matrix.inputs * matrix.outputs * matrix.dtype.itemsize
+        total = checkpoint.vector_bytes
+        for name, layer, matrix in checkpoint.all_matrices():
             packed = device.packed_bytes(*self.source(matrix, name, layer))
             held = device.largest_share(matrix.experts if matrix.experts > 1 else ceil_div(matrix.outputs, TILE))
-            total += max(matrix.experts, 1) * (round(packed * held) - stored)
+            total += max(matrix.experts, 1) * round(packed * held)
         return total
 
     def _q4_mix(self, name: str, layer: int | None) -> Format:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .fields import Fields
 
-KINDS = ("default", "linear", "llama3", "yarn")
+KINDS = ("default", "linear", "llama3", "yarn", "longrope")
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,10 @@ class Rope:
 
     `linear` slows them all. `llama3` and `yarn` count a pair's full rotations over the context that the model was first
     trained on. Below `slow_rotations` it is slowed, above `fast_rotations` it is left alone, and between it is blended.
+    `longrope` lists a divisor for each pair instead, and a second list for contexts beyond that first one.
     """
 
-    head_dim: int
+    width: int  # how much of a head it rotates
     theta: float
     kind: str = "default"
     factor: float = 1.0
@@ -28,13 +29,21 @@ class Rope:
     slow_rotations: float = 0.0
     fast_rotations: float = 0.0
     truncate: bool = True  # yarn's blend starts and ends on whole pairs
+    divisors: tuple[float, ...] = ()
+    long_divisors: tuple[float, ...] = ()
+
+    def for_context(self, context: int) -> "Rope":
+        """One list serves every request. Choosing by a sequence's length would outdate its cached keys as it grew."""
+        return replace(self, divisors=self.long_divisors) if context > self.trained_positions else self
 
     def frequencies(self) -> NDArray[np.float32]:
-        """Radians per position: [head_dim / 2]."""
+        """Radians per position: [width / 2]."""
         # Rounded to float32 where training rounded, since an angle's error grows with the position. The power itself
         # is taken in float64, so that it does not vary with the machine's float32 routine.
-        exponents = np.arange(0, self.head_dim, 2, dtype=np.float32) / np.float32(self.head_dim)
+        exponents = np.arange(0, self.width, 2, dtype=np.float32) / np.float32(self.width)
         plain = np.reciprocal((self.theta ** exponents.astype(np.float64)).astype(np.float32)).astype(np.float64)
+        if self.divisors:
+            return (plain / self.divisors).astype(np.float32)
         slowed = self._slowed(plain)
         return (plain * (1 - slowed) + plain / self.factor * slowed).astype(np.float32)
 
@@ -47,23 +56,28 @@ class Rope:
             first, last = self._pair_that_makes(self.fast_rotations), self._pair_that_makes(self.slow_rotations)
             if self.truncate:
                 first, last = math.floor(first), math.ceil(last)
-            first, last = max(first, 0), min(last, self.head_dim - 1)
+            first, last = max(first, 0), min(last, self.width - 1)
             return np.clip((np.arange(len(plain), dtype=np.float64) - first) / (last - first or 0.001), 0, 1)
         return np.ones_like(plain)
 
     def _pair_that_makes(self, rotations: float) -> float:
-        return self.head_dim / 2 * math.log(self.trained_positions / (math.tau * rotations), self.theta)
+        return self.width / 2 * math.log(self.trained_positions / (math.tau * rotations), self.theta)
 
 
-def parse_rope(config: Fields, head_dim: int) -> Rope:
+def parse_rope(config: Fields, head_dim: int, partial: bool = False) -> Rope:
     """Reads `rope_theta` with `rope_scaling`, or transformers 5's `rope_parameters`."""
-    fields = _gather(config)
-    if fields.given("partial_rotary_factor") and fields.number("partial_rotary_factor") != 1:
-        fields.refuse("partial_rotary_factor", "only models that rotate the whole head are supported")
+    fields = rope_fields(config)
+    width = (
+        int(head_dim * fields.number("partial_rotary_factor")) if fields.given("partial_rotary_factor") else head_dim
+    )
+    if width != head_dim and not partial:
+        fields.refuse("partial_rotary_factor", "this type of model must rotate the whole head")
+    if not 0 < width <= head_dim or width % 2:
+        fields.refuse("partial_rotary_factor", f"it must give an even part of the head's {head_dim} dimensions")
     kind = fields.values["rope_type"]
     if kind not in KINDS:
         fields.refuse("rope_type", f"the supported kinds are {', '.join(KINDS)}")
-    rope = Rope(head_dim, fields.number("rope_theta", above=1), kind)
+    rope = Rope(width, fields.number("rope_theta", above=1), kind)
     if kind == "default":
         return rope
     if kind == "linear":
@@ -71,12 +85,14 @@ def parse_rope(config: Fields, head_dim: int) -> Rope:
     rope = replace(rope, trained_positions=fields.count("original_max_position_embeddings"))
     if kind == "yarn":
         return _yarn(rope, fields, config.count("max_position_embeddings"))
+    if kind == "longrope":
+        return _longrope(rope, fields, config.count("max_position_embeddings"))
     slow = fields.number("low_freq_factor")
     fast = fields.number("high_freq_factor", above=slow)
     return replace(rope, factor=fields.number("factor"), slow_rotations=slow, fast_rotations=fast)
 
 
-def _gather(config: Fields) -> Fields:
+def rope_fields(config: Fields) -> Fields:
     """One table from either spelling. Where a key is in two places, the one that transformers reads wins."""
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     table = config.table(key) if config.given(key) else {}
@@ -118,3 +134,11 @@ def _yarn(rope: Rope, fields: Fields, max_positions: int) -> Rope:
         fast_rotations=optional("beta_fast", 32.0),
         truncate=fields.flag("truncate") if "truncate" in fields.values else True,
     )
+
+
+def _longrope(rope: Rope, fields: Fields, max_positions: int) -> Rope:
+    short, long = (fields.numbers(key, rope.width // 2) for key in ("short_factor", "long_factor"))
+    factor = fields.number("factor") if fields.given("factor") else max_positions / rope.trained_positions
+    scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(rope.trained_positions, 2)))
+    scale = fields.number("attention_factor") if fields.given("attention_factor") else scale
+    return replace(rope, scale=scale, divisors=short, long_divisors=long)

@@ -1,5 +1,6 @@
 """What a decoder is told about one step. It is all device data, so one trace serves every step that fits it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..device import Tensor
@@ -11,9 +12,12 @@ class Step:
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
-    slots: Tensor  # [rows]: where the token's key and value go in the cache
-    users: Tensor  # [rows]: the token's row of the page table
-    page_table: Tensor  # [users, pages]
+    users: Tensor  # [rows]: the token's row of the page tables
+    # One of each for every group of layers in the KvLayout:
+    slots: Sequence[Tensor]  # [rows]: where the token's key and value go in the cache
+    page_tables: Sequence[Tensor]  # [users, pages]
     outputs: Tensor  # [rows]: the token's row of the logits, or -1 if nobody wants them
     output_count: Tensor  # [1]
     max_outputs: int
+    adapters: Tensor | None = None  # [rows]: the token's LoRA adapter, or -1
+    output_adapters: Tensor | None = None  # [max_outputs]: the same for each row of the logits

@@ -1,8 +1,9 @@
 """The ops that models are wired from. Each checks its arguments, allocates its result and submits one kernel."""
 
 from .attention import PAGE, Pages, attention, update_cache
-from .formula import add, broadcast, divide, exp, multiply, reduce, sqrt, subtract
-from .matmul import Norm, matmul, swiglu
+from .formula import add, broadcast, clip, divide, exp, multiply, reduce, sqrt, subtract
+from .low_rank import Factors, low_rank
+from .matmul import Gating, Norm, matmul, swiglu
 from .moe import Routes, expert_matmul, expert_swiglu, moe_combine, route
 from .reshuffle import embedding_backward, pick_rows, reshuffle
 from .rows import embedding, rms_norm, rope, rope_angles
@@ -13,6 +14,8 @@ Rules = SamplingTensors  # its name in the first release
 __all__ = [
     "MAX_LOGPROBS",
     "PAGE",
+    "Factors",
+    "Gating",
     "Norm",
     "Pages",
     "Routes",
@@ -21,12 +24,14 @@ __all__ = [
     "add",
     "attention",
     "broadcast",
+    "clip",
     "divide",
     "embedding",
     "embedding_backward",
     "exp",
     "expert_matmul",
     "expert_swiglu",
+    "low_rank",
     "matmul",
     "moe_combine",
     "multiply",

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ..device import Device, RingmillError, Tensor
 from ..device.arrays import FLOAT16, INT32, TILE
+from ..device.features import Feature
 from .launch import expect, launch, like
 from .reshuffle import scatter
 
@@ -39,10 +40,12 @@ def attention(
     page_table: Tensor,
     scale: float,
     window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal grouped-query attention for q [tokens, heads * dim].
 
     Row i sees the last `window` positions up to `positions[i]`, in the pages that `page_table[users[i]]` lists.
+    `sinks` gives each head one more score, which takes its share of the softmax and has no value.
     """
     expect("attention: keys", cache.keys, [None, None, None, PAGE], [FLOAT16])
     pages, kv_heads, dim, _ = cache.keys.shape
@@ -53,8 +56,11 @@ def attention(
     expect("attention: page_table", page_table, [None, None], [INT32])
     if 0 in (*cache.keys.shape, *page_table.shape, q.shape[1]) or q.shape[1] % (kv_heads * dim):
         raise RingmillError(f"attention: q {q.shape} is not whole groups of heads for a cache of {cache.keys.shape}")
+    expect("attention: sinks", sinks, [q.shape[1] // dim], optional=True)
+    if sinks:
+        q.device.require(Feature.SINKS)
     out = like(q)
     tensors: dict[str, Tensor | None] = {"q": q, "keys": cache.keys, "values": cache.values, "out": out}
-    tensors |= {"positions": positions, "users": users, "page_table": page_table}
+    tensors |= {"positions": positions, "users": users, "page_table": page_table, "sinks": sinks}
     launch("attention", "Attention", q, tensors, scale=scale, window=window or 0)
     return out

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..device import RingmillError, Tensor
 from ..device.arrays import FLOATS
+from ..device.features import Feature
 from ..device.formula import REDUCERS, single
 from .launch import expect
 
@@ -62,6 +63,12 @@ def sqrt(x: Tensor) -> Tensor:
 
 def exp(x: Tensor) -> Tensor:
     return _elementwise("exp", x)
+
+
+def clip(x: Tensor, limit: float) -> Tensor:
+    """To within ±limit."""
+    x.device.require(Feature.CLIP)
+    return _elementwise("clip", x, limit)
 
 
 def clear(x: Tensor) -> Tensor:

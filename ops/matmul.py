@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..device import RingmillError, Tensor
 from ..device.arrays import FLOATS, INT32
+from ..device.features import Feature
 from ..device.workload import ACTIVATIONS
 from .launch import expect, launch
 
@@ -19,6 +20,21 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Gating(NamedTuple):
+    """How a gate scales its value: by silu or gelu of itself, or as gpt-oss's clamped_silu does.
+
+    That is (clip(value, -limit, limit) + 1) * g * sigmoid(sharpness * g), where g is min(gate, limit).
+    """
+
+    activation: str = "silu"
+    sharpness: float = 1.0
+    limit: float = 0.0
+
+
+SWIGLU = Gating()
+GATE_FEATURES = {"gelu": Feature.GELU, "clamped_silu": Feature.CLAMPED_GATE}
+
+
 def matmul(
     x: Tensor,
     w: Tensor,
@@ -28,15 +44,16 @@ def matmul(
     residual: Tensor | None = None,
     scale: float = 1.0,
     activation: str | None = None,
+    order: Tensor | None = None,
 ) -> Tensor:
     """`residual + scale * activation(x @ w + bias)`, for float32 x [..., K] and w [K, N], or [1, ..., K, N].
 
-    `activation` is silu, relu or None.
+    `activation` is silu, relu or None. `bias` is [N], or [rows, N]. With an `order`, row k of w meets x[..., order[k]].
     """
-    if activation not in ACTIVATIONS:
+    if activation not in (None, "silu", "relu"):
         raise RingmillError(f"matmul: activation is {activation!r}; choose silu, relu or None")
     code = {None: "Matmul", "silu": "MatmulSiLU", "relu": "MatmulReLU"}[activation]
-    return project(code, x, w, norm=norm, bias=bias, residual=residual, scale=scale, activation=activation)
+    return project(code, x, w, norm=norm, bias=bias, residual=residual, scale=scale, activation=activation, order=order)
 
 
 def swiglu(
@@ -47,9 +64,13 @@ def swiglu(
     norm: Norm | None = None,
     gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
+    gating: Gating = SWIGLU,
+    order: Tensor | None = None,
 ) -> Tensor:
     """`silu(x @ gate + gate_bias) * (x @ up + up_bias)`, as one kernel."""
-    return project("MatmulSwiGLU", x, up, norm=norm, bias=up_bias, gate=gate, gate_bias=gate_bias)
+    return project(
+        "MatmulSwiGLU", x, up, norm=norm, bias=up_bias, gate=gate, gate_bias=gate_bias, gating=gating, order=order
+    )
 
 
 def project(
@@ -66,6 +87,8 @@ def project(
     activation: str | None = None,
     gather: Tensor | None = None,
     offsets: Tensor | None = None,
+    gating: Gating = SWIGLU,
+    order: Tensor | None = None,
 ) -> Tensor:
     """The general matmul. Rows `offsets[e]` to `offsets[e + 1]` of `x[gather]` are multiplied by expert e."""
     expect(f"{code}: x", x)
@@ -76,15 +99,24 @@ def project(
     stacked = _stacked(code, w, experts=offsets.shape[0] - 1 if offsets else 1)
     _, depth, width = stacked.shape
     _check_depth(code, x, depth)
-    expect(f"{code}: gate", gate, w.shape, [w.dtype], packed=True, optional=True)
-    if gate and gate.format is not w.format:
+    # A file may have quantised the two differently.
+    mixed = any(each and each.format and each.format.record for each in (w, gate) if isinstance(each, Tensor))
+    expect(f"{code}: gate", gate, w.shape, FLOATS if mixed else [w.dtype], packed=True, optional=True)
+    if gate and gate.format is not w.format and not (mixed and gate.packed and w.packed):
         raise RingmillError(f"{code}: gate and up must both be packed, in the same bits, or neither")
     gain, eps = norm or (None, 0.0)
     expect(f"{code}: gain", gain, x.shape[-1:], optional=True)
-    expect(f"{code}: bias", bias, [width], optional=True)
-    expect(f"{code}: gate_bias", gate_bias, [width], optional=True)
+    expect(f"{code}: order", order, x.shape[-1:], [INT32], optional=True)
     rows = gather or x
     shape = (*(gather.shape if gather else x.shape[:-1]), width)
+    for name, each in ("bias", bias), ("gate_bias", gate_bias):
+        if isinstance(each, Tensor) and each.ndim == len(shape) == 2:
+            expect(f"{code}: {name}", each, [stacked.shape[0] if offsets else shape[0], width])
+            x.device.require(Feature.ROW_BIAS)
+        else:
+            expect(f"{code}: {name}", each, [width], optional=True)
+    if order:
+        x.device.require(Feature.INPUT_ORDER)
     expect(f"{code}: residual", residual, shape, optional=True)
 
     spec = w.shard_spec or x.shard_spec
@@ -102,10 +134,23 @@ def project(
         "residual": residual and residual.rows(),
         "gather": gather,
         "offsets": offsets,
+        "order": order,
     }
-    numbers = {"scale": scale, "eps": eps, "activation": ACTIVATIONS.index(activation)}
+    numbers = {"scale": scale, "eps": eps}
+    numbers |= _gate_numbers(code, x, gating) if gate else {"activation": ACTIVATIONS.index(activation)}
     launch("matmul", f"RMSNorm{code}" if norm else code, rows, tensors, **numbers)
     return out
+
+
+def _gate_numbers(code: str, x: Tensor, gating: Gating) -> dict[str, float]:
+    if gating.activation not in ("silu", *GATE_FEATURES):
+        raise RingmillError(
+            f"{code}: the gate's activation is {gating.activation!r}; choose silu, gelu or clamped_silu"
+        )
+    if gating.activation in GATE_FEATURES:
+        x.device.require(GATE_FEATURES[gating.activation])
+    clamp = {"sharpness": gating.sharpness, "limit": gating.limit} if gating.activation == "clamped_silu" else {}
+    return {"activation": ACTIVATIONS.index(gating.activation), **clamp}
 
 
 def _stacked(code: str, w: Tensor, experts: int) -> Tensor:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from ..device import RingmillError, Tensor
 from ..device.arrays import INT32
+from ..device.features import Feature
 from .launch import expect, launch
-from .matmul import Norm, project
+from .matmul import SWIGLU, Gating, Norm, project
 from .reshuffle import as_blocks, scatter
 
 
@@ -22,30 +23,55 @@ class Routes:
     offsets: Tensor  # int32 [experts + 1]: where each expert's rows start
 
 
-def route(logits: Tensor, top: int) -> Routes:
-    """Choose each token's `top` experts from logits [tokens, experts]. Their shares are a softmax over the chosen."""
+def route(logits: Tensor, top: int, over_all: bool = False) -> Routes:
+    """Choose each token's `top` experts from logits [tokens, experts].
+
+    Their shares are a softmax over the chosen, or with `over_all` their parts of a softmax over every expert.
+    """
     expect("route: logits", logits, [None, None])
     (count, experts), device = logits.shape, logits.device
     if not 1 <= top <= experts:
         raise RingmillError(f"route: cannot choose {top} of {experts} experts")
+    if over_all:
+        device.require(Feature.SOFTMAX_OVER_ALL)
     tokens, shares = device.empty((count * top,), INT32), device.empty((count * top,))
     offsets = device.empty((experts + 1,), INT32)
     offsets.storage.kept = True  # a profile reads the experts' load from it
-    launch(
-        "route", "Route", logits, {"logits": logits, "tokens": tokens, "shares": shares, "offsets": offsets}, top=top
-    )
+    tensors: dict[str, Tensor | None] = {"logits": logits, "tokens": tokens, "shares": shares, "offsets": offsets}
+    launch("route", "Route", logits, tensors, top=top, over_all=int(over_all))
     return Routes(tokens.with_live(offsets[experts:]), shares.with_live(offsets[experts:]), offsets)
 
 
-def expert_swiglu(x: Tensor, gate: Tensor, up: Tensor, routes: Routes, norm: Norm | None = None) -> Tensor:
-    """From a row per token to a row per route. Weights are [experts, K, N]."""
-    return project("MatmulSwiGLU", x, up, norm=norm, gate=gate, gather=routes.tokens, offsets=routes.offsets)
+def expert_swiglu(
+    x: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    routes: Routes,
+    norm: Norm | None = None,
+    *,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    gating: Gating = SWIGLU,
+) -> Tensor:
+    """From a row per token to a row per route. Weights are [experts, K, N], and biases [experts, N]."""
+    return project(
+        "MatmulSwiGLU",
+        x,
+        up,
+        norm=norm,
+        bias=up_bias,
+        gate=gate,
+        gate_bias=gate_bias,
+        gather=routes.tokens,
+        offsets=routes.offsets,
+        gating=gating,
+    )
 
 
-def expert_matmul(x: Tensor, w: Tensor, routes: Routes, scale: float = 1.0) -> Tensor:
+def expert_matmul(x: Tensor, w: Tensor, routes: Routes, scale: float = 1.0, bias: Tensor | None = None) -> Tensor:
     """Each route's row of x times its expert's weights."""
     expect("expert_matmul: x", x, [routes.tokens.shape[0], None])
-    return project("Matmul", x, w, scale=scale, offsets=routes.offsets)
+    return project("Matmul", x, w, bias=bias, scale=scale, offsets=routes.offsets)
 
 
 def moe_combine(rows: Tensor, routes: Routes, into: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from ..device import RingmillError, Tensor
 from ..device.arrays import FLOATS, INT32
+from ..device.features import Feature
 from .launch import expect, launch, like
 
 
@@ -15,11 +16,18 @@ def embedding(ids: Tensor, table: Tensor, scale: float = 1.0) -> Tensor:
     return out
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, gain: Tensor, eps: float, *, heads: int = 1, residual: Tensor | None = None) -> Tensor:
+    """`residual` plus x normalised. Each of a row's `heads` is normalised on its own, with the same gain."""
     expect("rms_norm: x", x)
-    expect("rms_norm: gain", gain, x.shape[-1:])
+    if heads < 1 or x.shape[-1] % heads:
+        raise RingmillError(f"rms_norm: x {x.shape} is not made of {heads} heads")
+    expect("rms_norm: gain", gain, [x.shape[-1] // heads])
+    expect("rms_norm: residual", residual, x.shape, optional=True)
+    if heads > 1 or residual:
+        x.device.require(Feature.POST_NORM if residual else Feature.HEAD_NORM)
     out = like(x)
-    launch("rms_norm", "RMSNorm", x, {"x": x.rows(), "gain": gain, "out": out.rows()}, eps=eps)
+    tensors = {"x": x.rows(), "gain": gain, "residual": residual and residual.rows(), "out": out.rows()}
+    launch("rms_norm", "RMSNorm", x, tensors, eps=eps)
     return out
 
 
@@ -34,13 +42,19 @@ def rope_angles(positions: Tensor, frequencies: Tensor, scale: float = 1.0) -> T
     return out
 
 
-def rope(x: Tensor, angles: Tensor) -> Tensor:
-    """Rotate every head of x [tokens, heads * head_dim]. Element i pairs with element i + head_dim / 2."""
+def rope(x: Tensor, angles: Tensor, head_dim: int | None = None) -> Tensor:
+    """Rotate every head of x [tokens, heads * head_dim], or as much of its start as there are angles for.
+
+    Element i of what is rotated pairs with the element half of that further on.
+    """
     expect("rope: x", x, [None, None])
     expect("rope: angles", angles, [x.shape[0], None])
-    dim = angles.shape[1]
-    if dim == 0 or dim % 2 or x.shape[1] % dim:
-        raise RingmillError(f"rope: x {x.shape} is not made of heads of the even width {dim}")
+    rotated = angles.shape[1]
+    dim = head_dim or rotated
+    if rotated == 0 or rotated % 2 or rotated > dim or x.shape[1] % dim:
+        raise RingmillError(f"rope: x {x.shape} is not made of heads of the even width {max(dim, rotated)}")
+    if rotated < dim:
+        x.device.require(Feature.PARTIAL_ROPE)
     out = like(x)
-    launch("rope", "Rope", x, {"x": x, "angles": angles, "out": out})
+    launch("rope", "Rope", x, {"x": x, "angles": angles, "out": out}, head_dim=dim)
     return out

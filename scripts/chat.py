@@ -9,7 +9,7 @@ from rich.console import Console
 from ..device import RingmillError
 from ..serve import Engine
 from ..serve.engine.settings import Settings
-from .command import loads_model, open_engine
+from .command import loads_model, only_adapter, open_engine
 from .flags import Temperature, option
 from .tables import printable, split_line
 
@@ -25,7 +25,7 @@ def chat(
 ) -> None:
     """Chat in the terminal. Each answer is followed by its time split."""
     with open_engine(settings, progress=True) as engine:
-        _converse(engine, system, max_tokens=max_tokens, temperature=temperature)
+        _converse(engine, system, max_tokens=max_tokens, temperature=temperature, model=only_adapter(engine))
 
 
 def _converse(engine: Engine, system: str | None, **sampling: Any) -> None:

@@ -30,7 +30,12 @@ _MODEL_FLAGS = {
     "threads": _flag(
         int | None, "COUNT", "Worker threads in this process; a mesh's members share them.", "physical cores"
     ),
-    "weights": _flag(str, "FORMAT", "exact keeps the checkpoint's values; q8 and q4 quantise them as they load."),
+    "weights": _flag(
+        str, "FORMAT", "exact keeps the checkpoint's values; q8 and q4 quantise them as they load, unless the file has."
+    ),
+    "lora": _flag(
+        list[str] | None, "NAME=FOLDER", "A PEFT adapter, which a request picks by its `model`; repeatable.", "none"
+    ),
     "max_users": _flag(int, "ANSWERS", "How many are in progress at once; more wait their turn."),
     "max_context": _flag(int | None, "TOKENS", "The length of a prompt and its answer together.", "the model's"),
     "max_step_tokens": _flag(int, "TOKENS", "How many run in one step; longer prompts are fed in chunks."),
@@ -43,6 +48,12 @@ _MODEL_FLAGS = {
 
 def open_engine(settings: Settings, progress: bool = False, **changes: Any) -> Engine:
     return Engine(**vars(settings) | changes, progress=progress)
+
+
+def only_adapter(engine: Engine) -> str | None:
+    if len(engine.model.adapters) > 1:
+        raise RingmillError("this command answers with one adapter; give --lora once")
+    return next(iter(engine.model.adapters), None)
 
 
 def loads_model(command: Callable[..., None]) -> Callable[..., None]:

@@ -15,8 +15,8 @@ from rich.console import Console
 from rich.live import Live
 
 from ..device import RingmillError
-from ..models.sources.config_json import read_config
 from ..models.sources.hub import resolve
+from ..models.sources.source import open_source
 from ..serve import Engine, Timings
 from ..serve.engine.batch import check_case
 from ..serve.engine.settings import Settings
@@ -78,7 +78,7 @@ def _time(engine: Engine, cases: list[tuple[int, int]], new_tokens: int, as_json
     for prompt_tokens, users in cases:
         check_case(model.capacity, users, prompt_tokens, new_tokens)
     if not as_json:
-        weights = f"{format_size(model.weight_bytes)} of {settings.weights} weights"
+        weights = f"{format_size(model.weight_bytes)} of {model.weights} weights"
         print(f"{model.name} on {device}, {weights}\n")
     profiler = engine.profiler(profile) if profile else None
     engine.batch(1, min(cases[0][0], settings.max_step_tokens), 2).run()  # touches the buffers for the first time
@@ -138,9 +138,9 @@ def _print_case(name: str, users: int, t: Timings, spread: list[float]) -> None:
 
 
 def _compare(settings: Settings, as_json: bool) -> None:
-    folder = resolve(settings.model, revision=settings.revision, progress=True)
-    context = settings.max_context or read_config(folder).max_positions
-    tokens = Tokenizer(folder).encode(sample_text())[:context]
+    source = open_source(resolve(settings.model, revision=settings.revision, progress=True))
+    context = settings.max_context or source.config().max_positions
+    tokens = Tokenizer(source).encode(sample_text())[:context]
     logits, names = [], []
     for each in (settings, replace(settings, device="numpy", weights="exact")):
         with open_engine(each, progress=True) as engine:

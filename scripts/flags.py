@@ -27,7 +27,12 @@ def counts(flag: str, text: str) -> list[int]:
 Temperature = Annotated[
     float | None, option("NUMBER", "0 always takes the likeliest token.", "the model's, or 1", min=0)
 ]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub id, or a folder of safetensors.")]
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A folder of safetensors, a GGUF file, or a hub id: owner/name, or owner/name:Q4_K_M."
+    ),
+]
 
 # The benchmarks'.
 Users = Annotated[str, option("N,N,...", "A case for each of these batch sizes.")]

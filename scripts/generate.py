@@ -1,12 +1,12 @@
 """ringmill generate"""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 from ..device import RingmillError
 from ..serve.engine.settings import Settings
 from ..serve.errors import ContextExceeded
-from .command import loads_model, open_engine
+from .command import loads_model, only_adapter, open_engine
 from .flags import Temperature, option, switch
 from .tables import split_line
 
@@ -25,14 +25,14 @@ def generate(
     chat: Annotated[bool, switch("--chat", "Send the prompt as a user's chat message.")] = False,
 ) -> None:
     """Stream one answer to stdout, and its time split to stderr."""
-    sampling = {
+    sampling: dict[str, Any] = {
         "max_tokens": max_tokens,
         "default_max_tokens": _DEFAULT_MAX_TOKENS,
         "temperature": temperature,
         "seed": seed,
     }
     with open_engine(settings, progress=True) as engine:
-        messages = [{"role": "user", "content": prompt}]
+        messages, sampling["model"] = [{"role": "user", "content": prompt}], only_adapter(engine)
         try:
             deltas = engine.stream_chat(messages, **sampling) if chat else engine.stream(prompt, **sampling)
         except ContextExceeded as error:

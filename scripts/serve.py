@@ -1,6 +1,5 @@
 """ringmill serve"""
 
-import gc
 import os
 import re
 import signal
@@ -55,6 +54,7 @@ def serve(
     with exit_on_interrupt():  # other commands do not wait for the web framework to load
         from ..serve.http.access_log import LOG_FORMATS
         from ..serve.http.app import Options, create_app
+        from ..serve.http.housekeeping import bound_heaps, shorten_pauses
         from ..serve.http.server import Server, ServerOptions, bind, is_loopback, url_of
 
     if api_key is not None and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip() != ""):
@@ -67,6 +67,8 @@ def serve(
         raise RingmillError(f"--root-path is {root_path!r}; give a path such as /llm, of letters, digits and _.~-")
     settings = replace(settings, max_queue=max_queue, max_step_ms=max_step_ms, tool_format=tool_format)
     names = served_model_name or [str(settings.model)]
+    if shared := set(names) & settings.adapters().keys():
+        raise RingmillError(f"{shared.pop()!r} names both the model and an adapter (--served-model-name, --lora)")
     if profile:
         check_folder(profile)
     spare = 128 + 2 * settings.max_users  # each running grammar has a socket
@@ -79,7 +81,8 @@ def serve(
         with Server(listener, options) as server, open_engine(settings, progress=True) as engine:
             profiler = engine.profiler(profile) if profile else None
             app = create_app(engine, Options(api_key, cors_origin or (), names, profiler))
-            _shorten_pauses()
+            shorten_pauses()
+            bound_heaps()
             # The handlers stay after the server has stopped, because under MPI another rank may pass a SIGTERM on late.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, server.handle_exit)
@@ -90,13 +93,6 @@ def serve(
                 print(f"wrote the open recording to {profile}", file=sys.stderr)
 
 
-def _shorten_pauses() -> None:
-    """A step needs the GIL several times, and waits for it while another thread prepares or writes a large request."""
-    sys.setswitchinterval(0.0005)
-    gc.collect()
-    gc.freeze()  # what has been loaded stays for good, so collections need not walk it
-
-
 def _summarise(engine: Engine, name: str, url: str) -> None:
     model = engine.model
     capacity = model.capacity
@@ -104,12 +100,14 @@ def _summarise(engine: Engine, name: str, url: str) -> None:
     context = f"{capacity.context:,}" + (
         f" of {model.config.max_positions:,}; raise --kv-memory for more" if limited else ""
     )
+    windows = ", or more where layers have windows" * any(capacity.windows)
     defaults = model.defaults.sampling | {"max_tokens": model.defaults.max_tokens}
     lines = {
         "model": name if name == model.name else f"{model.name} as {name}",
         "device": str(model.device),
-        "weights": f"{format_size(model.weight_bytes)}, {model.settings.weights}",
-        "KV cache": f"{capacity.pages * PAGE:,} tokens; context {context}",
+        "weights": f"{format_size(model.weight_bytes)}, {model.weights}",
+        "adapters": ", ".join(model.adapters),
+        "KV cache": f"{capacity.pages // len(capacity.windows) * PAGE:,} tokens{windows}; context {context}",
         "defaults": ", ".join(f"{name} {value}" for name, value in defaults.items() if value is not None),
         "chat": model.chat.template.problem,
         "serving": url,

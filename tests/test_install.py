@@ -6,6 +6,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
@@ -83,9 +84,15 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize(
-    ("requirement", "sets"), [(sdist, "best"), pytest.param(git_url, None, marks=pytest.mark.long)]
-)
+def test_the_sdist_has_every_source_file(tmp_path):
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path, cwd=ROOT)
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    assert packed >= set(run("git", "ls-files", "scripts", "serve", "models", "ops", "device", cwd=ROOT).splitlines())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("requirement", "sets"), [(sdist, "best"), (git_url, None)])
 def test_pip_builds_it_from_source(environment, install, tiny, tmp_path, requirement, sets):
     source = tmp_path / "source"  # a copy leaves the checkout's build/ alone
     for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines():

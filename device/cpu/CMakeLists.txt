@@ -46,6 +46,8 @@ target_include_directories(runtime PUBLIC native)
 target_link_libraries(runtime PUBLIC Threads::Threads)
 # With contraction on, the compiler could fuse a multiply and an add in one tile shape and not in another.
 target_compile_options(runtime PUBLIC -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra -Wno-psabi)
+# With these two analyses, GCC 12 loses what a function has written: the portable set's Q6_K scales are never unpacked.
+target_compile_options(runtime PUBLIC $<$<CXX_COMPILER_ID:GNU>:-fno-ipa-modref -fno-ipa-pure-const>)
 
 if(SKBUILD)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -43,9 +43,11 @@ class CpuDevice(HostDevice):
         for expert, start, rows in read_slices(matrix, self.threads):
             first = expert * layout.shape[1] + start // TILE
             address = block.ctypes.data + (0 if len(offsets) else first * layout.strides[1])
-            dense = (matrix.inputs * rows.itemsize, rows.itemsize)  # NumPy's stride for an axis of size 1 is arbitrary
+            dense = (rows.shape[1] * rows.itemsize, rows.itemsize)  # NumPy's stride for an axis of size 1 is arbitrary
             views = {
-                "source": plain_view(self._address(rows), NATIVE_TYPES[matrix.dtype], rows.shape, dense),
+                "source": plain_view(
+                    self._address(rows), NATIVE_TYPES.get(matrix.dtype, layout.kind), rows.shape, dense
+                ),
                 "out": plain_view(
                     address, layout.kind, (ceil_div(len(rows), TILE), layout.shape[2]), layout.strides[1:]
                 ),

@@ -19,6 +19,8 @@ def lower(op: Op) -> Call:
     numbers = op.numbers
     if op.kind == "matmul":
         spec = op.tensors["out"].shard_spec
+        vectors = {name: t for name, t in op.tensors.items() if name.endswith("bias") and t.ndim == 1}
+        views |= {name: _plain(bias.unsqueeze(0)) for name, bias in vectors.items()}  # the same for every row
         numbers = numbers | {"shard_width": spec.shard_shape[1] if spec else TILE}
     return op.kind, views, numbers
 

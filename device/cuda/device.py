@@ -27,6 +27,7 @@ _READERS = 4
 class CudaDevice(Device):
     threads = 1
     formats = (*EXACT.values(), Q8)
+    features = frozenset()
     memory_name = "GPU memory"
     row_bytes = 1 << 20  # mostly the parts of attention's and the matmuls' sums; Mixtral 8x7B takes two thirds of it
 

@@ -1,6 +1,9 @@
 """What every weight format says about itself."""
 
 from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
 
 from ..arrays import Array, ceil_div
 
@@ -11,12 +14,15 @@ class Format(ABC):
     name: str  # as profiles and the native kernels know it
     block: int
     block_bytes: int
-    bits: int | None = None  # per weight, if it is quantised
+    bits: int | None = None  # per weight, if it quantises floats as they load
+    record: np.dtype[Any] | None = (
+        None  # what its source's rows are made of, if they come quantised: one for each block
+    )
     multiply: str  # which of the machine's multiply rates its matmul runs at; perf/limits.py measures them
 
     @property
     def quantised(self) -> bool:
-        return self.bits is not None
+        return self.bits is not None or self.record is not None
 
     @abstractmethod
     def values(self, rows: Array) -> Array:

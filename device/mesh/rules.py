@@ -36,14 +36,17 @@ class Division:
 def _matmul(op: Op, members: int) -> Division | None:
     """Experts go whole to one member. Any other matrix is cut by output column, unless it is a single tile."""
     experts, _, width = op.tensors["w"].shape
+    biases = {name: op.tensors[name].ndim for name in ("bias", "gate_bias") if name in op.tensors}
     if experts > 1:
         bounds = cut(experts, members)
         cuts = {"w": Cut(0), "gate": Cut(0), "offsets": Cut(0, extra=1)}
+        cuts |= {name: Cut(0) for name, axes in biases.items() if axes == 2}
         return Division(bounds, cuts, _gather(op, bounds, by="offsets"))
     if width <= TILE:
         return None
     bounds = cut(width, members, TILE)
-    cuts = {"w": Cut(2), "gate": Cut(2), "out": Cut(1), "residual": Cut(1), "bias": Cut(0), "gate_bias": Cut(0)}
+    cuts = {"w": Cut(2), "gate": Cut(2), "out": Cut(1), "residual": Cut(1)}
+    cuts |= {name: Cut(axes - 1) for name, axes in biases.items()}
     return Division(bounds, cuts, _gather(op, bounds))
 
 
@@ -61,6 +64,7 @@ def _attention(op: Op, members: int) -> Division:
     heads = op.tensors["keys"].shape[1]
     bounds, width = cut(heads, members), op.tensors["q"].shape[1] // heads
     cuts = {"keys": Cut(1), "values": Cut(1), "q": Cut(1, width), "out": Cut(1, width)}
+    cuts["sinks"] = Cut(0, width // op.tensors["keys"].shape[2])
     return Division(bounds, cuts, _gather(op, tuple(bound * width for bound in bounds)))
 
 

@@ -24,20 +24,52 @@ def matmul(
     residual: Array | float = 0.0,
     gather: Array | None = None,
     offsets: Array | None = None,
+    order: Array | None = None,
+    sharpness: float = 1.0,
+    limit: float = np.inf,
 ) -> None:
-    if gather is not None:  # an index outside x stands for a row of zeros
-        inside = (gather >= 0) & (gather < len(x))
-        x = np.where(inside[:, None], x[gather * inside], np.float32(0))
+    inside = np.ones(len(x), bool) if gather is None else (gather >= 0) & (gather < len(x))
+    x = x if gather is None else x[gather * inside]
     x = x if gain is None else _normalised(x, gain, eps)
+    x = x if order is None else x[:, order.clip(0, x.shape[1] - 1)]
+    name = ACTIVATIONS[activation]
     bounds = [0, len(x)] if offsets is None else np.maximum.accumulate(offsets.clip(0, len(x)))
     for expert, (start, stop) in enumerate(pairwise(bounds)):
         if start == stop:
             continue
-        out[start:stop] = x[start:stop] @ w[expert, : x.shape[1]].astype(FLOAT32) + bias
-        out[start:stop] = _ACTIVATIONS[ACTIVATIONS[activation]](out[start:stop])
-        if gate is not None:
-            out[start:stop] *= _silu(x[start:stop] @ gate[expert, : x.shape[1]].astype(FLOAT32) + gate_bias)
+        own = slice(start, stop) if offsets is None else expert  # which part of a bias with two axes
+        value = x[start:stop] @ w[expert, : x.shape[1]].astype(FLOAT32) + _part(bias, own)
+        if gate is None:
+            out[start:stop] = _ACTIVATIONS[name](value)
+            continue
+        gated = x[start:stop] @ gate[expert, : x.shape[1]].astype(FLOAT32) + _part(gate_bias, own)
+        if name == "clamped_silu":
+            out[start:stop] = (value.clip(-limit, limit) + 1) * _silu(np.minimum(gated, limit), sharpness)
+        else:
+            out[start:stop] = value * _ACTIVATIONS[name](gated)
     out[:] = out * scale + residual
+    out[~inside] = 0
+
+
+def low_rank(
+    x: Array,  # [rows, K]
+    down: Array,  # [adapters, K, parts * most]
+    up: Array,  # [adapters, most, N]
+    ranks: Array,  # [adapters, parts]
+    bounds: Array,  # [parts + 1]
+    adapters: Array,  # [rows]
+    out: Array,
+    eps: float,
+    gain: Array | None = None,
+    bias: Array | float = 0.0,
+) -> None:
+    x, most = x if gain is None else _normalised(x, gain, eps), up.shape[1]
+    out[:] = bias
+    for row, adapter in enumerate(adapters[: len(x)]):
+        for part, rank in enumerate(ranks[adapter].clip(0, most) if 0 <= adapter < len(ranks) else ()):
+            columns = slice(bounds[part], bounds[part + 1])
+            narrow = x[row] @ down[adapter, :, part * most : part * most + rank].astype(FLOAT32)
+            out[row, columns] += narrow @ up[adapter, :rank, columns].astype(FLOAT32)
 
 
 def reshuffle(source: Array, index: Array, into: Array, reduce: int, saturate: int, scale: Array | None = None) -> None:
@@ -60,18 +92,21 @@ def formula(terms: Sequence[Term], **tensors: Array) -> None:
         found = (tensors[a] if isinstance(a, str) else results[a] if isinstance(a, int) else a for a in operands)
         values = [np.broadcast_to(np.asarray(value, FLOAT32), shape) for value in found]
         if axis is None:
-            results.append(getattr(np, function)(*values))
+            results.append(
+                values[0].clip(-values[1], values[1]) if function == "clip" else getattr(np, function)(*values)
+            )
         else:
             results.append(getattr(np, function)(values[0].astype(np.float64), axis, keepdims=True).astype(FLOAT32))
         if f"{index}.out" in tensors:
             tensors[f"{index}.out"][...] = results[-1]
 
 
-def route(logits: Array, tokens: Array, shares: Array, offsets: Array, top: int) -> None:
+def route(logits: Array, tokens: Array, shares: Array, offsets: Array, top: int, over_all: int) -> None:
     experts = np.argsort(-logits, axis=1, kind="stable")[:, :top]
     order = np.argsort(experts, axis=None, kind="stable")
     tokens[: order.size] = order // top
-    shares[: order.size] = _softmax(np.take_along_axis(logits, experts, axis=1)).ravel()[order]
+    chosen = np.take_along_axis(_softmax(logits) if over_all else logits, experts, axis=1)
+    shares[: order.size] = (chosen if over_all else _softmax(chosen)).ravel()[order]
     offsets[:] = np.searchsorted(experts.ravel()[order], np.arange(len(offsets)))
 
 
@@ -85,6 +120,7 @@ def attention(
     out: Array,
     scale: float,
     window: int,
+    sinks: Array | None = None,  # [heads]
 ) -> None:
     _, kv_heads, dim, page = keys.shape
     for row, (position, user) in enumerate(zip(positions, users, strict=True)):
@@ -92,7 +128,10 @@ def attention(
         pages, within = page_table[user, seen // page], seen % page
         k = keys[pages, :, :, within].astype(FLOAT32).transpose(1, 2, 0)  # [kv_heads, dim, seen]
         v = values[pages, :, within].astype(FLOAT32).transpose(1, 0, 2)  # [kv_heads, seen, dim]
-        out[row] = (_softmax(q[row].reshape(kv_heads, -1, dim) @ k * scale) @ v).ravel()
+        scores = q[row].reshape(kv_heads, -1, dim) @ k * scale
+        if sinks is not None:
+            scores = np.concatenate([scores, sinks.reshape(kv_heads, -1, 1)], axis=2)
+        out[row] = (_softmax(scores)[..., : len(seen)] @ v).ravel()
 
 
 def embedding(ids: Array, w: Array, out: Array, first: int, vocab: int, scale: float) -> None:
@@ -102,8 +141,8 @@ def embedding(ids: Array, w: Array, out: Array, first: int, vocab: int, scale: f
     out[known] = w[0][:, ids[known]].T.astype(FLOAT32) * scale
 
 
-def rms_norm(x: Array, gain: Array, out: Array, eps: float) -> None:
-    out[:] = _normalised(x, gain, eps)
+def rms_norm(x: Array, gain: Array, out: Array, eps: float, residual: Array | float = 0.0) -> None:
+    out[:] = _normalised(x.reshape(x.size // max(len(gain), 1), len(gain)), gain, eps).reshape(x.shape) + residual
 
 
 def rope_angles(positions: Array, frequencies: Array, out: Array, scale: float) -> None:
@@ -111,19 +150,23 @@ def rope_angles(positions: Array, frequencies: Array, out: Array, scale: float) 
     out[:] = np.hstack([np.cos(angles), np.sin(angles)]) * scale
 
 
-def rope(x: Array, angles: Array, out: Array) -> None:
-    dim = angles.shape[1]
+def rope(x: Array, angles: Array, out: Array, head_dim: int) -> None:
     cos, sin = np.split(angles[:, None], 2, axis=2)
-    a, b = np.split(x.reshape(len(x), x.shape[1] // dim, dim), 2, axis=2)
-    out[:] = np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2).reshape(x.shape)
+    half = cos.shape[2]
+    a, b, rest = np.split(x.reshape(len(x), x.shape[1] // head_dim, head_dim), [half, 2 * half], axis=2)
+    out[:] = np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=2).reshape(x.shape)
+
+
+def _part(bias: Array | float, own: slice | int) -> Array | float:
+    return bias[own] if isinstance(bias, np.ndarray) and bias.ndim == 2 else bias
 
 
 def _normalised(x: Array, gain: Array, eps: float) -> Array:
     return np.asarray(x / np.sqrt((x * x).mean(axis=1, keepdims=True) + eps) * gain)
 
 
-def _silu(x: Array) -> Array:
-    return np.asarray(x / (1 + np.exp(-x)))
+def _silu(x: Array, sharpness: float = 1.0) -> Array:
+    return np.asarray(x / (1 + np.exp(-sharpness * x)))
 
 
 def _softmax(x: Array) -> Array:
@@ -135,9 +178,11 @@ _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     None: np.asarray,
     "silu": _silu,
     "relu": lambda x: x.clip(0),
+    "gelu": lambda x: x / 2 * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3))),
 }
 _ALL: list[Callable[..., None]] = [
     matmul,
+    low_rank,
     reshuffle,
     formula,
     route,

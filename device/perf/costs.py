@@ -53,6 +53,13 @@ def cost_of(op: Op, values: Callable[[Tensor], Array]) -> Cost:
         used = np.count_nonzero(np.diff(values(tensors["offsets"]))) if "offsets" in tensors else min(rows, 1)
         read = sum(matrix.storage.nbytes for matrix in matrices) * int(used) // experts
         return Cost(rows, moved + read, 2 * rows * depth * width * len(matrices), format_of(w).multiply)
+    if op.kind == "low_rank":
+        down, up, ranks = tensors["down"], tensors["up"], values(tensors["ranks"]).astype(np.int64)
+        factors = ranks @ (down.shape[1] + np.diff(values(tensors["bounds"])))  # of each adapter
+        adapters = values(tensors["adapters"])[:rows]
+        adapters = adapters[adapters >= 0]
+        read = int(factors[np.unique(adapters)].sum()) * up.dtype.itemsize
+        return Cost(rows, moved + read, 2 * int(factors[adapters].sum()), "float32")
     if op.kind == "attention":
         _, kv_heads, dim, _ = tensors["keys"].shape
         seen, users = (

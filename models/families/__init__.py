@@ -1,11 +1,36 @@
 """One short record for each model family: its config keys and defaults, its tensor names, and its kinds of layer."""
 
 from .family import Family
-from .granitemoe import GRANITE_MOE
+from .gemma3 import GEMMA3
+from .gpt_oss import GPT_OSS
+from .granite import GRANITE, GRANITE_MOE
 from .llama import LLAMA
-from .mistral import MISTRAL
+from .ministral3 import MINISTRAL3
+from .mistral import MINISTRAL, MISTRAL
 from .mixtral import MIXTRAL
+from .olmoe import OLMOE
+from .phi3 import PHI3
+from .qwen import QWEN2, QWEN3
+from .qwen3_moe import QWEN3_MOE
+from .smollm3 import SMOLLM3
 
-FAMILIES = {family.model_type: family for family in (LLAMA, MISTRAL, MIXTRAL, GRANITE_MOE)}
+_ALL = (
+    LLAMA,
+    MISTRAL,
+    MIXTRAL,
+    MINISTRAL,
+    MINISTRAL3,
+    GRANITE,
+    GRANITE_MOE,
+    QWEN2,
+    QWEN3,
+    QWEN3_MOE,
+    OLMOE,
+    SMOLLM3,
+    PHI3,
+    GEMMA3,
+    GPT_OSS,
+)
+FAMILIES = {family.model_type: family for family in _ALL}
 
 __all__ = ["FAMILIES", "Family"]

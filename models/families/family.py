@@ -1,17 +1,21 @@
 """The record that describes a model family, and the config keys that all families read alike."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...device import RingmillError
+from ...ops import Gating
 from ..config import Config, Layer
 from ..fields import Fields
 from ..rope import parse_rope
 
+_MOST_LAYERS = 4096
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
+
 
 class TensorName(NamedTuple):
-    """One way in which files name a weight. A layer's names leave out the prefix "model.layers.N.".
+    """One way in which files name a weight. A layer's names leave out its prefix, "model.layers.N." or "blk.N.".
 
     A name that holds "{expert}" stands for a tensor per expert. Otherwise experts are the tensor's first axis.
     """
@@ -19,6 +23,11 @@ class TensorName(NamedTuple):
     names: tuple[str, ...]  # one for each part of the weight, or one tensor that holds them all
     piece: int = 0  # the weight is this piece of the tensor's rows...
     pieces: int = 1  # ...out of this many equal ones, as gate and up are in gate_up_proj
+    alternating: bool = False  # the pieces take turns row by row
+    transposed: bool = False  # it is stored as [inputs, outputs]
+
+
+TensorNames = Mapping[str, Sequence[TensorName]]  # for each name in weights.py; the first that a file has is used
 
 
 def named(*names: str) -> list[TensorName]:
@@ -26,25 +35,45 @@ def named(*names: str) -> list[TensorName]:
     return [TensorName((name,)) for name in names]
 
 
+def gate_and_up(name: str, **layout: bool) -> dict[str, list[TensorName]]:
+    """For one tensor that holds both."""
+    return {part: [TensorName((name,), piece, 2, **layout)] for piece, part in enumerate(("gate", "up"))}
+
+
+@dataclass(frozen=True)
+class Gguf:
+    """Where a family's GGUF files differ from what sources/gguf/ expects of them all."""
+
+    architecture: str
+    paired_rope: bool = False  # the converter has put each pair of q and k rows that rotate together side by side
+    tensors: TensorNames = field(default_factory=dict)
+    keys: Callable[[Fields], dict[str, Any]] = lambda metadata: {}  # of config.json
+
+
 @dataclass(frozen=True)
 class Family:
     model_type: str
     class_names: tuple[str, ...]  # transformers' classes, without "ForCausalLM"
     defaults: Mapping[str, Any]  # what an absent key means; checkpoints rely on transformers' values
-    safetensors: Mapping[str, Sequence[TensorName]]  # for each name in weights.py; the first that a file has is used
+    safetensors: TensorNames
     configure: Callable[[Config, Fields], Config]  # adds the family's own keys to a plain, dense config
+    gguf: Gguf | None = None
+    respell: Callable[[Fields], Fields] = lambda fields: fields  # puts the family's keys as other families spell them
+    partial_rope: bool = False
+    norm_offset: float = 0.0  # what safetensors files leave out of every norm's gain
 
     def config(self, given: Fields) -> Config:
         """Keys that transformers ignores for a family, such as a Llama's `sliding_window`, are ignored here too."""
-        fields = Fields({**self.defaults, **given.values}, given.where)
+        fields = self.respell(Fields({**self.defaults, **given.values}, given.where))
         _refuse_unsupported(fields)
         heads, kv_heads, head_dim = _heads(fields)
+        rope, gating = parse_rope(fields, head_dim, self.partial_rope), Gating(_ACTIVATIONS[fields.text("hidden_act")])
         plain = Config(
             model_type=self.model_type,
             vocab=fields.count("vocab_size"),
             hidden=fields.count("hidden_size"),
             layers=fields.count("num_hidden_layers"),
-            layer_pattern=(Layer(parse_rope(fields, head_dim), fields.count("intermediate_size")),),
+            layer_pattern=(Layer(rope, fields.count("intermediate_size"), gating=gating),),
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
@@ -60,10 +89,29 @@ class Family:
 
 
 def with_window(config: Config, fields: Fields) -> Config:
+    """On every layer."""
     return config.with_layers(window=fields.count("sliding_window")) if fields.given("sliding_window") else config
 
 
-def with_experts(config: Config, fields: Fields, key: str = "num_local_experts") -> Config:
+def with_windows(config: Config, fields: Fields, by_default: Callable[[int], object]) -> Config:
+    """On the layers that `layer_types` names, or without that key on those that pass `by_default`."""
+    if not fields.given("sliding_window"):
+        return config
+    if not fields.given("layer_types"):
+        return config.with_layers(by_default, window=fields.count("sliding_window"))
+    kinds = per_layer(config, fields, "layer_types")
+    return config.with_layers(lambda index: kinds[index] == "sliding_attention", window=fields.count("sliding_window"))
+
+
+def per_layer(config: Config, fields: Fields, key: str) -> list[Any]:
+    values = fields.items(key)
+    if len(values) < config.layers and (not values or any(value != values[0] for value in values)):
+        fields.refuse(key, f"it must have an entry for each of the {config.layers} layers")
+    return values if len(values) >= config.layers else values[:1] * config.layers
+
+
+def with_experts(config: Config, fields: Fields, key: str = "num_local_experts", alias: str = "") -> Config:
+    key = alias if fields.given(alias) else key
     experts, per_token = fields.count(key), fields.count("num_experts_per_tok")
     if per_token > experts:
         fields.refuse("num_experts_per_tok", f"it must be at most the number of experts, which is {experts}")
@@ -71,13 +119,16 @@ def with_experts(config: Config, fields: Fields, key: str = "num_local_experts")
 
 
 def _refuse_unsupported(fields: Fields) -> None:
-    if fields.values["hidden_act"] not in ("silu", "swish"):
-        fields.refuse("hidden_act", "only models that use silu are supported")
+    if fields.text("hidden_act") not in _ACTIVATIONS:
+        fields.refuse("hidden_act", f"the supported activations are {', '.join(_ACTIVATIONS)}")
+    if fields.count("num_hidden_layers") > _MOST_LAYERS:
+        fields.refuse("num_hidden_layers", f"it must be at most {_MOST_LAYERS}")
     if not fields.values.get("is_causal", True):
         fields.refuse("is_causal", "only models with causal attention are supported")
     for key, way_out in (
         ("rope_interleaved", "only models that pair each head's first half with its second are supported"),
-        ("per_layer_config", "only models whose layers are all alike are supported"),
+        ("use_bidirectional_attention", "only models with causal attention are supported"),
+        ("per_layer_config", "only models whose layers all have the same sizes are supported"),
         ("transformers_weights", "rename that file to model.safetensors and remove this key"),
     ):
         if fields.values.get(key):
@@ -101,7 +152,7 @@ def _heads(fields: Fields) -> tuple[int, int, int]:
 def _check_layer_types(config: Config, fields: Fields) -> None:
     kinds, alike = fields.values["layer_types"], len(config.layer_pattern) == 1
     if not isinstance(kinds, list) or not kinds or (alike and any(kind != kinds[0] for kind in kinds)):
-        fields.refuse("layer_types", "only models whose layers are all alike are supported")
-    for index, kind in enumerate(kinds):
+        fields.refuse("layer_types", "with this model type and sliding_window, the layers must be all alike")
+    for index, kind in enumerate(kinds[: config.layers]):
         if kind != ("sliding_attention" if config.layer(index).window else "full_attention"):
             fields.refuse("layer_types", "it must agree with sliding_window")

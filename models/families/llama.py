@@ -2,7 +2,7 @@
 
 from ..config import Config
 from ..fields import Fields
-from .family import Family, TensorName, named
+from .family import Family, Gguf, TensorName, named
 
 _DEFAULTS = {
     "vocab_size": 32000,
@@ -24,6 +24,8 @@ _SAFETENSORS = {
     "head": named("lm_head.weight"),
     "attention_norm": named("input_layernorm.weight"),
     "mlp_norm": named("post_attention_layernorm.weight"),
+    "q_norm": named("self_attn.q_norm.weight"),
+    "k_norm": named("self_attn.k_norm.weight"),
     "qkv": [TensorName(tuple(f"self_attn.{part}_proj.weight" for part in "qkv"))],
     "qkv_bias": [TensorName(tuple(f"self_attn.{part}_proj.bias" for part in "qkv"))],
     "out": named("self_attn.o_proj.weight"),
@@ -37,4 +39,4 @@ def _configure(config: Config, fields: Fields) -> Config:
     return config.with_layers(attention_bias=fields.flag("attention_bias"), mlp_bias=fields.flag("mlp_bias"))
 
 
-LLAMA = Family("llama", ("Llama",), _DEFAULTS, _SAFETENSORS, _configure)
+LLAMA = Family("llama", ("Llama",), _DEFAULTS, _SAFETENSORS, _configure, Gguf("llama", paired_rope=True))

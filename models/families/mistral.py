@@ -1,8 +1,10 @@
-"""Mistral 7B and Nemo: Llama with a sliding window."""
+"""Mistral 7B, Nemo and Ministral: Llama with a window on some layers or all. Their GGUF files are Llama's."""
+
+from dataclasses import replace
 
 from ..config import Config
 from ..fields import Fields
-from .family import Family, with_window
+from .family import Family, with_windows
 from .llama import LLAMA
 
 _DEFAULTS = {
@@ -15,10 +17,8 @@ _DEFAULTS = {
 
 
 def _configure(config: Config, fields: Fields) -> Config:
-    match fields.values.get("layer_types"):
-        case ["full_attention", *_]:  # in this family the list overrules sliding_window
-            return config
-    return with_window(config, fields)
+    return with_windows(config, fields, lambda _: True)
 
 
-MISTRAL = Family("mistral", ("Mistral", "Ministral"), _DEFAULTS, LLAMA.safetensors, _configure)
+MISTRAL = Family("mistral", ("Mistral",), _DEFAULTS, LLAMA.safetensors, _configure)
+MINISTRAL = replace(MISTRAL, model_type="ministral", class_names=("Ministral",))

@@ -3,6 +3,7 @@
 from ..config import Config
 from ..fields import Fields
 from .family import Family, TensorName, with_experts, with_window
+from .llama import LLAMA
 from .mistral import MISTRAL
 
 _DEFAULTS = {
@@ -30,8 +31,7 @@ _SAFETENSORS = {
 
 
 def _configure(config: Config, fields: Fields) -> Config:
-    key = "num_experts" if fields.given("num_experts") else "num_local_experts"
-    return with_experts(with_window(config, fields), fields, key)
+    return with_experts(with_window(config, fields), fields, alias="num_experts")
 
 
-MIXTRAL = Family("mixtral", ("Mixtral",), _DEFAULTS, _SAFETENSORS, _configure)
+MIXTRAL = Family("mixtral", ("Mixtral",), _DEFAULTS, _SAFETENSORS, _configure, LLAMA.gguf)

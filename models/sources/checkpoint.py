@@ -1,128 +1,157 @@
-"""Matches a folder's tensors to the weights that the decoder needs, by the names that the model's family gives."""
+"""Matches a model's tensors to the weights that the decoder needs, by the names that the model's family gives."""
 
+from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
+from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...device import RingmillError
+from ...device.arrays import Array
 from ..config import Config
-from ..families import FAMILIES
+from ..families.family import TensorName, TensorNames
 from ..weights import WeightSpec, weight_specs
-from .safetensors import DERIVED, DTYPES, StoredMatrix, StoredTensor, open_tensors, same_values
-
-_UNQUANTISED = "use the unquantised model"
+from .stored import Part, Stored, StoredMatrix, Transposed, same_values
 
 Key = tuple[str, int | None]  # a weight's name and layer
 
 
-class Checkpoint:
-    """Opening checks every file, name, shape and dtype, so that a bad model fails before a long load, not during it."""
+@dataclass(frozen=True)
+class Layout:
+    """How one kind of file holds one family's weights."""
 
-    def __init__(self, folder: Path, config: Config) -> None:
-        self._folder, self._config, self._names = folder, config, FAMILIES[config.model_type].safetensors
-        self._vectors: dict[Key, list[StoredTensor]] = {}
-        self._matrices: dict[Key, StoredMatrix] = {}
+    names: TensorNames
+    layer_prefix: str  # with {} for the layer
+    described_by: str  # what gives the shapes
+    norm_offset: float = 0.0
+    paired_rope: bool = False
+
+
+class Checkpoint:
+    """Opening checks every name, shape and dtype, so that a bad model fails before a long load, not during it."""
+
+    def __init__(
+        self, where: str, tensors: dict[str, Stored], files: ExitStack, layout: Layout, config: Config
+    ) -> None:
+        """If this succeeds, it takes over the `files`."""
+        self._where, self._tensors, self._layout, self._config = where, tensors, layout, config
+        self._vectors: dict[Key, list[list[Part]]] = {}
+        self._matrices: dict[Key, list[StoredMatrix]] = {}
         self._used: set[str] = set()
-        with ExitStack() as files:
-            self._tensors = self._with_prefix(open_tensors(folder, files))
-            for spec in weight_specs(config):
-                parts = self._find(spec)
-                if spec.inputs:
-                    self._matrices[spec.name, spec.layer] = StoredMatrix(parts, spec.experts)
-                else:
-                    [self._vectors[spec.name, spec.layer]] = parts
-            self._refuse_unused()
-            self.nbytes = sum(self._tensors[name].nbytes for name in self._used)
-            self.tied = config.tied_embeddings and self._check_tie()
-            self._files = files.pop_all()
+        self.vector_bytes = 0  # once they are loaded
+        for spec in weight_specs(config):
+            parts = self._find(spec)
+            if spec.inputs:
+                self._matrices[spec.name, spec.layer] = self._joined(spec, parts)
+            else:
+                self._vectors[spec.name, spec.layer] = parts
+                self.vector_bytes += 4 * len(parts) * sum(spec.outputs)
+        self._refuse_unused()
+        self.tied = config.tied_embeddings and self._check_tie()
+        self._files = files.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         self._files.close()
 
-    def vector(self, name: str, layer: int | None = None) -> NDArray[np.float32]:
+    def vector(self, name: str, layer: int | None = None) -> Array:
         parts = self._vectors[name, layer]
-        arrays = [np.empty(part.shape, np.float32) for part in parts]
-        for part, array in zip(parts, arrays, strict=True):
-            part.read_into(array)
-        return np.concatenate(arrays)
+        values = {tensor: tensor.whole().ravel() for tensor in {part.tensor for own in parts for part in own}}
+        joined = np.array([np.concatenate([values[tensor][rows] for tensor, rows in own]) for own in parts])
+        joined += self._layout.norm_offset if name.endswith("norm") else 0
+        return joined if len(parts) > 1 else np.asarray(joined[0])
 
-    def matrix(self, name: str, layer: int | None = None) -> StoredMatrix:
+    def matrices(self, name: str, layer: int | None = None) -> list[StoredMatrix]:
         return self._matrices[name, layer]
 
-    def matrices(self) -> dict[Key, StoredMatrix]:
-        """All that have to be loaded, by name and layer."""
-        return {key: matrix for key, matrix in self._matrices.items() if not (self.tied and key[0] == "head")}
+    def all_matrices(self) -> Iterator[tuple[str, int | None, StoredMatrix]]:
+        """All that have to be loaded, with their names and layers."""
+        for (name, layer), matrices in self._matrices.items():
+            yield from ((name, layer, matrix) for matrix in matrices if not (self.tied and name == "head"))
 
-    def _with_prefix(self, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """A model that was saved without its language-model wrapper lacks the "model." prefix."""
-        if "embed_tokens.weight" not in tensors:
-            return tensors
-        head = self._names["head"][0].names
-        return {name if name in head else f"model.{name}": tensor for name, tensor in tensors.items()}
-
-    def _find(self, spec: WeightSpec) -> list[list[StoredTensor]]:
-        """The weight's tensors, as [expert][part]."""
-        prefix = "" if spec.layer is None else f"model.layers.{spec.layer}."
-        options = [*self._names[spec.name]]
+    def _find(self, spec: WeightSpec) -> list[list[Part]]:
+        """The weight's rows, as [expert][part]."""
+        prefix = "" if spec.layer is None else self._layout.layer_prefix.format(spec.layer)
+        options = [*self._layout.names[spec.name]]
         if self._config.tied_embeddings and spec.name in ("embedding", "head"):  # stored once, under either name
-            options += [*self._names["embedding"], *self._names["head"]]
+            options += [*self._layout.names["embedding"], *self._layout.names["head"]]
         stored = next(
             (each for each in options if prefix + each.names[0].format(expert=0) in self._tensors), options[0]
         )
-        names = [prefix + name for name in stored.names]
-        outputs = spec.outputs if len(names) > 1 else (sum(spec.outputs),)
-        stacked = (spec.experts,) if spec.experts and "{expert}" not in names[0] else ()
+        return [self._parts(spec, stored, prefix, expert) for expert in range(spec.experts or 1)]
 
-        def part(name: str, rows: int, expert: int) -> StoredTensor:
-            if not spec.inputs:
-                return self._take(name, (rows,))
-            tensor = self._take(name.format(expert=expert), (*stacked, stored.pieces * rows, spec.inputs))
-            return tensor.rows(((expert if stacked else 0) * stored.pieces + stored.piece) * rows, rows)
+    def _parts(self, spec: WeightSpec, stored: TensorName, prefix: str, expert: int) -> list[Part]:
+        stacked = (spec.experts,) if spec.experts and "{expert}" not in stored.names[0] else ()
+        parts = []
+        for name, count in zip(stored.names, spec.outputs if stored.names[1:] else [sum(spec.outputs)], strict=True):
+            total = stored.pieces * count
+            shape = (*stacked, total, spec.inputs) if spec.inputs else (*stacked, total)
+            tensor = self._take(prefix + name.format(expert=expert), shape, stored.transposed)
+            rows = range(expert * total, (expert + 1) * total) if stacked else range(total)
+            own = rows[stored.piece :: stored.pieces] if stored.alternating else rows[stored.piece * count :][:count]
+            parts.append(Part(tensor, own))
+        if self._layout.paired_rope and spec.name.startswith("qkv"):
+            if len(parts) == 1:
+                parts = [Part(tensor, own[a:b]) for a, b in pairwise(accumulate(spec.outputs, initial=0))]
+            for index, (tensor, paired) in enumerate(parts[:2]):  # of q and k
+                parts[index] = Part(
+                    tensor, np.reshape(paired, (-1, self._config.head_dim // 2, 2)).swapaxes(1, 2).ravel()
+                )
+        return parts
 
-        parts = list(zip(names, outputs, strict=True))
-        return [[part(name, rows, expert) for name, rows in parts] for expert in range(spec.experts or 1)]
-
-    def _take(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        tensor = self._tensors.get(name)
+    def _take(self, name: str, shape: tuple[int, ...], transposed: bool) -> Stored:
+        tensor, config = self._tensors.get(name), self._layout.described_by
         if tensor is None:
             module = name.removesuffix("weight")
             for other in (module + "qweight", module + "weight_packed"):
                 if other in self._tensors:
-                    raise RingmillError(f"{self._folder} has {other}, as GPTQ and AWQ models do; {_UNQUANTISED}")
-            raise RingmillError(f"{self._folder} has no tensor {name}; check that config.json belongs to these weights")
-        if tensor.code not in DTYPES:
-            raise RingmillError(f"{tensor.file.name}: {name} is {tensor.code}, not BF16, F16 or F32; {_UNQUANTISED}")
+                    raise RingmillError(
+                        f"{self._where} has {other}, as GPTQ and AWQ models do; add its quantization_config to {config}"
+                    )
+            raise RingmillError(f"{self._where} has no tensor {name}; check that {config} belongs to these weights")
+        if tensor.problem:
+            raise RingmillError(f"{tensor.where}: {name} {tensor.problem}")
+        shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
         if tensor.shape != shape:
             raise RingmillError(
-                f"{tensor.file.name}: {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}; "
+                f"{tensor.where}: {name} has shape {list(tensor.shape)}, but {config} implies {list(shape)}; "
                 "check that they belong to the same model"
             )
         self._used.add(name)
-        return tensor
+        return Transposed(tensor) if transposed else tensor
+
+    def _joined(self, spec: WeightSpec, parts: list[list[Part]]) -> list[StoredMatrix]:
+        """Neighbouring parts make one matrix if they are quantised alike."""
+
+        def kind(part: Part) -> tuple[object, bytes | None]:
+            return part.tensor.format, None if part.tensor.order is None else part.tensor.order.tobytes()
+
+        [first, *_], where = parts[0], f"{self._where}: in layer {spec.layer}"
+        if spec.experts and any(kind(own[0]) != (first.tensor.format, None) for own in parts):
+            raise RingmillError(f"{where} the experts use act-order or mixed formats, which is not supported")
+        if spec.experts:
+            return [StoredMatrix(parts, spec.experts)]
+        if spec.name == "up" and not np.array_equal(first.tensor.order, self._matrices["gate", spec.layer][0].order):  # type: ignore[arg-type]
+            raise RingmillError(f"{where} gate and up have different act-orders, which is not supported")
+        return [StoredMatrix([list(run)]) for _, run in groupby(parts[0], kind)]
 
     def _check_tie(self) -> bool:
         """Some tied models store the matrix twice. If the copies differ, transformers unties them, and so do we."""
-        embedding, head = (self._tensors.get(self._names[name][0].names[0]) for name in ("embedding", "head"))
-        if embedding and head:
-            if not same_values(embedding, head):
-                return False
-            self.nbytes -= head.nbytes
-        return True
+        embedding, head = (self._tensors.get(self._layout.names[name][0].names[0]) for name in ("embedding", "head"))
+        return not (embedding and head) or same_values(embedding, head)
 
     def _refuse_unused(self) -> None:
         """A tensor that nothing reads is a bias, a norm or a layer that the model was trained with and would lack."""
         for name, tensor in self._tensors.items():
-            if name not in self._used and not name.endswith(DERIVED):
+            # Some quantisers give every matrix a bias, of zeros.
+            if name not in self._used and not (
+                name.endswith(".bias") and not tensor.problem and not tensor.whole().any()
+            ):
                 raise RingmillError(
-                    f"{tensor.file.name} has a tensor {name!r} that the {self._config.model_type} model in config.json "
-                    "has no place for; check that they belong to the same model"
+                    f"{tensor.where} has a tensor {name!r} that the {self._config.model_type} model in "
+                    f"{self._layout.described_by} has no place for; check that they belong to the same model"
                 )

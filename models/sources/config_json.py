@@ -7,6 +7,9 @@ from ..config import Config
 from ..families import FAMILIES
 from ..fields import Fields
 from .files import read_json, weights_entry
+from .quantised import merger
+
+_MULTIMODAL = {"gemma3": "gemma3_text", "mistral3": "mistral"}  # and the type that their text_config has by default
 
 
 def read_config(folder: Path) -> Config:
@@ -16,21 +19,16 @@ def read_config(folder: Path) -> Config:
             weights_entry(names, str(folder))  # GGUF files and adapters come without a config: say that instead
         raise RingmillError(f"{folder} has no config.json; name the folder that holds a model's config and weights")
     fields = Fields(read_json(path), str(path))
+    merger(fields)  # refuses a quantisation that cannot be read
+    if (inner := _MULTIMODAL.get(str(fields.values.get("model_type")))) and fields.given("text_config"):
+        # Whether the head is tied is left to the weights.
+        text = {"model_type": inner} | fields.table("text_config") | {"tie_word_embeddings": True}
+        fields = Fields(text | {"architectures": None}, f"{path}, in text_config")
     model_type = fields.values.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         fields.refuse("model_type", f"the supported types are {', '.join(FAMILIES)}")
-    _refuse_quantised(fields)
     _check_architectures(fields)
     return FAMILIES[model_type].config(fields)
-
-
-def _refuse_quantised(fields: Fields) -> None:
-    for key in ("quantization_config", "compression_config", "quantization"):
-        if fields.values.get(key):
-            method = fields.table(key).get("quant_method", "unnamed")
-            raise RingmillError(
-                f"{fields.where}: {key} (method {method!r}) is not supported; use the unquantised model"
-            )
 
 
 def _check_architectures(fields: Fields) -> None:

@@ -1,6 +1,7 @@
 """The files of a model folder: which hold the weights, and what the JSON ones say. Errors name the file."""
 
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,6 +11,7 @@ from ..fields import Fields
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_SPLIT_GGUF = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 LFS_POINTER = b"version https://git-lfs"  # how a file begins when its repository was cloned without Git LFS
 
 
@@ -45,10 +47,10 @@ def weights_entry(names: Collection[str], where: str) -> str:
             return entry
     for pattern, problem in (
         ("model-*.safetensors", f"has shards but no {INDEX}; download the model again"),
-        ("*.gguf", "is GGUF, which is not supported; use the model's safetensors release"),
+        ("*.gguf", "is GGUF; name one file, or for a hub model its quantisation, as in owner/name:Q4_K_M"),
         ("pytorch_model*.bin", "is a pickle, which is not supported; save it as safetensors with transformers"),
         ("consolidated*", "is in its publisher's own layout, which is not supported; use the Hugging Face release"),
-        ("adapter_model.*", "is an adapter, not a whole model; merge it into its base model first"),
+        ("adapter_model.*", "is an adapter, not a whole model; serve its base model, with --lora NAME=FOLDER"),
     ):
         for name in sorted(names):
             if PurePosixPath(name).match(pattern):
@@ -69,3 +71,9 @@ def weight_files(entry: Path) -> list[str]:
         if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors" or not str(name).isprintable():
             raise RingmillError(f"{entry} names {name!r}; it may name only .safetensors files inside its own folder")
     return sorted(set(names))
+
+
+def gguf_parts(name: str) -> list[str]:
+    """The names of all the files that a split model's name implies, or else just that name."""
+    split = _SPLIT_GGUF.fullmatch(name)
+    return [f"{split[1]}-{part + 1:05}-of-{split[3]}.gguf" for part in range(int(split[3]) or 1)] if split else [name]

@@ -1,24 +1,26 @@
-"""Turns what the user typed, a folder or a hub id, into a folder."""
+"""Turns what the user typed, a folder or a hub id, into a folder or a GGUF file."""
 
 import json
 import logging
 import os
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, errors, hf_hub_download, model_info, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_download, model_info, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HTTPError  # type: ignore[attr-defined]  # of whichever HTTP client this version uses
 from huggingface_hub.utils.tqdm import tqdm
 
 from ...device import RingmillError
 from .config_json import read_config
-from .files import INDEX, WEIGHTS, read_json, weight_files, weights_entry
+from .files import INDEX, WEIGHTS, gguf_parts, read_json, weight_files, weights_entry
+from .stored import open_file
 
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model")  # the first that a model has is used
 _TEXT_FILES = (
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -32,18 +34,28 @@ log = logging.getLogger("ringmill")
 
 
 def resolve(model: str | os.PathLike[str], *, revision: str | None = None, progress: bool = False) -> Path:
-    """A folder is returned as it is. A hub id is downloaded, unless a whole copy is in the cache.
+    """A folder or a file is returned as it is. A hub id is downloaded, unless a whole copy is in the cache.
 
     A cached copy is used without asking the hub for a newer one, so a restart needs no network and serves the same
     weights as before. `hf download` updates it.
     """
-    return _folder(
-        model, revision, lambda repo: _cached(repo, revision, progress) or _download(repo, revision, progress)
-    )
+
+    def fetch(name: str) -> Path:
+        repo, _, tag = name.partition(":")
+        if tag:
+            return _gguf(repo, tag, revision, progress)
+        return _cached(name, revision, progress) or _download(name, revision, progress)
+
+    return _folder(model, revision, fetch)
 
 
 def resolve_config(model: str | os.PathLike[str], *, revision: str | None = None) -> Path:
     """The same, but of a hub id only config.json is downloaded."""
+
+    if os.path.isfile(model) or (":" in os.fspath(model) and not os.path.isdir(model)):
+        raise RingmillError(
+            f"the mock predicts from a config.json, which {model} lacks; name the model's safetensors release"
+        )
 
     def fetch(repo: str) -> Path:
         config = try_to_load_from_cache(repo, "config.json", revision=revision)
@@ -60,20 +72,65 @@ def _folder(model: str | os.PathLike[str], revision: str | None, fetch: Callable
     if not name.strip():
         raise RingmillError("the model name is empty; give a folder or a hub id such as owner/name")
     path = Path(os.path.expanduser(name))
-    if os.path.isdir(path):
-        if revision is not None:
-            raise RingmillError(f"{path} is a folder, so it has no revision {revision!r}; leave the revision out")
-        return path
     if os.path.exists(path):
-        if path.suffix == ".gguf":
-            raise RingmillError(f"{path} is a GGUF file, which is not supported; use the model's safetensors release")
-        raise RingmillError(f"{path} is a file; give the folder that holds config.json and the weights")
+        if revision is not None:
+            kind = "folder" if path.is_dir() else "file"
+            raise RingmillError(f"{path} is a {kind}, so it has no revision {revision!r}; leave the revision out")
+        if not (path.is_dir() or _is_gguf(path)):
+            raise RingmillError(
+                f"{path} is a file; give a GGUF file, or the folder that holds config.json and the weights"
+            )
+        return path
+    if name.lower().endswith(".gguf") and ":" not in name:
+        raise RingmillError(
+            f"the file {name!r} does not exist; check the path, or give a hub id such as owner/name:Q4_K_M"
+        )
     if not isinstance(model, str) or name.startswith(("/", ".", "~")):
         raise RingmillError(f"the folder {name!r} does not exist; check the path, or give a hub id such as owner/name")
     try:
         return fetch(name)
     except (HTTPError, OSError, RuntimeError, errors.HFValidationError, errors.XetDownloadError) as error:
         raise RingmillError(_explain(error, name, revision)) from error
+
+
+def _is_gguf(path: Path) -> bool:
+    """Ollama keeps its models under names with no ending."""
+    if path.suffix.lower() == ".gguf" or not path.is_file():
+        return path.is_file()
+    with open_file(path) as file:
+        return file.read(4) == b"GGUF"
+
+
+def _gguf(repo: str, tag: str, revision: str | None, progress: bool) -> Path:
+    with suppress(errors.LocalEntryNotFoundError):
+        folder = Path(snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True))
+        cached = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.exists()]
+        if len(found := _ggufs_tagged(cached, tag)) == 1 and set(parts := gguf_parts(found[0])) <= set(cached):
+            return folder / parts[0]
+    info = model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_S)
+    names = [file.rfilename for file in info.siblings or ()]
+    if len(found := _ggufs_tagged(names, tag)) != 1:
+        choices = ", ".join(found or _ggufs_tagged(names, "")) or "it has no GGUF file"
+        raise RingmillError(
+            f"{repo} has {len(found)} files for {tag!r}; after the colon give one's quantisation or name ({choices})"
+        )
+    first, *others = gguf_parts(found[0])
+    path = _fetch(repo, first, revision, progress)
+    commit = path.parents[first.count("/")].name  # a push during the download must not mix two versions
+    for name in others:
+        _fetch(repo, name, commit, progress)
+    return path
+
+
+def _ggufs_tagged(names: Iterable[str], tag: str) -> list[str]:
+    """The files, or first parts, whose names end in a quantisation such as Q4_K_M. A whole name is a tag too."""
+    ending = re.compile(
+        rf"(^|[-_./]){re.escape(tag.removesuffix('.gguf')) or '.*'}(-00001-of-\d{{5}})?\.gguf$", re.IGNORECASE
+    )
+    found = sorted(
+        name for name in names if ending.search(name) and gguf_parts(name)[0] == name and "mmproj" not in name
+    )
+    return [tag] if tag in found else found
 
 
 def _cached(repo: str, revision: str | None, progress: bool) -> Path | None:
@@ -83,7 +140,8 @@ def _cached(repo: str, revision: str | None, progress: bool) -> Path | None:
     folder = Path(config).parent
     for entry in (folder / WEIGHTS, folder / INDEX):
         if entry.exists():
-            whole = all((folder / name).exists() for name in ("tokenizer.json", *weight_files(entry)))
+            whole = all((folder / name).exists() for name in weight_files(entry))
+            whole &= any((folder / name).exists() for name in _TOKENIZERS)
             return _with_small_files(repo, folder, progress) if whole else None
     return None
 
@@ -122,6 +180,7 @@ def _listing_path(folder: Path) -> Path:
 
 def _note_small_files(folder: Path, names: Collection[str]) -> list[str]:
     small = sorted(name for name in names if name in _TEXT_FILES or name.startswith(_NAMED_TEMPLATES))
+    small += [name for name in _TOKENIZERS if name in names][:1]
     with suppress(OSError):  # in a read-only cache, the hub is asked again next time
         (path := _listing_path(folder)).parent.mkdir(exist_ok=True)
         (unfinished := path.with_suffix(f".{os.getpid()}")).write_text(json.dumps({"files": small}))
@@ -146,8 +205,10 @@ def _download(repo: str, revision: str | None, progress: bool) -> Path:
         raise RingmillError(f"{repo} has no config.json; name a model in the Hugging Face format")
     folder = fetch("config.json", revision).parent
     read_config(folder)  # an unsupported model is refused before its gigabytes arrive
-    if "tokenizer.json" not in names:
-        raise RingmillError(f"{repo} has no tokenizer.json; save it to a folder with transformers, which writes one")
+    if names.isdisjoint(_TOKENIZERS):
+        raise RingmillError(
+            f"{repo} has no tokenizer.json or tokenizer.model; save it to a folder with transformers, which writes one"
+        )
     commit = folder.name  # a push during the download must not mix two versions
     shards = weight_files(fetch(INDEX, commit)) if entry == INDEX else [WEIGHTS]
     if missing := [name for name in shards if name not in names]:

@@ -19,6 +19,8 @@ class MatrixShape:
     outputs: int
     inputs: int
     dtype: np.dtype[Any]
+    format: None = None
+    order: None = None
 
     def as_float32(self) -> "MatrixShape":
         return replace(self, dtype=FLOAT32)
@@ -33,6 +35,8 @@ class WeightShapes:
     def __init__(self, folder: Path) -> None:
         self.config = read_config(folder)
         stated = read_json(folder / "config.json")
+        if stated.get("quantization_config"):
+            raise RingmillError(f"{folder} is quantised; the mock predicts from an unquantised model's config.json")
         dtypes: dict[str, np.dtype[Any]] = {dtype.name: dtype for dtype in FLOATS}
         name = str(stated.get("dtype") or stated.get("torch_dtype") or "bfloat16")
         if name not in dtypes:
@@ -43,9 +47,10 @@ class WeightShapes:
         self.tied = self.config.tied_embeddings
         self._specs = {(spec.name, spec.layer): spec for spec in weight_specs(self.config)}
 
-    def matrix(self, name: str, layer: int | None = None) -> MatrixShape:
+    def matrices(self, name: str, layer: int | None = None) -> list[MatrixShape]:
         spec = self._specs[name, layer]
-        return MatrixShape(spec.experts, sum(spec.outputs), spec.inputs, self._dtype)
+        return [MatrixShape(spec.experts, sum(spec.outputs), spec.inputs, self._dtype)]
 
     def vector(self, name: str, layer: int | None = None) -> Array:
-        return np.broadcast_to(np.float32(0), (sum(self._specs[name, layer].outputs),))
+        spec = self._specs[name, layer]
+        return np.broadcast_to(np.float32(0), (*(spec.experts,) * (spec.experts > 1), sum(spec.outputs)))

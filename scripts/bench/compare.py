@@ -12,6 +12,7 @@ import typer
 
 from ...device.perf.limits import Limits
 from ...models.precision import main_format
+from ...models.sources.hub import resolve
 from ...serve.engine.settings import Settings
 from ..command import loads_model, open_engine, run
 from ..flags import LlamaCpp, PromptTokens, Rounds, Steps, Users, counts, option
@@ -89,10 +90,16 @@ def compare(
         engines: dict[str, Ours | Peer] = {OURS: ours}
         for name, python in {"llamacpp": llamacpp, "ovgenai": openvino}.items():
             if python:
-                peer = Peer(name, python, str(settings.model), settings.weights, device.threads)
+                peer = Peer(
+                    name,
+                    python,
+                    str(resolve(settings.model) if ours.engine.model.file_formats else settings.model),
+                    settings.weights,
+                    device.threads,
+                )
                 engines[name] = stack.enter_context(closing(peer))
         sizes = ", ".join(f"{name} {engine.weight_bytes / 1e6:.0f} MB" for name, engine in engines.items())
-        print(f"{settings.model}, {settings.weights}, {device.name}, {device.threads} threads; {sizes}")
+        print(f"{settings.model}, {ours.engine.model.weights}, {device.name}, {device.threads} threads; {sizes}")
         print(f"  {ours.limits.bandwidth() / 1e9:.1f} GB/s, {ours.limits.flops() / 1e9:.0f} GFLOP/s on exact weights")
 
         for count in sorted(counts("--users", users), reverse=True):

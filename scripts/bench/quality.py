@@ -6,9 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import torch
 import typer
-from transformers import AutoModelForCausalLM
 
 from ...device.arrays import Array
 from ...models.precision import WEIGHTS
@@ -33,28 +31,44 @@ def quality(
     ] = None,
     device: Annotated[str, option("DEVICE", "Where ringmill runs.")] = "auto",
 ) -> None:
-    """Print mean KL to fp32 transformers, teacher-forced, and the size of the weights."""
+    """Print mean KL to fp32 transformers, teacher-forced, and the size of the weights.
+
+    For a GGUF file the reference is the numpy device, which multiplies the file's own values in fp32.
+    """
     folder = resolve(model)
     tokens = Tokenizer(folder).encode(text.read_text("utf-8") if text else sample_text())[:1024]
-    with torch.no_grad():
-        reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
+    reference, gguf = _reference(folder, tokens), folder.is_file()
 
     def report(name: str, logits: Array, weight_bytes: int) -> None:
-        result = agreement(reference.numpy(), logits)
+        result = agreement(reference, logits)
         print(
             f"  {name:18} KL {result.mean_kl:.2e}   top-1 {result.top1:6.1%}   {weight_bytes / 1e6:6.0f} MB", flush=True
         )
 
     print(f"{model}, {len(tokens)} tokens")
-    for weights in WEIGHTS:
+    for weights in ["exact"] if gguf else WEIGHTS:
         with Engine(model, device=device, weights=weights) as engine:
-            report(f"ringmill {weights}", engine.logits(tokens), engine.model.weight_bytes)
+            report("ringmill" if gguf else f"ringmill {weights}", engine.logits(tokens), engine.model.weight_bytes)
             threads = engine.model.device.threads
         if llamacpp:
-            peer = Peer("llamacpp", llamacpp, model, weights, threads)
+            peer = Peer("llamacpp", llamacpp, str(folder) if gguf else model, weights, threads)
             with closing(peer), tempfile.NamedTemporaryFile(suffix=".npy") as file:
                 peer.ask("logits", tokens, file.name)
-                report(f"llama.cpp {FORMATS['llamacpp'][weights]}", np.load(file.name), peer.weight_bytes)
+                name = "llama.cpp" if gguf else f"llama.cpp {FORMATS['llamacpp'][weights]}"
+                report(name, np.load(file.name), peer.weight_bytes)
+
+
+def _reference(model: Path, tokens: list[int]) -> Array:
+    if model.is_file():
+        with Engine(model, device="numpy", max_users=256) as engine:
+            return engine.logits(tokens)
+    import torch  # it takes seconds to import
+    from transformers import AutoModelForCausalLM
+
+    with torch.no_grad():
+        return np.asarray(
+            AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(torch.tensor([tokens])).logits[0]
+        )
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from ...device.errors import RingmillError
-from ...models.sources.files import read_json
+from ...models.sources.source import Source, open_source
 from ..text.tokenizer import Tokenizer
 
 MAX_PROMPT_CHARACTERS = 20 << 20
@@ -31,14 +31,18 @@ class ChatTemplate:
     The model's own never stops it loading, because completions work without one. `problem` says why chat will not.
     """
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, override: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, model: Path | Source, tokenizer: Tokenizer, override: str | os.PathLike[str] | None = None
+    ) -> None:
         self.source: str | None = None
         self.tool_source = ""  # the one that renders a conversation with tools
         self.problem: str | None = None
         self._special_tokens = tokenizer.special_tokens
         self._templates: dict[str, jinja2.Template] = {}
         try:
-            sources = _find_sources(folder) if override is None else {"default": _given(os.fspath(override))}
+            sources = (
+                _find_sources(open_source(model)) if override is None else {"default": _given(os.fspath(override))}
+            )
             self.source = sources.get("default")
             self.tool_source = sources.get("tool_use", self.source or "")
             if self.source is None:
@@ -90,15 +94,15 @@ def _given(override: str) -> str:
     return source
 
 
-def _find_sources(folder: Path) -> dict[str, str]:
+def _find_sources(model: Source) -> dict[str, str]:
     """Templates by name. Files of their own are the newer layout, and replace those in tokenizer_config.json."""
-    paths = {"default": folder / "chat_template.jinja"}
-    paths |= {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
+    paths = {"default": model.path / "chat_template.jinja"}
+    paths |= {path.stem: path for path in (model.path / "additional_chat_templates").glob("*.jinja")}
     if sources := {name: _read(path) for name, path in paths.items() if path.exists()}:
         return sources
 
-    path = folder / "tokenizer_config.json"
-    match read_json(path).get("chat_template") if path.exists() else None:
+    settings = model.document("tokenizer_config.json")
+    match settings.values.get("chat_template"):
         case None | "":
             return {}
         case str(source):
@@ -108,7 +112,9 @@ def _find_sources(folder: Path) -> dict[str, str]:
         case list(entries) if all(_is_named_template(entry) for entry in entries):
             return {entry["name"]: entry["template"] for entry in entries}
         case other:
-            raise RingmillError(f"{path} has chat_template {other!r:.60}, which is not a template; {_WAY_OUT}")
+            raise RingmillError(
+                f"{settings.where} has chat_template {other!r:.60}, which is not a template; {_WAY_OUT}"
+            )
 
 
 def _is_named_template(entry: Any) -> bool:

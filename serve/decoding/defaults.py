@@ -1,13 +1,11 @@
 """What applies where a request is silent: the values in the model's generation_config.json, and an answer's length."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...models.fields import Fields
-from ...models.sources.files import read_json
+from ...models.sources.source import Source, open_source
 from ..errors import RequestError
 from .sampling import SamplingParams
 
@@ -33,9 +31,8 @@ class Defaults:
         return max(min(self.max_tokens or sampling.default_max_tokens or room, room), sampling.min_tokens, 1)
 
 
-def read_defaults(folder: Path) -> Defaults:
-    path = folder / "generation_config.json"
-    fields = Fields(read_json(path) if os.path.lexists(path) else {}, str(path))
+def read_defaults(model: Path | Source) -> Defaults:
+    fields = open_source(model).document("generation_config.json")
     sampling: dict[str, Any] = {}
     for key in filter(fields.given, _KEYS):
         value = fields.values[key]

@@ -58,6 +58,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each chosen one
     prompt_logprobs: int | None = None
+    model: str | None = None  # the name of a LoRA adapter
     priority: int = 0  # lower runs sooner
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
     default_max_tokens: int | None = None  # a route's or a command's own default, which the model's overrules

@@ -31,7 +31,7 @@ class Admission:
             raise ContextExceeded(f"{param} has {len(text)} characters", param, self._context)
         ids: list[int] = []
         with blamed_on(param):
-            for part in tokenizer.encode_in_parts(text, special=special):
+            for part in tokenizer.encode_in_parts(text, special=special, chat=param == "messages"):
                 ids += part
                 if len(ids) > self._context and len(text) > _ALWAYS_TOKENISED:
                     raise ContextExceeded(f"{param} has {len(ids)} tokens or more", param, self._context)
@@ -49,6 +49,10 @@ class Admission:
         tokenizer, vocab = self._model.tokenizer, self._model.config.vocab
         check_tokens("logit_bias", list(sampling.logit_bias), vocab)
         check_tokens("stop_token_ids", sampling.stop_token_ids, vocab)
+        adapters = self._model.adapters
+        if sampling.model not in (None, self._model.name, *adapters):
+            known = ", ".join(map(repr, (self._model.name, *adapters)))
+            raise RequestError(f"model is {sampling.model!r:.200}; this engine has {known}", "model", "model_not_found")
         lengths = [self._answer_length(prompt, sampling, param) for prompt in prompts]
         for name in ("min_tokens", "ignore_eos"):
             if grammar and getattr(sampling, name):
@@ -66,6 +70,8 @@ class Admission:
                         len(choices), ids, sampling, Stops(rules, length), text, session.matcher() if session else None
                     )
                 )
+                if sampling.model in adapters:
+                    choices[-1].use_adapter(adapters.index(sampling.model))
                 if sibling and sampling.prompt_logprobs is not None:
                     choices[-1].share_scores(choices[-1 - sibling])
         return choices

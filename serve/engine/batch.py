@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Self
 
 from ...device import RingmillError
-from ...device.arrays import ceil_div
 from ...ops import PAGE
 from ..scheduling.capacity import Capacity
 from ..telemetry.events import StepEvent
@@ -21,7 +20,7 @@ def check_case(capacity: Capacity, users: int, prompt_tokens: int, new_tokens: i
         raise RingmillError(f"a user needs {length} tokens; the context is {capacity.context} (--max-context)")
     if users > (most := min(capacity.users, capacity.step_tokens)):
         raise RingmillError(f"{users} users do not fit in a step of {most} (--max-users, --max-step-tokens)")
-    if (needed := users * ceil_div(length, PAGE)) > capacity.pages:
+    if (needed := users * capacity.pages_for(length)) > capacity.pages:
         raise RingmillError(
             f"{users} users need {needed * PAGE} KV tokens; the pool has {capacity.pages * PAGE} (--kv-memory)"
         )

@@ -10,7 +10,7 @@ from ..decoding.sampling import SamplingParams
 from ..decoding.stops import Stops
 from ..errors import EngineError
 from ..results import Delta, Logprob
-from ..scheduling.pages import salt_key
+from ..scheduling.pages import page_key, salt_key
 from ..scheduling.sequence import Sequence
 from ..telemetry.timing import Stopwatch
 from ..text.detokenizer import Detokenizer
@@ -36,10 +36,15 @@ class Choice:
         self.sequence.priority, self.sequence.salt = sampling.priority, salt_key(sampling.cache_salt)
         self.sampling, self.random_key = sampling, sampling.random_key(index)
         self.stops, self.detokenizer, self.matcher = stops, detokenizer, matcher
+        self.adapter = -1
         self.stopwatch = Stopwatch(time.monotonic_ns())
         self.continuous_timings = False  # each step's last delta gets the timings so far
         self.logits: list[Array] | None = None  # make it a list to collect the logits of every output row
         self._prompt_logprobs: list[Logprob] | None = []  # until the first delta takes them
+
+    def use_adapter(self, number: int) -> None:
+        """Its keys and values then differ from the base model's and other adapters', so it shares no page with them."""
+        self.adapter, self.sequence.salt = number, page_key(self.sequence.salt, [number])
 
     def share_scores(self, scorer: "Choice") -> None:
         """Take the prompt's logprobs from another answer to the same prompt, instead of computing them again."""

@@ -85,12 +85,12 @@ class Engine:
         """The token ids that ask the model for the next message of a conversation."""
         conversation = Conversation(messages, **_given(keywords, _CONVERSATION))
         return self.model.tokenizer.encode(
-            self.model.chat.render(conversation), special=conversation.add_special_tokens
+            self.model.chat.render(conversation), special=conversation.add_special_tokens, chat=True
         )
 
-    def logits(self, token_ids: Sequence[int]) -> Array:
-        """The logits after each token, float32 [len(token_ids), vocab]."""
-        request = self.prepare([token_ids], {"max_tokens": 0, "prompt_logprobs": 0})
+    def logits(self, token_ids: Sequence[int], model: str | None = None) -> Array:
+        """The logits after each token, float32 [len(token_ids), vocab]. `model` names an adapter."""
+        request = self.prepare([token_ids], {"max_tokens": 0, "prompt_logprobs": 0, "model": model})
         rows = request.choices[0].logits = []
         self._wait(request)
         return np.concatenate(rows)
@@ -183,14 +183,18 @@ class Engine:
         return Profiler(folder, self.model.device, self.model.describe(), self.listeners)
 
     def batch(self, users: int, prompt_tokens: int, new_tokens: int, **sampling: Any) -> Batch:
-        """Users with seeded random prompts, whose steps the caller runs itself. Submit nothing while they last."""
+        """Users with seeded random prompts, whose steps the caller runs itself. Submit nothing while they last.
+
+        They take any adapters in turn.
+        """
         if self._loop.open_answers:
             raise RingmillError("a benchmark's batch needs the engine to itself, and it has open requests")
         check_case(self.model.capacity, users, prompt_tokens, new_tokens)
         prompts = np.random.default_rng(0).integers(0, self.model.config.vocab, (users, prompt_tokens)).tolist()
         choices = []
         for user, prompt in enumerate(prompts):
-            params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, seed=user, **sampling)
+            adapter = self.model.adapters[user % len(self.model.adapters)] if self.model.adapters else None
+            params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, seed=user, model=adapter, **sampling)
             choices += self._admission.choices([prompt], params)
         return Batch(self._stepper, choices)
 

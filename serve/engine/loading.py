@@ -3,19 +3,22 @@
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress
+from rich.progress import BarColumn, Progress, TaskProgressColumn
 
 from ...device import Device, RingmillError, open_device
+from ...device.features import Feature
 from ...models.config import Config
 from ...models.decoder import Decoder
 from ...models.loader import Loader
 from ...models.precision import WEIGHTS, Precision
+from ...models.sources.adapter import read_adapter
 from ...models.sources.checkpoint import Checkpoint
-from ...models.sources.config_json import read_config
 from ...models.sources.hub import resolve
+from ...models.sources.source import open_source
 from ..chat.conversation import Chat
 from ..chat.template import ChatTemplate
 from ..decoding.defaults import Defaults, read_defaults
@@ -38,17 +41,24 @@ class LoadedModel:
     tokenizer: Tokenizer
     chat: Chat
     defaults: Defaults
+    adapters: tuple[str, ...]  # their names
+    file_formats: tuple[str, ...]  # of the weights that came quantised
 
     @property
     def name(self) -> str:
         return os.fspath(self.settings.model)
 
+    @property
+    def weights(self) -> str:
+        """What to call them."""
+        return ", ".join(self.file_formats) or self.settings.weights
+
     def describe(self) -> dict[str, Any]:
         """The settings as they took effect, for a profile."""
-        unrelated = ("chat_template", "tool_format", "max_queue", "max_step_ms")
+        unrelated = ("chat_template", "tool_format", "max_queue", "max_step_ms", "lora")
         asked = {name: value for name, value in vars(self.settings).items() if name not in unrelated}
         device = {"device": self.device.name, "threads": self.device.threads, "members": self.device.members}
-        return asked | device | {"model": self.name, "weight_bytes": self.weight_bytes}
+        return asked | device | {"model": self.name, "weights": self.weights, "weight_bytes": self.weight_bytes}
 
 
 def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runner]:
@@ -56,19 +66,35 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runner]
     with ExitStack() as on_failure:
         device = on_failure.enter_context(open_device(settings.device, settings.threads))
         _check_device(device, settings.weights)
-        folder = resolve(settings.model, revision=settings.revision, progress=progress)
-        config, defaults = read_config(folder), read_defaults(folder)
-        with Checkpoint(folder, config) as checkpoint, _progress_bar(progress) as bar:
+        source = open_source(resolve(settings.model, revision=settings.revision, progress=progress))
+        config, defaults = source.config(), read_defaults(source)
+        adapters = {name: read_adapter(folder, config) for name, folder in settings.adapters().items()}
+        with source.checkpoint(config) as checkpoint, _progress_bar(progress) as bar:
+            _check_kernels(device, config, checkpoint, bool(adapters))
             precision = Precision(settings.weights, config)
-            capacity = _plan(settings, config, device, precision.bytes_for(checkpoint, device))
-            tokenizer = Tokenizer(folder)
-            chat = Chat(ChatTemplate(folder, tokenizer, settings.chat_template), tokenizer, settings.tool_format)
-            task = bar.add_task("", total=checkpoint.nbytes)
-            loader = Loader(device, checkpoint, precision, lambda nbytes: bar.advance(task, nbytes))
-            runner = Runner(device, Decoder(config, loader), capacity, settings.trace)
+            weight_bytes = precision.bytes_for(checkpoint, device) + sum(each.nbytes for each in adapters.values())
+            capacity = _plan(settings, config, device, weight_bytes)
+            tokenizer = Tokenizer(source)
+            chat = Chat(ChatTemplate(source, tokenizer, settings.chat_template), tokenizer, settings.tool_format)
+            task = bar.add_task(
+                "", total=sum((m.experts or 1) * m.outputs * m.inputs for *_, m in checkpoint.all_matrices())
+            )
+            loader = Loader(device, checkpoint, precision, [*adapters.values()], partial(bar.advance, task))
+            decoder = Decoder(config.for_context(capacity.context), loader)
+            runner = Runner(device, decoder, capacity, settings.trace, bool(adapters))
+            formats = tuple(sorted({matrix.format.name for *_, matrix in checkpoint.all_matrices() if matrix.format}))
         device.lead()
         on_failure.pop_all()
-    return LoadedModel(settings, config, device, capacity, loader.weight_bytes, tokenizer, chat, defaults), runner
+    parts = tokenizer, chat, defaults, tuple(adapters), formats
+    return LoadedModel(settings, config, device, capacity, loader.weight_bytes, *parts), runner
+
+
+def _check_kernels(device: Device, config: Config, checkpoint: Checkpoint, adapters: bool) -> None:
+    for feature in (*config.features(), *[Feature.LOW_RANK] * adapters):
+        device.require(feature)
+    for *_, matrix in checkpoint.all_matrices():
+        if matrix.format and matrix.format not in device.formats:
+            raise RingmillError(f"{device.name} has no kernel for {matrix.format} weights; use cpu (--device)")
 
 
 def _check_device(device: Device, weights: str) -> None:
@@ -88,5 +114,5 @@ def _plan(settings: Settings, config: Config, device: Device, weight_bytes: int)
 
 def _progress_bar(shown: bool) -> Progress:
     console = Console(stderr=True)
-    columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True)
+    columns = "Loading weights", BarColumn(), TaskProgressColumn()
     return Progress(*columns, console=console, transient=True, disable=not (shown and console.is_terminal))

@@ -11,6 +11,7 @@ from ...device.arrays import ceil_div
 from ...device.perf.limits import Limits
 from ...device.perf.mock import Forecast, Hardware, MockMesh
 from ...models.decoder import Decoder
+from ...models.kv_layout import pages_for
 from ...models.loader import Loader
 from ...models.precision import Precision, main_format
 from ...models.sources.shapes import WeightShapes
@@ -73,12 +74,16 @@ def predict(
         loader = Loader(device, shapes, Precision(weights, config))
         decoder, pages = Decoder(config, loader), ceil_div(length, PAGE)
         cache = [
-            ops.Pages.allocate(device, users * pages, config.kv_heads, config.head_dim) for _ in range(config.layers)
+            ops.Pages.allocate(
+                device, users * pages_for(decoder.kv.windows, length, 1), config.kv_heads, config.head_dim
+            )
+            for _ in range(decoder.kv.depth)
         ]
         tokens = np.random.default_rng(0).integers(0, config.vocab, users)
         rows, positions = device.tensor(np.arange(users)), device.tensor([prompt_tokens + new_tokens // 2] * users)
         table = device.empty((users, pages), rows.dtype)
-        step = Step(device.tensor(tokens), positions, rows, rows, table, rows, device.tensor([users]), users)
+        slots, tables = [rows] * len(decoder.kv.windows), [table] * len(decoder.kv.windows)
+        step = Step(device.tensor(tokens), positions, rows, slots, tables, rows, device.tensor([users]), users)
         sampler = ops.SamplingTensors.allocate(device, users, config.vocab, 1, 1)
         forecast = device.forecast(device.capture(lambda: ops.sample(decoder(step, cache), sampler)), hardware)
     vectors = loader.weight_bytes - device.weight_bytes.sum()  # every member has them

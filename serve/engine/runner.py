@@ -1,7 +1,7 @@
 """Runs a scheduled step on the device: one recorded workload per token-count bucket, fed with the step's rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,8 +19,6 @@ from ..scheduling.capacity import Capacity
 from ..scheduling.sequence import Chunk
 from .choice import Choice
 from .sampler_inputs import SamplerInputs
-
-_ROW_FIELDS = 5  # tokens, positions, slots, users, outputs; the row count and the output count follow them
 
 
 @dataclass(frozen=True)
@@ -71,13 +69,18 @@ class Job:
 
 
 class Runner:
-    def __init__(self, device: Device, decoder: Decoder, capacity: Capacity, trace: bool) -> None:
-        config = decoder.config
+    def __init__(
+        self, device: Device, decoder: Decoder, capacity: Capacity, trace: bool, adapters: bool = False
+    ) -> None:
+        config, self._groups, self._adapters = decoder.config, len(decoder.kv.windows), adapters
         self._device, self._decoder, self._capacity = device, decoder, capacity
         self.cache = [
-            ops.Pages.allocate(device, capacity.pages, config.kv_heads, config.head_dim) for _ in range(config.layers)
+            ops.Pages.allocate(device, capacity.pages, config.kv_heads, config.head_dim)
+            for _ in range(decoder.kv.depth)
         ]
-        self._page_table = device.empty((capacity.users, ceil_div(capacity.context, PAGE)), INT32)
+        self._page_tables = [
+            device.empty((capacity.users, ceil_div(capacity.context, PAGE)), INT32) for _ in range(self._groups)
+        ]
         self._sampler = SamplerInputs(device, capacity, config.vocab)
         # Kernels skip a bucket's unused rows, so a few widely spaced ones are enough.
         sizes = [size for size in (1, 8, 64, 512) if size < capacity.step_tokens] + [capacity.step_tokens]
@@ -86,36 +89,49 @@ class Runner:
 
     def prepare(self, chunks: Sequence[Chunk], choices: Sequence[Choice]) -> Job:
         rows: list[tuple[int, ...]] = []
-        bounds = [0]
+        bounds, groups = [0], self._groups
         table = np.zeros((len(chunks), max(len(chunk.sequence.pages) for chunk in chunks)), INT32)
         for user, (sequence, start, first_output, stop) in enumerate(chunks):
             table[user, : len(sequence.pages)] = sequence.pages
             for position, token in zip(range(start, stop), sequence.tokens[start:stop] + sequence.draft, strict=False):
-                slot = sequence.pages[position // PAGE] * PAGE + position % PAGE
+                slot = sequence.pages[position // PAGE * groups] * PAGE + position % PAGE
                 output = bounds[-1] + position - first_output if position >= first_output else -1
-                rows.append((token, position, slot, user, output))
+                rows.append((token, position, user, output, slot))
             bounds.append(bounds[-1] + stop - first_output)
-        self._device.write(self._page_table[: table.shape[0], : table.shape[1]], table)
+        for group, tensor in enumerate(self._page_tables):
+            self._device.write(tensor[: len(table), : table.shape[1] // groups], table[:, group::groups])
         self._sampler.write(chunks, choices)
 
         bucket = next(bucket for bucket in self._buckets if bucket.rows >= len(rows))
-        padding = (-1,) * (bucket.rows - len(rows))  # masked in every op that writes by index
-        packed = [value for field in zip(*rows, strict=True) for value in field + padding]
+        fields: list[Sequence[int]] = list(zip(*rows, strict=True))
+        _, positions, users, outputs, _ = fields
+        if groups > 1:
+            pages, offsets = np.divmod(positions, PAGE)
+            fields += (table.reshape(len(table), -1, groups)[users, pages, 1:].T * PAGE + offsets).tolist()
+        if self._adapters:
+            adapters = [choices[user].adapter for user in users]
+            fields += [adapters, [adapter for adapter, output in zip(adapters, outputs, strict=True) if output >= 0]]
+        # Padding is masked in every op that writes by index.
+        packed = [value for field in fields for value in (*field, *(-1,) * (bucket.rows - len(field)))]
         wants_logprobs = any((c.sampling.logprobs, c.sampling.prompt_logprobs) != (None, None) for c in choices)
         wants_logits = any(choice.logits is not None for choice in choices)
         return Job(bucket, np.array([*packed, len(rows), bounds[-1]], INT32), bounds, wants_logprobs, wants_logits)
 
     def _record(self, rows: int, trace: bool) -> Bucket:
+        fields = 4 + self._groups + 2 * self._adapters  # a number for each row; the row and output counts follow them
+
         def forward(packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             row_count, output_count = packed[-2:-1], packed[-1:]
-            tokens, positions, slots, users, outputs = (
-                packed[field * rows : (field + 1) * rows].with_live(row_count) for field in range(_ROW_FIELDS)
+            tokens, positions, users, outputs, *rest = (
+                packed[field * rows : (field + 1) * rows].with_live(row_count) for field in range(fields)
             )
             most = min(rows, self._capacity.outputs)
-            step = Step(tokens, positions, slots, users, self._page_table, outputs, output_count, most)
+            step = Step(tokens, positions, users, rest[: self._groups], self._page_tables, outputs, output_count, most)
+            if self._adapters:
+                step = replace(step, adapters=rest[-2], output_adapters=rest[-1][:most].with_live(output_count))
             logits = self._decoder(step, self.cache)
             return *ops.sample(logits, self._sampler.tensors), logits
 
-        workload = self._device.capture(forward, self._device.empty((_ROW_FIELDS * rows + 2,), INT32))
+        workload = self._device.capture(forward, self._device.empty((fields * rows + 2,), INT32))
         run = self._device.compile(workload).replay if trace else partial(self._device.run, workload)
         return Bucket(rows, workload, run, *workload.outputs)

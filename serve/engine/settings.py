@@ -2,7 +2,10 @@
 
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from ...device import RingmillError
 from ...models.precision import WEIGHTS
@@ -39,6 +42,7 @@ class Settings:
     tool_format: str | None = None  # by default the one that the chat template uses
     max_step_ms: int = 0  # feed prompts in chunks that take about this long; 0 leaves it to max_step_tokens
     max_queue: int | None = None  # answers that may wait; by default any number
+    lora: Mapping[str, str | os.PathLike[str]] | Sequence[str] | None = None  # folders by name, or texts NAME=FOLDER
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -61,3 +65,19 @@ class Settings:
                 raise RingmillError(f"{name} is {value!r}; it must be a whole number from {least} to {most} (--{flag})")
         if self.kv_memory is not None:
             parse_size(self.kv_memory)
+        self.adapters()
+
+    def adapters(self) -> dict[str, Path]:
+        given: Any = [self.lora] if isinstance(self.lora, str | os.PathLike) else self.lora or ()
+        if not isinstance(given, Mapping | Sequence):
+            raise RingmillError(f"lora is {given!r:.40}; give a dict of folders by name")
+        adapters: dict[str, Path] = {}
+        for name, folder in (
+            given.items() if isinstance(given, Mapping) else (str(each).partition("=")[::2] for each in given)
+        ):
+            if not (isinstance(name, str) and name.strip() and isinstance(folder, str | os.PathLike) and folder):
+                raise RingmillError(f"the adapter {name!r:.80} needs both a name and a folder (--lora NAME=FOLDER)")
+            if name in (*adapters, os.fspath(self.model)):
+                raise RingmillError(f"the name {name!r} is given twice; each adapter needs its own (--lora)")
+            adapters[name] = Path(folder).expanduser()
+        return adapters

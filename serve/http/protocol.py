@@ -54,9 +54,13 @@ class Service:
     names: Sequence[str]  # that the model answers to; replies carry the first
 
     def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
-            message = f"model is {quoted(name, 200)}; this server has {self.names[0]!r}"
-            raise RequestError(message, "model", "model_not_found")
+        if name and name not in self.names and not self.adapter(name):
+            known = ", ".join(map(repr, (self.names[0], *self.engine.model.adapters)))
+            raise RequestError(f"model is {quoted(name, 200)}; this server has {known}", "model", "model_not_found")
+
+    def adapter(self, name: str | None) -> str | None:
+        """The LoRA adapter that a request's `model` asks for, if it asks for one."""
+        return name if name in self.engine.model.adapters else None
 
     async def check_room(self) -> None:
         """A dependency of generating routes, so that a full server does not tokenise what it will refuse."""

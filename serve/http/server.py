@@ -5,6 +5,7 @@ import ipaddress
 import signal
 import socket
 import threading
+import time
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -20,6 +21,7 @@ from ..engine.engine import Engine
 from .access_log import AccessLog, LogWriter
 from .connections import Connection, Connections, Listener, room_for_connections
 from .errors import route_path
+from .housekeeping import TIDY_SECONDS, release_memory
 from .protocol import Failure
 from .protocols.openai_replies import error_body
 
@@ -82,8 +84,12 @@ class Server(uvicorn.Server):
 
     def wait(self) -> None:
         """Until a signal has stopped the server."""
+        tidied = time.monotonic()
         while self._thread.is_alive():
             self._thread.join(0.1)  # a handler runs only when this thread wakes
+            if time.monotonic() - tidied > TIDY_SECONDS:
+                release_memory()
+                tidied = time.monotonic()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         if sig == signal.SIGINT:

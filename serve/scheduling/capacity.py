@@ -1,10 +1,14 @@
 """Sizes the KV pool and the context, and refuses what would not fit before anything is loaded."""
 
+from bisect import bisect
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ...device import RingmillError
 from ...device.arrays import FLOAT16, ceil_div
 from ...models.config import Config
+from ...models.kv_layout import KvLayout, pages_for
 from ...ops import PAGE
 from ..sizes import format_size
 
@@ -18,6 +22,10 @@ class Capacity:
     users: int
     step_tokens: int
     outputs: int  # rows of logits in one step
+    windows: tuple[int | None, ...] = (None,)  # of each group of layers that has its own pages
+
+    def pages_for(self, tokens: int) -> int:
+        return pages_for(self.windows, tokens, self.step_tokens)
 
 
 @dataclass(frozen=True)
@@ -35,19 +43,18 @@ def plan_capacity(
     config: Config, memory: Memory, users: int, step_tokens: int, max_context: int | None, kv_memory: int | None
 ) -> Capacity:
     """By default the KV pool takes half of what the weights leave, and the context is as long as the pool allows."""
-    free, weight_bytes = memory.free, memory.weights
-    page_bytes = (
-        2 * config.layers * round(config.kv_heads * memory.kv_share) * config.head_dim * PAGE * FLOAT16.itemsize
-    )
+    free, weight_bytes, layout = memory.free, memory.weights, KvLayout.of(config)
+    needs = partial(pages_for, layout.windows, step_tokens=step_tokens)
+    page_bytes = 2 * layout.depth * round(config.kv_heads * memory.kv_share) * config.head_dim * PAGE * FLOAT16.itemsize
     left = free - weight_bytes
-    if left < 2 * page_bytes:
+    if left < 2 * needs(1) * page_bytes:
         raise RingmillError(
             f"weights take {format_size(weight_bytes)} and {format_size(free)} of {memory.name} is free; "
             "use a smaller model"
         )
     outputs = min(max(users, 64), step_tokens)
     working = (step_tokens + outputs) * memory.per_row
-    if left - working < 2 * page_bytes:
+    if left - working < 2 * needs(1) * page_bytes:
         raise RingmillError(
             f"steps of {step_tokens} tokens take {format_size(working)}, and the weights leave "
             f"{format_size(left)} of {memory.name}; lower --max-step-tokens"
@@ -57,27 +64,32 @@ def plan_capacity(
     if kv_bytes > left:
         raise RingmillError(
             f"weights and KV cache take {format_size(weight_bytes + kv_bytes)} and {format_size(free)} of "
-            f"{memory.name} is free; {_way_out(max_context, page_bytes, left)}"
+            f"{memory.name} is free; {_way_out(max_context, needs, page_bytes, left)}"
         )
     pages = min(kv_bytes // page_bytes, _MOST_PAGES)
-    context = max_context or min(config.max_positions, max(pages, 1) * PAGE)
+    context = max_context or min(config.max_positions, max(_longest(needs, pages), PAGE))
     if context > config.max_positions:
         raise RingmillError(
             f"max_context is {context}; this model has {config.max_positions} positions (--max-context)"
         )
-    if context > pages * PAGE:
+    if needs(context) > pages:
         raise RingmillError(
-            f"a KV cache of {format_size(kv_bytes)} holds {pages * PAGE} tokens, less than a context of {context}; "
-            f"{_way_out(context, page_bytes, left)}"
+            f"a KV cache of {format_size(kv_bytes)} holds {_longest(needs, pages)} tokens, "
+            f"less than a context of {context}; {_way_out(context, needs, page_bytes, left)}"
         )
-    return Capacity(pages, context, users, step_tokens, outputs)
+    return Capacity(pages, context, users, step_tokens, outputs, layout.windows)
 
 
-def _way_out(context: int | None, page_bytes: int, left: int) -> str:
+def _longest(needs: Callable[[int], int], pages: int) -> int:
+    """The context that this many pages hold."""
+    return PAGE * bisect(range(PAGE, 2**31, PAGE), pages, key=needs)
+
+
+def _way_out(context: int | None, needs: Callable[[int], int], page_bytes: int, left: int) -> str:
     """Flags that would be accepted: the cache must hold the context, and fit in the memory that is left."""
     spare = left // 2 // page_bytes
-    needed = ceil_div(context, PAGE) if context else spare
+    needed = needs(context) if context else spare
     pages = needed if needed * page_bytes <= left else spare
     kib = ceil_div(pages * page_bytes, 1024)
     memory = f"--kv-memory {kib}KiB" if kib % 1024 else f"--kv-memory {kib // 1024}MiB"
-    return f"{memory} would fit" if pages == needed else f"{memory} --max-context {pages * PAGE} would fit"
+    return f"{memory} would fit" if pages == needed else f"{memory} --max-context {_longest(needs, pages)} would fit"

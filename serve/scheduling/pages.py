@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 
 def salt_key(salt: str | None) -> bytes:
@@ -34,14 +34,8 @@ class PagePool:
     def free(self) -> int:
         return self.size - len(self._holders)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The cached pages for as many leading keys as have one."""
-        found = []
-        for key in keys:
-            if key not in self._by_key:
-                break
-            found.append(self._by_key[key])
-        return found
+    def find(self, key: bytes, otherwise: int) -> int:
+        return self._by_key.get(key, otherwise)
 
     def acquire(self, cached: Sequence[int], fresh: int) -> list[int] | None:
         """Hold the cached pages and `fresh` more, or nothing if there are too few."""
@@ -55,6 +49,9 @@ class PagePool:
         return pages
 
     def publish(self, page: int, key: bytes) -> None:
+        if (old := self._by_key.get(key, -1)) in self._idle:  # the new copy will outlast it
+            del self._idle[old], self._keys[old], self._by_key[key]
+            self._blank.append(old)
         if key not in self._by_key:
             self._by_key[key], self._keys[page] = page, key
 

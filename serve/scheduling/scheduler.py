@@ -12,7 +12,7 @@ from ...device.arrays import ceil_div
 from ...ops import PAGE
 from .budget import StepBudget
 from .capacity import Capacity
-from .pages import PagePool
+from .page_tables import PageTables
 from .sequence import Chunk, Sequence
 from .waiting import WaitQueue
 
@@ -27,7 +27,8 @@ class Scheduler:
     """
 
     def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
-        self.pool = PagePool(capacity.pages)
+        self._tables = PageTables(capacity)
+        self.pool = self._tables.pool
         self.waiting = WaitQueue()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -43,8 +44,8 @@ class Scheduler:
         """Free a sequence's slot in the batch and its pages. It can be added again, and goes on where it was."""
         if sequence.pages:
             self.running.remove(sequence)
-            self.pool.release(sequence.pages)
-            sequence.pages, sequence.computed = [], 0
+            self._tables.truncate(sequence, 0)
+            sequence.computed = 0
         else:
             self.waiting.discard(sequence)
 
@@ -74,9 +75,7 @@ class Scheduler:
         start = sequence.computed
         sequence.computed = sequence.next_output = len(sequence.tokens) - 1
         self._publish(sequence, start)
-        needed = ceil_div(sequence.computed, PAGE)
-        self.pool.release(sequence.pages[needed:])
-        del sequence.pages[needed:]
+        self._tables.truncate(sequence, sequence.computed)
 
     def _with_drafts(self, chunks: list[Chunk], room: int) -> list[Chunk]:
         """Extend chunks with their drafts, in the rows that a small step has spare. Drafts never cause a preemption."""
@@ -86,19 +85,16 @@ class Scheduler:
         for done, index in enumerate(drafting):
             sequence, _, _, stop = chunks[index]
             count = min(len(sequence.draft), ceil_div(room, len(drafting) - done))
-            count = min(count, (len(sequence.pages) + self.pool.free) * PAGE - stop)
-            if count > 0:
-                sequence.pages += self.pool.acquire((), ceil_div(stop + count, PAGE) - len(sequence.pages)) or ()
+            count = min(count, self._tables.room(sequence) - stop)
+            if count > 0 and self._tables.extend(sequence, stop + count):
                 chunks[index], room = chunks[index]._replace(stop=stop + count), room - count
         return chunks
 
     def _grow(self, sequence: Sequence) -> None:
         """Preempt until this sequence has pages for all its tokens, or is itself preempted."""
-        while sequence.pages and (missing := ceil_div(len(sequence.tokens), PAGE) - len(sequence.pages)) > 0:
-            if pages := self.pool.acquire((), missing):
-                sequence.pages += pages
-            else:
-                self._preempt(self._victim(self.running))
+        self._tables.slide(sequence)
+        while sequence.pages and not self._tables.extend(sequence, len(sequence.tokens)):
+            self._preempt(self._victim(self.running))
 
     def _shares(self) -> Counter[Hashable]:
         return Counter(sequence.request for sequence in self.running)
@@ -122,8 +118,9 @@ class Scheduler:
             if (sequence := self.waiting.next(shares, skipped)) is None:
                 break
             reusable = sequence.next_output // PAGE if self._prefix_cache else 0  # logits are not cached
-            cached = self.pool.find(map(sequence.key, range(reusable)))
-            if self._is_early(sequence, len(cached) if len(cached) < reusable else None):
+            cached = self._tables.find(sequence, reusable)
+            found = self._tables.tokens_in(cached) // PAGE
+            if self._is_early(sequence, found if found < reusable else None):
                 skipped.add(sequence.request)
             elif self._admit(sequence, cached):
                 admitted.append(sequence)
@@ -152,12 +149,8 @@ class Scheduler:
         return [each for each in self.running if each.priority >= sequence.priority and shares[each.request] >= least]
 
     def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
-        if len(self.running) >= self._capacity.users:
+        if len(self.running) >= self._capacity.users or not self._tables.start(sequence, cached):
             return False
-        pages = self.pool.acquire(cached, ceil_div(len(sequence.tokens), PAGE) - len(cached))
-        if pages is None:
-            return False
-        sequence.pages, sequence.computed = pages, len(cached) * PAGE
         if sequence.cache_hits is None:
             sequence.cache_hits = sequence.computed
         self.waiting.discard(sequence)
@@ -167,5 +160,4 @@ class Scheduler:
     def _publish(self, sequence: Sequence, start: int) -> None:
         """A page can be shared in the very step that fills it: each layer writes the cache before it attends."""
         if self._prefix_cache:
-            for page in range(start // PAGE, sequence.computed // PAGE):
-                self.pool.publish(sequence.pages[page], sequence.key(page))
+            self._tables.publish(sequence, start)

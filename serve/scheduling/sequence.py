@@ -13,7 +13,7 @@ class Sequence:
     tokens: list[int]
     next_output: int  # the first position whose logits are still wanted
     computed: int = 0  # tokens whose keys and values are in `pages`
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # page_tables.py has their order
     keys: list[bytes] = field(default_factory=list)  # of the full pages
     cache_hits: int | None = None  # tokens found in the prefix cache when it was first admitted
     paused: bool = False  # keeps its slot in the batch and its pages, but is left out of steps

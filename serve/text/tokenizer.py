@@ -11,7 +11,8 @@ from typing import Any
 import tokenizers
 
 from ...device.errors import RingmillError
-from ...models.sources.files import read_json
+from ...models.sources.source import Source, open_source
+from ...models.sources.vocabulary import sentencepiece_decoder
 from .parts import encode_by_parts
 
 _SHORT = 4096  # characters; such a text is tokenised on its caller's thread
@@ -26,23 +27,25 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(0x100 + i): byte for i,
 
 
 class Tokenizer:
-    """The tokenizer in a model folder. Nothing changes after loading, so threads can share one."""
+    """A model's tokenizer. Nothing changes after loading, so threads can share one."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, model: Path | Source) -> None:
         # The library's workers would spin on the cores that the kernels use, and one text has no work to share.
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        source = open_source(model)
+        folder, self._backend = source.path, source.tokenizer()
         path = folder / "tokenizer.json"
-        self._backend = _load(path)
         # One thread takes the parts of all long texts in turn. That is the budget for tokenising: one part, one core.
         self._long_texts = ThreadPoolExecutor(1, "ringmill-tokenizer")
         settings, legacy, config, generation = (
-            read_json(folder / name) if (folder / name).exists() else {}
+            source.document(name).values
             for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
         )
         # special_tokens_map.json is the older file. It wins only in folders that predate added_tokens_decoder.
         sources = (legacy, settings) if "added_tokens_decoder" in settings else (settings, legacy)
         self.special_tokens: dict[str, str] = _named_tokens(sources[0]) | _named_tokens(sources[1])
-        _follow_llama_settings(self._backend, settings, config)
+        if config.get("model_type", "llama") == "llama" or not path.exists():
+            _follow_llama_settings(self._backend, settings)
         try:
             _add_tokens(self._backend, settings, self.special_tokens)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -69,17 +72,29 @@ class Tokenizer:
             + ([] if eos is None else [eos])
         )
 
-    def encode(self, text: str, *, special: bool = True) -> list[int]:
+    def encode(self, text: str, *, special: bool = True, chat: bool = False) -> list[int]:
         """The ids of a text. With `special`, BOS and the like are added where the model expects them."""
-        return [token for part in self.encode_in_parts(text, special=special) for token in part]
+        return [token for part in self.encode_in_parts(text, special=special, chat=chat) for token in part]
 
-    def encode_in_parts(self, text: str, *, special: bool = True) -> Iterator[list[int]]:
-        """The same ids, in runs. However long the text, and however many threads call this, memory stays bounded."""
+    def encode_in_parts(self, text: str, *, special: bool = True, chat: bool = False) -> Iterator[list[int]]:
+        """The same ids, in runs. However long the text, and however many threads call this, memory stays bounded.
+
+        In a `chat` prompt, what follows BOS is a text of its own. Llama 2 was trained on turns that SentencePiece
+        encoded one by one, so each starts with a space: <s>[INST] is 1, 518.
+        """
         if surrogate := _SURROGATE.search(text):
             raise RingmillError(
                 f"text has a lone surrogate, U+{ord(surrogate[0]):04X}, at character {surrogate.start()}; "
                 "send the whole character or remove it"
             )
+        bos = self.special_tokens.get("bos_token", "")
+        if chat and self.starts_with_space and (bos_id := self.token_id(bos)) in self.special_ids:
+            start = 0
+            while (end := text.find(bos, start)) >= 0:
+                yield from self.encode_in_parts(text[start:end], special=special)
+                yield [bos_id]
+                start, special = end + len(bos), False
+            text = text[start:]
         if len(text) <= _SHORT:
             yield self._encode(text, special)
             return
@@ -112,28 +127,6 @@ class Tokenizer:
         return id
 
 
-def _load(path: Path) -> tokenizers.Tokenizer:
-    if not path.exists():
-        raise RingmillError(
-            f"{path.parent} has no tokenizer.json; copy in the base model's, or write one with "
-            "transformers' AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
-        )
-    try:
-        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(
-            (data := path.read_bytes()).decode(json.detect_encoding(data))
-        )
-    except Exception as error:  # the library raises nothing narrower
-        read_json(path)  # has a better message for a cut-off file or a Git LFS pointer
-        raise RingmillError(
-            f"{path} is not a tokenizer that tokenizers {tokenizers.__version__} can read ({error}); "
-            "download it again, or upgrade tokenizers"
-        ) from None
-    # Left over from training, these would cut or pad prompts without a word.
-    backend.no_truncation()
-    backend.no_padding()
-    return backend
-
-
 def _content(token: Any) -> Any:
     """Config files give a token as its text, or as an object that holds the text."""
     return token.get("content") if isinstance(token, dict) else token
@@ -162,24 +155,20 @@ def _add_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], named: 
     backend.add_special_tokens([text for text in texts if text not in added and backend.token_to_id(text) is not None])
 
 
-def _follow_llama_settings(backend: tokenizers.Tokenizer, settings: dict[str, Any], config: dict[str, Any]) -> None:
+def _follow_llama_settings(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
     """Llama 2's tokenizer.json puts a space after every special token; tokenizer_config.json says whether to.
 
     transformers lets those settings overrule the file for Llama models, and reads Mixtral's file as it is.
     """
-    if (
-        settings.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast")
-        or config.get("model_type", "llama") != "llama"
-        or not getattr(backend.model, "byte_fallback", False)
+    if settings.get("tokenizer_class") not in ("LlamaTokenizer", "LlamaTokenizerFast") or not getattr(
+        backend.model, "byte_fallback", False
     ):
         return
     space = settings.get("add_prefix_space") is not False
     scheme = "never" if not space else "always" if settings.get("legacy") else "first"
     backend.normalizer = None
     backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    decoders = tokenizers.decoders
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", int(space))]
-    backend.decoder = decoders.Sequence(steps)
+    backend.decoder = sentencepiece_decoder(space)
 
 
 def _eos_ids(path: Path, config: dict[str, Any]) -> list[int]:

@@ -1,10 +1,11 @@
-"""Fuzzes a model folder's readers with atheris: `make fuzz`. Any exception but a one-line RingmillError is a fault.
+"""Fuzzes the model readers with atheris: `make fuzz`. Any exception but a one-line RingmillError is a fault.
 
 Each input damages one file of a good tiny model, as bytes or by replacing values in its JSON, and then loads it.
 """
 
 import inspect
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -13,15 +14,18 @@ import atheris
 
 from ringmill.device import RingmillError, open_device
 from ringmill.models.precision import Precision
-from ringmill.models.sources.checkpoint import Checkpoint
-from ringmill.models.sources.config_json import read_config
+from ringmill.models.sources.source import open_source
+from ringmill.serve.chat.template import ChatTemplate
 from ringmill.serve.decoding.defaults import read_defaults
 from ringmill.serve.scheduling.capacity import Memory, plan_capacity
+from ringmill.serve.text.tokenizer import Tokenizer
+from support.gguf_files import WIDTHS, write_gguf
 from support.tiny import write_tiny
 
 CPU = open_device("cpu", 1)
 NUMBERS = [0, 1, -1, 2, 16, 72, 2**31 - 1, 2**31, 2**64, 10**400, 0.5, 1e-320, 1e308, float("nan"), float("inf")]
-WORDS = """llama mistral mixtral granitemoe llama3 linear yarn default dynamic BF16 F16 F32 I8 silu full_attention
+WORDS = """llama mistral mixtral granitemoe phi3 gpt_oss smollm3 olmoe ministral3 longrope gptq quant_method text_config
+llama3 linear yarn default dynamic BF16 F16 F32 I8 silu full_attention
 sliding_attention rope_scaling rope_parameters rope_type type factor rope_theta low_freq_factor high_freq_factor
 original_max_position_embeddings beta_fast beta_slow attention_factor mscale mscale_all_dim truncate sliding_window
 partial_rotary_factor layer_types quantization_config architectures head_dim num_experts attention_bias mlp_bias
@@ -55,7 +59,16 @@ def damage(data, tree):
             tree[key] = any_value(data)
 
 
+def damaged_gguf(data, good):
+    """Overwrites some bytes just after a key or a tensor's name, where its type, its sizes and its value are."""
+    at = data.PickValueInList([4, *(name.end() for name in re.finditer(rb"[a-z_0-9]+(\.[a-z_0-9]+)+", good[:12000]))])
+    at, new = at + data.ConsumeIntInRange(0, 24), data.ConsumeBytes(data.PickValueInList([1, 1, 4, 8]))
+    return good[:at] + new + good[at + len(new) :] if new else good[:at]
+
+
 def damaged(data, name, good):
+    if name.endswith(".gguf"):
+        return damaged_gguf(data, good)
     length = int.from_bytes(good[:8], "little") if name.endswith(".safetensors") else None
     if data.ConsumeIntInRange(0, 4) == 0:
         at = data.ConsumeIntInRange(0, 8 + length if length else len(good))
@@ -67,16 +80,19 @@ def damaged(data, name, good):
     return len(text).to_bytes(8, "little") + text + good[8 + length :] if length else text
 
 
-def load(folder):
-    config = read_config(folder)
-    read_defaults(folder)
-    with Checkpoint(folder, config) as checkpoint:
+def load(model):
+    source = open_source(model)
+    config = source.config()
+    read_defaults(source)
+    with source.checkpoint(config) as checkpoint:
         plan_capacity(
             config, Memory(1 << 30, Precision("exact", config).bytes_for(checkpoint, CPU)), 64, 256, None, None
         )
         assert all(abs(frequency) < float("inf") for frequency in config.layer(0).rope.frequencies())
-        for matrix in checkpoint.matrices().values():
+        for *_, matrix in checkpoint.all_matrices():
             matrix.read(max(matrix.experts, 1) - 1, matrix.outputs - 1, matrix.outputs)
+    if model.is_file():
+        ChatTemplate(source, Tokenizer(source))
 
 
 def instrument():
@@ -90,14 +106,20 @@ def instrument():
 
 
 def main(root):
-    instrument()
     folders = [
+        write_tiny(root / "gemma", "gemma3_text"),
+        write_tiny(root / "qwen", "qwen3_moe"),
         write_tiny(root / "llama", "llama", rope_scaling=LLAMA3),
         write_tiny(root / "mixtral", "mixtral", sharded=True, rope_scaling=YARN),
         write_tiny(root / "granitemoe", "granitemoe"),
     ]
     names = "config.json", "config.json", "generation_config.json", "model*"  # the config has the most to get wrong
     files = [sorted(folder.glob(name)) for folder in folders for name in names]
+    for family, rope in {"llama": LLAMA3, "mixtral": YARN}.items():
+        folder = write_tiny(root / "gguf" / family, family, rope_scaling=rope, **WIDTHS)
+        files += [[write_gguf(folder, root / f"{family}.gguf", lambda _: "Q4_1")]] * 2
+    load(files[-1][0])  # imports the GGUF reader
+    instrument()
 
     def one_input(raw):
         data = atheris.FuzzedDataProvider(raw)
@@ -105,7 +127,7 @@ def main(root):
         good = path.read_bytes()
         path.write_bytes(damaged(data, path.name, good))
         try:
-            load(path.parent)
+            load(path if path.suffix == ".gguf" else path.parent)
         except RingmillError as error:
             assert "\n" not in str(error), error
         finally:

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ringmill.device.errors import RingmillError
-from ringmill.models.sources.checkpoint import Checkpoint
 from ringmill.models.sources.config_json import read_config
+from ringmill.models.sources.source import Folder
 from support.tiny import reference_logits, reference_model, write_tiny
 
 INDEX = "model.safetensors.index.json"
@@ -29,7 +29,7 @@ def sharded(tmp_path):
 
 
 def open_checkpoint(folder):
-    return Checkpoint(folder, read_config(folder))
+    return Folder(folder).checkpoint(read_config(folder))
 
 
 def edit(folder, change):
@@ -72,15 +72,17 @@ def weights_in(model):
                 yield f"{name}_bias", index, torch.cat([module.bias for module in modules])
 
 
-def assert_loads_as_transformers_does(folder, itemsize=2):
+def assert_loads_as_transformers_does(folder):
     model = reference_model(folder)
     with open_checkpoint(folder) as checkpoint:
         for name, layer, expected in weights_in(model):
-            actual = checkpoint.vector(name, layer) if expected.ndim == 1 else whole(checkpoint.matrix(name, layer))
+            actual = (
+                checkpoint.vector(name, layer) if expected.ndim == 1 else whole(checkpoint.matrices(name, layer)[0])
+            )
             np.testing.assert_array_equal(actual, expected.detach().numpy(), err_msg=name, strict=True)
         assert checkpoint.tied == (model.lm_head.weight is model.model.embed_tokens.weight)
-        if itemsize:
-            assert checkpoint.nbytes == itemsize * model.num_parameters()
+        weights = sum((each.experts or 1) * each.outputs * each.inputs for *_, each in checkpoint.all_matrices())
+        assert weights + checkpoint.vector_bytes // 4 == model.num_parameters()
         return checkpoint.tied
 
 
@@ -103,9 +105,9 @@ def test_every_layout(tmp_path, options):
     write_tiny(tmp_path, **options)
     assert (tmp_path / INDEX).exists() == options.get("sharded", False)
     (tmp_path / "consolidated.safetensors").write_text("never opened")
-    assert_loads_as_transformers_does(tmp_path, itemsize=4 if dtype == "float32" else 2)
+    assert_loads_as_transformers_does(tmp_path)
     with open_checkpoint(tmp_path) as checkpoint:
-        assert checkpoint.matrix("up", 0).read(0, 0, 1).dtype.name == dtype
+        assert checkpoint.matrices("up", 0)[0].read(0, 0, 1).dtype.name == dtype
 
 
 @pytest.mark.parametrize(
@@ -128,13 +130,13 @@ def test_parts_of_different_dtypes_are_widened(llama):
     edit(llama, lambda tensors: tensors.update({KEYS: torch.randn(32, 72).half()}))
     assert_loads_as_transformers_does(llama)
     with open_checkpoint(llama) as checkpoint:
-        assert [checkpoint.matrix("qkv", layer).dtype.name for layer in (0, 1)] == ["bfloat16", "float32"]
+        assert [checkpoint.matrices("qkv", layer)[0].dtype.name for layer in (0, 1)] == ["bfloat16", "float32"]
 
 
 def test_slices_from_many_threads(sharded):
     ranges = np.sort(np.random.default_rng(0).integers(0, 161, (500, 2))).tolist()
     with open_checkpoint(sharded) as checkpoint, ThreadPoolExecutor(4) as pool:
-        qkv = checkpoint.matrix("qkv", 1)
+        qkv = checkpoint.matrices("qkv", 1)[0]
         expected = whole(qkv)
         for (start, stop), rows in zip(ranges, pool.map(lambda span: qkv.read(0, *span), ranges), strict=True):
             assert rows.flags.c_contiguous
@@ -149,7 +151,7 @@ def test_reads_only_the_bytes_asked_for_even_if_they_come_slowly(llama, monkeypa
         return counts[-1]
 
     with open_checkpoint(llama) as checkpoint:
-        qkv = checkpoint.matrix("qkv", 0)
+        qkv = checkpoint.matrices("qkv", 0)[0]
         expected = whole(qkv)[90:100]
         monkeypatch.setattr(os, "preadv", trickle)
         np.testing.assert_array_equal(qkv.read(0, 90, 100).astype(np.float32), expected)
@@ -158,7 +160,7 @@ def test_reads_only_the_bytes_asked_for_even_if_they_come_slowly(llama, monkeypa
 
 def test_bad_reads_raise(llama):
     with open_checkpoint(llama) as checkpoint:
-        up = checkpoint.matrix("up", 0)
+        up = checkpoint.matrices("up", 0)[0]
         for arguments in [(1, 0, 1), (-1, 0, 1), (0, -1, 1), (0, 2, 1), (0, 0, 101)]:
             with pytest.raises(IndexError):
                 up.read(*arguments)
@@ -212,7 +214,7 @@ def test_the_index_decides_between_two_copies_of_a_tensor(sharded, stale_in):
     right, other = load_file(home)[KEYS].clone(), stale_in(set(sharded.glob("model-*")) - {home})
     save_file({name: t.clone() for name, t in load_file(other).items()} | {KEYS: right + 1}, other)
     with open_checkpoint(sharded) as checkpoint:
-        np.testing.assert_array_equal(whole(checkpoint.matrix("qkv", 1))[96:128], right.float().numpy())
+        np.testing.assert_array_equal(whole(checkpoint.matrices("qkv", 1)[0])[96:128], right.float().numpy())
     del index["weight_map"][KEYS]
     (sharded / INDEX).write_text(json.dumps(index))
     assert "is in both" in refusal(sharded)

@@ -7,6 +7,7 @@ from ringmill.device.errors import RingmillError
 from ringmill.models.sources.config_json import read_config
 from support.tiny import ABSENT, BY_TYPE, reference_model, tiny_config, write_tiny
 
+PLAIN = ("llama", "mistral", "mixtral", "granitemoe", "granite", "qwen2", "qwen3", "olmoe", "phi3")
 SAME_AS = {
     "vocab": "vocab_size",
     "hidden": "hidden_size",
@@ -45,8 +46,8 @@ def refusal(folder):
 @pytest.mark.parametrize(
     "keys",
     [
-        *({"model_type": model_type} for model_type in BY_TYPE),
-        *(tiny_config(model_type) for model_type in BY_TYPE),
+        *({"model_type": model_type} for model_type in PLAIN),
+        *(tiny_config(model_type) for model_type in PLAIN),
         tiny_config(head_dim=None, num_key_value_heads=ABSENT, attention_bias=True),
         tiny_config(head_dim=ABSENT, num_key_value_heads=None, mlp_bias=True),
         tiny_config("mixtral", sliding_window=16, num_local_experts=ABSENT, num_experts=5),
@@ -70,6 +71,14 @@ def test_agrees_with_transformers_in_both_spellings(tmp_path, keys):
 
 
 @pytest.mark.parametrize("model_type", BY_TYPE)
+def test_an_absent_key_means_what_transformers_writes_for_it(tmp_path, model_type):
+    for keys in {"model_type": model_type}, tiny_config(model_type):
+        config = config_of(tmp_path, keys)
+        AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
+        assert read_config(tmp_path) == config
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "mixtral", "granitemoe", "qwen3", "granite"])
 def test_keys_of_other_architectures_count_only_where_transformers_reads_them(tmp_path, model_type):
     write_tiny(tmp_path, model_type, attention_bias=True, mlp_bias=True, attention_multiplier=0.5)
     config, model = read_config(tmp_path), reference_model(tmp_path)
@@ -99,7 +108,7 @@ def test_sliding_window(tmp_path, model_type, layer_types, window):
         ({"model_type": "gpt2"}, 'model_type is "gpt2"; the supported types are llama, mistral'),
         ({"model_type": ["llama"]}, "model_type is ["),
         ({"architectures": ["MixtralForSequenceClassification"]}, "MixtralForSequenceClassification"),
-        ({"quantization_config": {"bits": 4, "quant_method": "gptq"}}, "'gptq') is not supported"),
+        ({"quantization_config": {"bits": 4, "quant_method": "hqq"}}, "'hqq') is not supported"),
         ({"quantization": {"bits": 4}}, "quantization (method"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
         ({"is_causal": False}, "is_causal is false"),

@@ -205,12 +205,11 @@ def test_a_folder_wins_over_the_hub(hub):
         ("three/parts/deep", "neither an existing folder nor a hub id"),
         ("two\nlines", "neither an existing folder nor a hub id"),
         ("config.json", "is a file"),
-        ("model.gguf", "is a GGUF file"),
+        ("owner/model.gguf", "does not exist"),
     ],
 )
 def test_bad_paths_never_reach_the_hub(hub, model, message):
     Path("config.json").touch()
-    Path("model.gguf").touch()
     assert message in refusal(model)
     assert hub.requests == []
 
@@ -240,3 +239,23 @@ def test_without_a_network_a_missing_small_file_is_named(hub, tmp_path, caplog):
     assert "wholly in the cache" in refusal()
     forget_the_listing(tmp_path)  # and then the model may never have had one
     assert resolve(REPO) == folder and "has no generation_config.json" in caplog.text
+
+
+GGUFS = ["m-Q4_K_M.gguf", "m-IQ4_XS.gguf", "m.f16.gguf", "m-BF16.gguf", "mmproj-F16.gguf"]
+PARTS = [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("tag", "wanted"), [("q4_k_m", GGUFS[:1]), ("F16", GGUFS[2:3]), ("m-BF16.gguf", GGUFS[3:4]), ("Q8_0", PARTS)]
+)
+def test_a_gguf_file_by_its_quantisation(hub, tag, wanted):
+    hub.files = {name: name for name in GGUFS + PARTS}
+    path = resolve(f"{REPO}:{tag}")
+    assert (path.read_text(), hub.sent) == (wanted[0], wanted)
+    hub.requests.clear()
+    assert resolve(f"{REPO}:{tag}") == path and not hub.requests
+
+
+def test_a_wrong_or_missing_quantisation_lists_the_files(hub):
+    hub.files = {name: name for name in GGUFS}
+    assert "m-IQ4_XS.gguf, m-Q4_K_M.gguf" in refusal(f"{REPO}:Q4_K") and "owner/name:Q4_K_M" in refusal()

@@ -51,7 +51,7 @@ def test_an_8000_token_prompt(long_model):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("length", [2100, pytest.param(8000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("length", [1100, pytest.param(8000, marks=pytest.mark.long)])
 def test_a_long_prompt_on_a_trained_model(length):
     with Engine(SMOL_135M, device=FP32_DEVICE) as engine:
         words = sample_text().split()

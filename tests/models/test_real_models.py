@@ -32,7 +32,7 @@ def in_a_fresh_process(program, *arguments):
     ("model", "most_kl", "least_top1"),
     [
         (SMOL_135M, 0.0003, 0.98),
-        pytest.param(SMOL_360M, 0.0003, 0.98, marks=pytest.mark.full),
+        pytest.param(SMOL_360M, 0.0003, 0.98, marks=[pytest.mark.full, pytest.mark.long]),
         pytest.param(SMOL_1_7B, 0.0003, 0.98, marks=[pytest.mark.full, pytest.mark.long]),
         pytest.param(GRANITE, 0.001, 0.97, marks=pytest.mark.full),  # routes near a tie may flip
     ],
@@ -52,7 +52,11 @@ def test_teacher_forced_on_real_text(model, most_kl, least_top1):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("model", "weights", "peer_kl", "peer_mb"),  # llama.cpp's Q8_0 and Q4_K_M on the same text
-    [(SMOL_360M, "q8", 0.0042, 385), (SMOL_360M, "q4", 0.039, 269), (GRANITE, "q4", 0.086, 820)],
+    [
+        pytest.param(SMOL_360M, "q8", 0.0042, 385, marks=pytest.mark.long),
+        pytest.param(SMOL_360M, "q4", 0.039, 269, marks=pytest.mark.long),
+        (GRANITE, "q4", 0.086, 820),
+    ],
 )
 def test_quantised_weights_are_as_good_as_llama_cpps(model, weights, peer_kl, peer_mb):
     with Engine(model, device="cpu", weights=weights) as engine:
@@ -64,7 +68,7 @@ def test_quantised_weights_are_as_good_as_llama_cpps(model, weights, peer_kl, pe
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kind", ["exact", "q4"])
+@pytest.mark.parametrize("kind", ["exact", pytest.param("q4", marks=pytest.mark.long)])
 @pytest.mark.parametrize("model", [GRANITE, pytest.param(SMOL_1_7B, marks=pytest.mark.long)])
 def test_loading_takes_little_more_memory_than_the_weights(model, kind):
     program = """

@@ -59,7 +59,7 @@ def test_matches_transformers(tmp_path, keys, head_dim):
     ("keys", "message"),
     [
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, '"dynamic"; the supported kinds are default, linear'),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor is missing"),
         ({"rope_scaling": "linear"}, 'rope_scaling is "linear"'),
         ({"rope_scaling": {"factor": 2.0}}, "add its rope_type"),
         ({"rope_scaling": {"type": "linear"}}, "factor is missing"),

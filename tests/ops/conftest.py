@@ -51,3 +51,9 @@ def rng():
 @pytest.fixture
 def normal(rng):
     return lambda *shape, dtype=np.float32: rng.standard_normal(shape, np.float32).astype(dtype)
+
+
+@pytest.fixture
+def not_on_cuda(tested):
+    if tested == "cuda":
+        pytest.skip("cuda refuses this by name")

@@ -23,7 +23,7 @@ def test_kernels_stay_inside_their_memory(long):
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
         "PYTHONPATH": "tests",
     }
-    skipped = "not trained and not numpy" + ("" if long else " and not large_models and not mesh:3")
+    skipped = "not trained and not numpy" + ("" if long else " and not large_models and not mesh")
     flags = "-q", "-p", "support.sanitized", "-p", "no:cacheprovider", "--capture=sys", *["--long"] * long
     command = sys.executable, "-m", "pytest", *flags, "-m", "not full and not alone", "-k", skipped
     suites = SUITES if long else SUITES[:2]

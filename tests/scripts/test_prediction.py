@@ -7,8 +7,8 @@ import pytest
 
 from ringmill import ops
 from ringmill.device import RingmillError, open_device
-from ringmill.models.sources.checkpoint import Checkpoint
 from ringmill.models.sources.shapes import WeightShapes
+from ringmill.models.sources.source import Folder
 from ringmill.scripts.bench.shapes import SHAPES
 from ringmill.serve import Engine
 from support.tiny import write_tiny
@@ -58,9 +58,10 @@ def test_one_user_of_mixtral_keeps_only_two_of_eight_hosts_busy_with_experts(pre
 def test_the_shapes_and_the_bytes_are_those_of_a_real_load(command, tmp_path, model_type):
     folder = write_tiny(tmp_path, model_type, attention_bias=True, mlp_bias=True)
     shapes = WeightShapes(folder)
-    with Checkpoint(folder, shapes.config) as checkpoint:
-        for key, matrix in checkpoint.matrices().items():
-            assert {name: getattr(matrix, name) for name in vars(shapes.matrix(*key))} == vars(shapes.matrix(*key))
+    with Folder(folder).checkpoint(shapes.config) as checkpoint:
+        for *key, matrix in checkpoint.all_matrices():
+            [shape] = shapes.matrices(*key)
+            assert {name: getattr(matrix, name) for name in vars(shape)} == vars(shape)
     flags = "decode-bench", folder, "--weights", "q4", "--json", "--users", 1, "--new-tokens", 2, "--device"
     mock, real = (json.loads(command(*flags, *device).stdout) for device in (["mock:3", *HOST], ["mesh:3"]))
     vectors = (sum(mock["per_member"]["weight_bytes"]) - real["weight_bytes"]) / 2  # a real mesh counts them once

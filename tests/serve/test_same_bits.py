@@ -7,7 +7,9 @@ from ringmill.device.cpu import CpuDevice
 from ringmill.ops import PAGE
 from ringmill.serve import Engine
 from support.devices import NATIVE
+from support.gguf_files import WIDTHS, write_gguf
 from support.models import SMOL_135M, TINY_PAGE_BYTES, random_tokens, scheduler_of, watch_steps
+from support.tiny import BY_TYPE, write_tiny
 
 MODELS = ["llama", "mixtral", "granitemoe"]
 PROMPT = random_tokens(9 * PAGE - 4)  # crosses attention's first span of 256, and its answer needs a tenth page
@@ -77,6 +79,23 @@ def test_alone_cached_among_others_and_preempted(tiny, model_type, sampling, mon
     check_company_and_history(tiny(model_type), TINY_PAGE_BYTES, sampling, monkeypatch, loaded)
 
 
+@pytest.mark.parametrize("model_type", sorted(BY_TYPE.keys() - {*MODELS, "mistral"}))
+def test_the_other_families(tiny, model_type):
+    whole = logit_bits(tiny(model_type))
+    for split in SPLITS[4:6]:
+        assert np.array_equal(logit_bits(tiny(model_type), **split), whole), split
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_gguf_file(tmp_path, model_type, monkeypatch):
+    folder = write_tiny(tmp_path / "folder", model_type, **WIDTHS)
+    path = write_gguf(folder, tmp_path / "a.gguf", lambda name: "Q8_0" if "_v" in name or "up" in name else "Q4_1")
+    whole = logit_bits(path)
+    for split in SPLITS[4:]:
+        assert np.array_equal(logit_bits(path, **split), whole), split
+    check_company_and_history(path, TINY_PAGE_BYTES, SEEDED, monkeypatch, {})
+
+
 def test_logits_of_a_trained_model():
     whole = logit_bits(SMOL_135M)
     for split in ({"max_step_tokens": 37, "threads": 3, "trace": False}, {"max_step_tokens": 1, "threads": 2}):
@@ -95,7 +114,9 @@ def test_coding_a_trained_models_weights_changes_no_bit(monkeypatch):
     assert np.array_equal(plain, coded)
 
 
-def test_answers_of_a_trained_model(monkeypatch, loaded):
+def test_answers_of_a_trained_model(monkeypatch, loaded, long):
+    if loaded["weights"] != "q4" and not long:
+        pytest.skip("needs --long")
     check_company_and_history(SMOL_135M, 2 * 30 * 3 * 64 * PAGE * 2, SEEDED, monkeypatch, loaded)
 
 

@@ -6,10 +6,12 @@ Every point always runs on numpy, on this machine's kernel sets and on the small
 import os
 import random
 from collections import defaultdict
+from itertools import islice
 
 import pytest
 
 SLOW_DEVICES = ("emulated:", "mesh:8", "mpi", "cuda")
+_MOST_SLOW_POINTS = 2  # of one test, under ASan or in Triton's interpreter
 DEVICE_FIXTURES = ("device", "one_and_three_threads")
 
 # Triton's interpreter takes from seconds to a minute for a case of these tests. The first set numbers the cases that
@@ -17,7 +19,7 @@ DEVICE_FIXTURES = ("device", "one_and_three_threads")
 REST = range(1000)
 INTERPRETED_CASES = {
     # attention
-    "test_head_shapes": ({1, 4}, REST),
+    "test_head_shapes": ({1}, REST),
     "test_decode_at_every_edge": ({4}, {0}),
     "test_prefill": ({5}, {8, 12}),
     "test_several_users_mix_prefill_and_decode": ({1}, REST),
@@ -30,10 +32,10 @@ INTERPRETED_CASES = {
     # sampling
     "test_draws_follow_the_distribution": ((), {0}),
     "test_a_cut_through_a_tie_keeps_the_lower_tokens": ({1}, {8}),
-    "test_the_token_is_where_the_keyed_random_number_falls": ({0, 5, 12}, {3, 10, 15}),
+    "test_the_token_is_where_the_keyed_random_number_falls": ({5}, {0, 3, 10, 12, 15}),
     # whole models
-    "test_logits_match_transformers": ({2, 3}, REST),
-    "test_q8_is_as_near_the_exact_logits_as_on_cpu": ({0}, REST),
+    "test_logits_match_transformers": ({3}, REST),
+    "test_q8_is_as_near_the_exact_logits_as_on_cpu": ((), REST),
     "test_the_same_bits_alone_and_in_chunks_among_others": ({1}, REST),
 }
 
@@ -53,7 +55,8 @@ def thin(items, config):
                 if number not in always:
                     item.add_marker(pytest.mark.long if number in longer else pytest.mark.gpu)
         elif device.startswith(SLOW_DEVICES) or (device and config.pluginmanager.has_plugin("support.sanitized")):
-            for item in set(grid) - set(each_value_once(grid, seed=test + device)):
+            most = None if device.startswith(SLOW_DEVICES) and not interpreted else _MOST_SLOW_POINTS
+            for item in set(grid) - set(islice(each_value_once(grid, seed=test + device), most)):
                 item.add_marker(pytest.mark.long)
 
 

@@ -34,6 +34,7 @@ COMMON = {
     "bos_token_id": 0,
     "eos_token_id": EOS_ID,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
 BY_TYPE = {
     "llama": {},
     "mistral": {"sliding_window": None},
@@ -46,6 +47,32 @@ BY_TYPE = {
         "embedding_multiplier": 3.0,
         "residual_multiplier": 0.6,
         "logits_scaling": 1.5,
+    },
+    "granite": {
+        "attention_multiplier": 0.17,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
+    "ministral": {"sliding_window": 16, "layer_types": ["full_attention", "sliding_attention"]},
+    "ministral3": {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}},
+    "qwen2": {},
+    "qwen3": {},
+    "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "norm_topk_prob": True},
+    "olmoe": {"num_experts": 6, "num_experts_per_tok": 2, "head_dim": ABSENT},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": 0},
+    "phi3": {"pad_token_id": 0, "head_dim": ABSENT, "original_max_position_embeddings": 512},
+    "gemma3_text": {
+        "sliding_window": 16,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 4,
+        "tie_word_embeddings": True,
+    },
+    "gpt_oss": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "sliding_window": 16,
+        "rope_parameters": YARN | {"truncate": False},
     },
 }
 
@@ -96,6 +123,9 @@ def reference_logits(folder, token_ids):
         return reference_model(folder)(ids, use_cache=False).logits[0].numpy()
 
 
+_BEFORE_A_SOFTMAX = ("q_proj", "k_proj", "qkv_proj", "gate", "router", "embed_tokens", "lm_head")
+
+
 @torch.no_grad()
 def _randomise(model, seed):
     """Freshly initialised weights are so small that attention is uniform and a wrong rope or mask goes unseen."""
@@ -103,11 +133,13 @@ def _randomise(model, seed):
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if "norm" in name:
-            parameter.copy_(1 + 0.25 * noise)
+            parameter.copy_(("gemma" not in model.config.model_type) + 0.25 * noise)  # Gemma adds the 1 itself
+        elif name.endswith("sinks"):
+            parameter.copy_(3 + noise)
         elif name.endswith("bias"):
             parameter.copy_(0.5 * noise)
         else:
-            feeds_softmax = name.split(".")[-2] in ("q_proj", "k_proj", "gate", "router", "embed_tokens", "lm_head")
+            feeds_softmax = name.split(".")[-2] in _BEFORE_A_SOFTMAX
             parameter.copy_((1.5 if feeds_softmax else 1.0) * noise / parameter.shape[-1] ** 0.5)
 
 

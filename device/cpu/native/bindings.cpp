@@ -63,9 +63,8 @@ NB_MODULE(_kernels, module) {
     return names;
   });
   module.def("type_names", [] {
-    std::vector<std::string> names;
-    for (const WeightFormat& format : built_sets().begin()->second->formats) names.push_back(format.name);
-    return names;
+    const auto names = built_sets().begin()->second->type_names;
+    return std::vector<std::string>(names.begin(), names.end());
   });
 
   nb::class_<Link>(module, "Link");

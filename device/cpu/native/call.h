@@ -38,6 +38,7 @@ struct Call {
   View tensor(const std::string& name) const { return required(tensors, name); }
   View optional(const std::string& name) const { return tensors.contains(name) ? tensors.at(name) : View{}; }
   float real(const std::string& name) const { return static_cast<float>(required(numbers, name)); }
+  float real(const std::string& name, float otherwise) const { return numbers.contains(name) ? real(name) : otherwise; }
   Index integer(const std::string& name) const { return static_cast<Index>(required(numbers, name)); }
 
  private:

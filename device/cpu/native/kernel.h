@@ -53,18 +53,10 @@ class Kernel {
   View live_;
 };
 
-using MakeKernel = std::unique_ptr<Kernel> (*)(const Call&);
-
-// The kernels that multiply by a format, look up embeddings in it, and pack a checkpoint's rows into it.
-struct WeightFormat {
-  const char* name;
-  MakeKernel matmul, embedding, pack;
-};
-
 // All the kernels, compiled for one instruction set.
 struct KernelSet {
-  MakeKernel make;
-  std::span<const WeightFormat> formats;  // the same names in every set
+  std::unique_ptr<Kernel> (*make)(const Call&);
+  std::span<const char* const> type_names;  // the same in every set
 };
 
 // The kernel sets that were compiled into this build, whether or not this processor can run them.

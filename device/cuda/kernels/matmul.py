@@ -62,7 +62,7 @@ def plan(op: Op, workspace: Workspace) -> list[Launch]:
         "arrivals": workspace.counters(row_tiles * tiles) if cuts > 1 else None,
         "precision": precision,
         "prepared": bool(launches),
-        "activation": ACTIVATIONS[int(op.numbers["activation"])] or "",
+        "activation": "" if "gate" in t else ACTIVATIONS[int(op.numbers["activation"])] or "",  # a gate is always SiLU
         "tile_rows": tile_rows,
         "most_experts": power_of_two(experts),
     }

@@ -110,6 +110,8 @@ def write_bf16(model: str, target: Path) -> None:
 
 
 def converted(model: str, weights: str) -> Path:
+    if Path(model).is_file():
+        return Path(model)
     target = CACHE / f"{Path(model).name}.{weights}.gguf"
     if not target.exists():
         CACHE.mkdir(parents=True, exist_ok=True)

@@ -39,6 +39,8 @@ TOOL_FORMATS = {
 
 def detect_format(template: str) -> ToolFormat | None:
     """The format whose marks a chat template contains, if any."""
+    if "<function=" in template:  # Qwen3-Coder has hermes' marks around XML
+        return None
     for call_format in TOOL_FORMATS.values():
         if call_format.opener in template:
             return call_format

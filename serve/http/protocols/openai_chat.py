@@ -76,7 +76,9 @@ def _routes(service: Service) -> APIRouter:
         service.check_model(body.model)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        sampling = body.sampling() | {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
+        sampling = body.sampling(service.adapter(body.model)) | {
+            "logprobs": (body.top_logprobs or 0) if body.logprobs else None
+        }
         tool_use = body.model_dump(include={"tool_choice", "parallel_tool_calls"}, exclude_none=True)
         request = engine.prepare_chat(
             body.conversation(body.messages, **tool_use), sampling, body.grammar(), SERVER_LIMITS
@@ -90,7 +92,7 @@ class ChatWriter(ChoicesWriter[ChatDelta]):
     ID, OBJECT, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatRequest, request: Request[ChatDelta]) -> None:
-        super().__init__(service.names[0], body, request)
+        super().__init__(service.adapter(body.model) or service.names[0], body, request)
         self._tokenizer, self._logprobs = service.engine.model.tokenizer, bool(body.logprobs)
         self._has_called: dict[int, bool] = {}  # for each choice that has begun
 

@@ -63,7 +63,7 @@ def _routes(service: Service) -> APIRouter:
         """Continue one prompt or a batch, given as text or as token ids."""
         service.check_model(body.model)
         logprobs = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
-        sampling = body.sampling() | logprobs | {"default_max_tokens": _DEFAULT_MAX_TOKENS}
+        sampling = body.sampling(service.adapter(body.model)) | logprobs | {"default_max_tokens": _DEFAULT_MAX_TOKENS}
         special = body.add_special_tokens is not False
         request = engine.prepare(body.prompts(), sampling, body.grammar(), special, SERVER_LIMITS)
         return Answer(engine, request, CompletionWriter(service, body, request), bool(body.stream))
@@ -75,7 +75,7 @@ class CompletionWriter(ChoicesWriter[Delta]):
     ID, OBJECT, CHUNK = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, service: Service, body: CompletionRequest, request: Request[Delta]) -> None:
-        super().__init__(service.names[0], body, request)
+        super().__init__(service.adapter(body.model) or service.names[0], body, request)
         self._tokenizer, self._sampling = service.engine.model.tokenizer, request.choices[0].sampling
         self._echoed = body.prompts() if body.echo else ()
         self._offsets: dict[int, int] = {}  # for each choice that has begun: where its next token's text starts

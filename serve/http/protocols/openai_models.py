@@ -33,7 +33,7 @@ def _routes(service: Service) -> APIRouter:
             "owned_by": "ringmill",
             "max_model_len": context,
         }
-        for name in service.names
+        for name in (*service.names, *service.engine.model.adapters)
     }
 
     @router.get("/v1/models")

@@ -179,7 +179,7 @@ class Generation(Body):
         ]
         return only_one([make(value, param) for param, make, value in constraints if value is not None])
 
-    def sampling(self) -> dict[str, Any]:
+    def sampling(self, adapter: str | None) -> dict[str, Any]:
         """Keywords for SamplingParams."""
         self.check_supported()
         if self.best_of not in (None, self.n or 1):
@@ -193,6 +193,7 @@ class Generation(Body):
             if self.max_completion_tokens < 0:
                 raise RequestError("max_completion_tokens cannot be negative", "max_completion_tokens")
             fields["max_tokens"] = self.max_completion_tokens
+        fields["model"] = adapter
         fields["logit_bias"] = {_token_id(key): bias for key, bias in (self.logit_bias or {}).items()}
         return fields
 

@@ -72,7 +72,7 @@ def _routes(service: Service) -> APIRouter:
         special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         ids = array("i")  # a tenth of a list's size
         with blamed_on(param):
-            for part in tokenizer.encode_in_parts(text, special=special):
+            for part in tokenizer.encode_in_parts(text, special=special, chat=bool(body.messages)):
                 ids.extend(part)
         spelled = (token_text(tokenizer, token) for token in ids) if body.return_token_strs else None
         return JsonReply(lambda: {"tokens": ids, "count": len(ids), "max_model_len": context, "token_strs": spelled})

@@ -110,4 +110,4 @@ def test_calls_past_the_most_are_dropped():
 
 def test_the_format_is_read_from_the_template():
     assert detect_format("{% if tools %}Environment: ipython{% endif %}") is TOOL_FORMATS["llama3"]
-    assert detect_format("{{ messages }}") is None
+    assert detect_format("{{ messages }}") is detect_format("<tool_call>\n<function={{ name }}>") is None

@@ -14,7 +14,7 @@ import pytest
 
 from ringmill.scripts.bench.hard_requests import HARD_REQUESTS
 from ringmill.scripts.bench.memory import resident_bytes
-from support.server import PATIENCE, command
+from support.server import PATIENCE, command, wait_for
 from support.tiny import CHAT_TEMPLATE
 
 pytestmark = pytest.mark.full
@@ -22,6 +22,21 @@ pytestmark = pytest.mark.full
 JSON = {"content-type": "application/json"}
 CAPPED = "prlimit", f"--data={2 << 30}"
 MOST_WAIT, MOST_GROWTH = 0.5, 300e6
+ALWAYS = (  # one of each kind; --long sends them all
+    "more chained definitions",
+    "optional properties",
+    "a regex with many states",
+    "ids that end in null",
+    "empty lists",
+    "many biases",
+    "a thousand answers",
+    "scores for many answers",
+    "a long name",
+    "a long description",
+    "many messages",
+    "tokenising emoji",
+    "detokenising",
+)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +72,9 @@ def send(server, route, body):
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("name", HARD_REQUESTS)
+@pytest.mark.parametrize(
+    "name", [name if name in ALWAYS else pytest.param(name, marks=pytest.mark.long) for name in HARD_REQUESTS]
+)
 def test_a_hard_request_hurts_nobody(server, name):
     request = HARD_REQUESTS[name]
     body = request.body()
@@ -77,6 +94,15 @@ def test_long_texts_share_one_budget(server):
     with ThreadPoolExecutor(8) as pool:
         statuses, _, growth = beside(server, lambda: [*pool.map(lambda _: send(server, "/tokenize", body), range(8))])
     assert statuses == [200] * 8 and growth < MOST_GROWTH
+
+
+@pytest.mark.alone
+def test_memory_comes_back(tiny):
+    with command(tiny()) as server:
+        before = resident_bytes(server.process.pid)
+        for name in ("two million ids", "one long message", "a long name", "many biases") * 2:
+            send(server, HARD_REQUESTS[name].route, HARD_REQUESTS[name].body())
+        wait_for(lambda: resident_bytes(server.process.pid) < before + 40e6)
 
 
 def test_more_idle_connections_than_descriptors(tiny):

@@ -130,7 +130,7 @@ def test_a_devices_working_memory_is_set_aside_first(plan):
 
 def test_a_model_too_large_is_refused_before_it_is_loaded(tiny, monkeypatch):
     monkeypatch.setattr("ringmill.device.host.memory.free_memory", lambda: 100 * 1024)
-    monkeypatch.setattr(Loader, "matrix", lambda *_: pytest.fail("weights were read"))
+    monkeypatch.setattr(Loader, "matrices", lambda *_: pytest.fail("weights were read"))
     with pytest.raises(RingmillError, match=r"weights take .* KiB and 100.0 KiB"):
         Engine(tiny())
 

@@ -2,10 +2,15 @@
 
 import random
 from collections import Counter
+from itertools import takewhile
 
 import pytest
 
 from ringmill.serve.scheduling.pages import PagePool, page_key
+
+
+def find(pool, keys):
+    return list(takewhile(lambda page: page >= 0, (pool.find(key, -1) for key in keys)))
 
 
 def cached(pool, *keys):
@@ -25,9 +30,9 @@ def test_a_key_names_every_token_up_to_the_end_of_its_page():
 def test_eviction_takes_the_least_recently_used():
     pool = PagePool(3)
     [a], [b], [c] = (cached(pool, key) for key in (b"a", b"b", b"c"))
-    pool.release(pool.acquire(pool.find([b"a"]), 0))
+    pool.release(pool.acquire(find(pool, [b"a"]), 0))
     assert pool.acquire((), 1) == [b]
-    assert [pool.find([key]) for key in (b"a", b"b", b"c")] == [[a], [], [c]]
+    assert [find(pool, [key]) for key in (b"a", b"b", b"c")] == [[a], [], [c]]
     assert pool.acquire((), 2) == [c, a]
 
 
@@ -35,8 +40,8 @@ def test_a_prefix_outlives_its_continuation():
     pool = PagePool(3)
     pages = cached(pool, b"a", b"ab", b"abc")
     pool.acquire((), 1)
-    assert pool.find([b"a", b"ab", b"abc"]) == pages[:2]
-    assert pool.find([b"x", b"ab"]) == []
+    assert find(pool, [b"a", b"ab", b"abc"]) == pages[:2]
+    assert find(pool, [b"x", b"ab"]) == []
 
 
 def test_blank_pages_go_before_untouched_ones_and_those_before_cached_ones():
@@ -58,7 +63,7 @@ def test_random_use_against_a_ledger(seed):
             continue
         text = bytes(rng.choices(b"ab", k=rng.randint(1, 4)))
         keys = [text[: end + 1] for end in range(len(text))]
-        found = pool.find(keys)
+        found = find(pool, keys)
         assert [contents[page] for page in found] == keys[: len(found)]
         pages = pool.acquire(found, len(keys) - len(found))
         assert (pages is not None) == (len(holders.keys() | found) + len(keys) - len(found) <= pool.size)

@@ -1,29 +1,78 @@
-// The decoder of q4, q5, q6 and q8. kernels/integers.h describes the blocks, and what a decoder provides.
+// The decoder of q4, q5, q6 and q8. rotated_inputs.h describes the blocks, and kernels/integer_panel.h what a decoder
+// provides.
 
 // The sixteen values of a 4-bit weight, plus 32. Rotated blocks are nearly Gaussian, so the levels are fitted to a
 // Gaussian with Lloyd's algorithm. The rounding error is 0.082 of the weights' RMS, against 0.090 for even levels.
 constexpr std::uint8_t kFourBitLevels[16] = {0, 7, 13, 17, 21, 24, 27, 30, 33, 35, 38, 41, 44, 48, 52, 58};
 
-// A stored block is a bf16 scale for each column and then the weights: whole bytes, or else a plane of their low 4 bits
-// and a plane of the rest. A decoded weight is its value plus kOffset.
+// A block is a bf16 scale for each column, and then kWidth bits for each weight.
 template <int kWidth>
-struct Hadamard {
-  static constexpr int kBits = kWidth, kOffset = kBits == 8 ? kWideOffset : kBits == 5 ? 16 : 32;
-  static constexpr int kScaleBytes = 2 * kPanel, kBytes = kScaleBytes + kBlock * kPanel * kBits / 8;
-  static constexpr int kHighBits = kBits - 4, kHighPlane = kScaleBytes + kBlock * kPanel / 2;
+struct ScaledBlock {
+  using InputRow = InputBlock[kChunkBlocks];
+  using Codes = Planes<kWidth, kBlockVectors>;
+  static constexpr int kSteps = kBlockSteps, kFusedRows = kByteTileRows;
+  static constexpr int kScaleBytes = 2 * kPanel, kBytes = kScaleBytes + Codes::kBytes;
+
+  static RINGMILL_INLINE Floats scales(Blocks blocks, Index block, int v) {
+    return Bf16::decode(blocks.data + block * kBytes + 2 * v * kLanes);
+  }
+  static RINGMILL_INLINE Bytes weights(const char* block, int index) { return Codes::read(block + kScaleBytes, index); }
+};
+
+struct DecodedBlock : ScaledBlock<8> {
+  static constexpr bool kWide = false;
+};
+
+// A decoded weight is its value plus kOffset.
+template <int kBits>
+struct Hadamard : ScaledBlock<kBits> {
+  using Decoded = std::conditional_t<kBits == 8, Hadamard, DecodedBlock>;
+  static constexpr int kOffset = kBits == 8 ? kWideOffset : kBits == 5 ? 16 : 32;
   static constexpr bool kWide = kBits == 8;
 
-  static RINGMILL_INLINE Floats scales(const char* block, int v) { return Bf16::decode(block + 2 * v * kLanes); }
-
   static RINGMILL_INLINE Bytes weights(const char* block, int index) {
-    if constexpr (kWide) return load<Bytes>(block + kScaleBytes + index * kVectorBytes);
-    const Bytes low = (Bytes)(load<Words>(block + kScaleBytes + index / 2 * kVectorBytes) >> index % 2 * 4) & 15;
-    if constexpr (kBits == 4) {
-      return lookup(repeat_table(kFourBitLevels), low);
-    } else {
-      const Words plane = load<Words>(block + kHighPlane + index * kHighBits / 8 * kVectorBytes);
-      const int at = index * kHighBits % 8;
-      return low | ((Bytes)(at < 4 ? plane << (4 - at) : plane >> (at - 4)) & std::uint8_t{(1 << kBits) - 16});
+    const Bytes codes = ScaledBlock<kBits>::weights(block, index);
+    return kBits == 4 ? lookup(repeat_table(kFourBitLevels), codes) : codes;
+  }
+};
+
+template <int kBits>
+struct HadamardWeights {
+  using Format = Hadamard<kBits>;
+  using InputRow = typename Format::InputRow;
+  static constexpr Index kChunk = kChunkBlocks * kBlock, kRowBytes = sizeof(InputRow);
+
+  static void prepare(const float* x, Index count, char* row) {
+    auto* block = reinterpret_cast<InputBlock*>(row);
+    for (; count >= kBlock; count -= kBlock, x += kBlock) (block++)->fill<Format>(x, kBlock);
+    if (count > 0) block->fill<Format>(x, count);
+  }
+
+  static void multiply(Index rows, char* x, const Panel& panel, float* out, WeightPrefetcher& prefetcher) {
+    std::fill_n(out, rows * kPanel, 0.0f);
+    const Index blocks = ceil_div(panel.depth, kBlock);
+    for (Index done = 0; done < blocks; done += kChunkBlocks, x += rows * kRowBytes) {
+      const Index now = std::min<Index>(kChunkBlocks, blocks - done);
+      prefetcher.request(now * Format::kBytes);
+      multiply_blocks<Format>(rows, reinterpret_cast<InputRow*>(x), {panel.data + done * Format::kBytes, now}, out,
+                              prefetcher);
+    }
+  }
+
+  static void read_column(const Panel& panel, Index column, float* out) {
+    for (Index first = 0; first < panel.depth; first += kBlock) {
+      const char* block = panel.data + first / kBlock * Format::kBytes;
+      const float scale = read_number(Type::kBf16, block + 2 * column);
+      Floats values[kBlock / kLanes];
+      for (int step = 0; step < kBlockSteps; ++step) {
+        const Bytes codes = Format::weights(block, step * kPanelVectors + column / kLanes);
+        for (int byte = 0; byte < 4; ++byte) {
+          const auto value = static_cast<std::int8_t>(codes[column % kLanes * 4 + byte] - Format::kOffset);
+          reinterpret_cast<float*>(values)[byte * kBlockSteps + step] = value * scale;
+        }
+      }
+      hadamard_rotate(values);
+      std::memcpy(out + first, values, std::min<Index>(kBlock, panel.depth - first) * sizeof(float));
     }
   }
 };

@@ -21,7 +21,7 @@ class Quantise final : public Kernel {
           codes[k % kBlockSteps * kPanelVectors + v] |= code(values[k] * inverse) << k / kBlockSteps * 8;
         }
       }
-      write(codes, out);
+      Format::Codes::write(codes, out + Format::kScaleBytes);
     }
   }
 
@@ -93,20 +93,6 @@ class Quantise final : public Kernel {
       least = error < least ? error : least;
     }
     return best * extreme + values[0] * 0.0f;
-  }
-
-  static void write(const Words* codes, char* block) {
-    if constexpr (Format::kWide)
-      return void(std::memcpy(block + Format::kScaleBytes, codes, kBlockVectors * sizeof(Words)));
-    std::memset(block + Format::kScaleBytes, 0, Format::kBytes - Format::kScaleBytes);
-    for (int index = 0; index < kBlockVectors; ++index) {
-      char* low = block + Format::kScaleBytes + index / 2 * kVectorBytes;
-      store(low, load<Words>(low) | (codes[index] & 0x0f0f0f0f) << index % 2 * 4);
-      if constexpr (kBits > 4) {
-        char* high = block + Format::kHighPlane + index * Format::kHighBits / 8 * kVectorBytes;
-        store(high, load<Words>(high) | (codes[index] >> 4 & 0x0f0f0f0f) << index * Format::kHighBits % 8);
-      }
-    }
   }
 
   const View source_, out_;

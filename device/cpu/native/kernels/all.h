@@ -11,11 +11,11 @@ std::unique_ptr<Kernel> make_kernel(const Call& call) {
 #include "kernels/floats.h"
 #include "kernels/coded.h"
 #include "kernels/panel.h"
-#include "kernels/integers.h"
 #include "kernels/integer_panel.h"
 #include "kernels/weights.h"
 #include "kernels/rows.h"
 #include "kernels/matmul.h"
+#include "kernels/low_rank.h"
 #include "kernels/pack.h"
 #include "formats/list.h"
 #include "kernels/attention.h"
@@ -27,13 +27,14 @@ std::unique_ptr<Kernel> make_kernel(const Call& call) {
 #include "kernels/probe.h"
 
 std::unique_ptr<Kernel> make(const Call& call) {
-  if (call.kind == "matmul") return format_of(call, "w").matmul(call);
-  if (call.kind == "pack") return format_of(call, "out").pack(call);
+  if (call.kind == "matmul") return make_kernel<Matmul>(call);
+  if (call.kind == "pack") return format_of(call.tensor("out")).pack(call);
+  if (call.kind == "low_rank") return make_kernel<LowRank>(call);
   if (call.kind == "attention") return make_kernel<Attention>(call);
   if (call.kind == "reshuffle") return make_kernel<Reshuffle>(call);
   if (call.kind == "formula") return make_kernel<Formula>(call);
   if (call.kind == "route") return make_kernel<Route>(call);
-  if (call.kind == "embedding") return format_of(call, "w").embedding(call);
+  if (call.kind == "embedding") return make_kernel<Embedding>(call);
   if (call.kind == "rms_norm") return make_kernel<RmsNorm>(call);
   if (call.kind == "rope_angles") return make_kernel<RopeAngles>(call);
   if (call.kind == "rope") return make_kernel<Rope>(call);
@@ -43,4 +44,4 @@ std::unique_ptr<Kernel> make(const Call& call) {
   throw std::invalid_argument("the cpu device has no kernel for the op " + call.kind);
 }
 
-extern constinit const KernelSet kernel_set{make, kFormats};
+extern constinit const KernelSet kernel_set{make, kTypeNames};

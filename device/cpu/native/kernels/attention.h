@@ -17,6 +17,7 @@ class Attention final : public Kernel {
         positions_(call.tensor("positions")),
         users_(call.tensor("users")),
         page_table_(call.tensor("page_table")),
+        sinks_(call.optional("sinks")),
         out_(call.tensor("out")),
         scale_(call.real("scale")),
         window_(call.integer("window")),
@@ -69,7 +70,11 @@ class Attention final : public Kernel {
       if (span < first_span || span > last_span) return;
       return attend(tile_head, span, !context.continues, q, scores, saved.from(span * most_queries_));
     }
-    for (Index query = 0; query < queries; ++query) clear(total[query]);
+    for (Index query = 0; query < queries; ++query) {
+      clear(total[query]);
+      // A sink is a score with no value behind it.
+      if (sinks_) max_score(total[query]) = *sinks_.row(head * group_ + query % group_), weight_sum(total[query]) = 1;
+    }
     for (Index span = first_span; span <= last_span; ++span) {
       if (phase == 0) attend(tile_head, span, span == first_span && !context.continues, q, scores, part);
       const Rows sums = phase == 0 ? part : saved.from(span * most_queries_);
@@ -239,7 +244,7 @@ class Attention final : public Kernel {
     max_score(total) = highest;
   }
 
-  const View q_, keys_, values_, positions_, users_, page_table_, out_;
+  const View q_, keys_, values_, positions_, users_, page_table_, sinks_, out_;
   const float scale_;
   const Index window_, kv_heads_, dim_, group_, tile_tokens_, width_, pitch_;
   std::vector<Tile> tiles_;

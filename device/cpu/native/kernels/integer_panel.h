@@ -1,56 +1,69 @@
 // The loop nest under every quantised matmul. A block's sum is an exact integer, and blocks are added up in order, so
 // here too every tile shape gives the same bits.
-using InputRow = InputBlock[kChunkBlocks];
-
-constexpr int kBlockTicks = 2;
+//
+// A Decoder describes one block of a panel:
+//   InputRow         the activations that a chunk of its blocks multiplies, with their arithmetic
+//   kWide            whether its decoded weights use all 8 bits
+//   kSteps           its steps, in each of which a lane holds four of its column's weights
+//   kBytes           its size, of which the first kScaleBytes are scales
+//   weights          decodes a vector of a step to bytes
+//   scales           gives a vector of columns' scales, from the block itself or from `unpacked`
+//   Decoded          the Decoder for its weights once they are bytes
+//   kFusedRows       up to this many rows, it decodes as it multiplies
+constexpr int kStepsPerByteTick = 8;
 
 constexpr int byte_tile_vectors(int rows) { return tile_vectors(rows <= kDecodingRows ? rows : kTileRows); }
 
-template <class Format, int kRows, int kVectors, class Prefetcher>
-RINGMILL_INLINE void multiply_block(const InputRow* x, Index block, const char* w, int first,
+// Consecutive blocks of a panel.
+struct Blocks {
+  const char* data;
+  Index count;
+  const Floats* unpacked = nullptr;  // [count, kPanelVectors] scales, if the blocks do not hold their own
+};
+
+template <class Decoder, int kRows, int kVectors, class Prefetcher>
+RINGMILL_INLINE void multiply_block(const typename Decoder::InputRow* x, Blocks blocks, Index block, int first,
                                     Floats (&totals)[kRows][kVectors], Prefetcher& prefetcher) {
-  using Product = Dot<Format::kWide>;
+  const char* w = blocks.data + block * Decoder::kBytes;
   Words sums[kRows][kVectors];
   RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
     RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Words{} + x[r][block].start;
   }
-  RINGMILL_UNROLL for (int step = 0; step < kBlockSteps; ++step) {
-    if (step % (kBlockSteps / kBlockTicks) == 0) prefetcher.tick();
+  RINGMILL_UNROLL for (int step = 0; step < Decoder::kSteps; ++step) {
+    if (step % kStepsPerByteTick == 0) prefetcher.tick();
     Bytes weights[kVectors];
     RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] =
-        Format::weights(w, step * kPanelVectors + first + v);
+        Decoder::weights(w, step * kPanelVectors + first + v);
     RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
       const Bytes input = (Bytes)(Words{} + x[r][block].steps[step]);
       RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = Product::add(weights[v], input, sums[r][v]);
+        sums[r][v] = x[r][block].template add<Decoder::kWide>(weights[v], input, sums[r][v]);
         RINGMILL_IN_REGISTER(sums[r][v]);
       }
     }
   }
   Floats scales[kVectors];
-  RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = Format::scales(w, first + v);
+  RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = Decoder::scales(blocks, block, first + v);
   RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
-    const Floats scale = splat(x[r][block].scale), unbias = splat(x[r][block].unbias);
     RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
-      totals[r][v] = mul_add(Product::scaled(sums[r][v], scale, unbias), scales[v], totals[r][v]);
+      totals[r][v] = mul_add(x[r][block].template scaled<Decoder::kWide>(sums[r][v]), scales[v], totals[r][v]);
     }
   }
 }
 
 // out[kRows, kPanel] += x * w
-template <class Format, int kRows, class Prefetcher>
-__attribute__((noinline)) void multiply_byte_tile(const InputRow* x, const char* w, Index blocks, float* out,
+template <class Decoder, int kRows, class Prefetcher>
+__attribute__((noinline)) void multiply_byte_tile(const typename Decoder::InputRow* x, const Blocks& given, float* out,
                                                   Prefetcher& shared_prefetcher) {
   constexpr int kVectors = byte_tile_vectors(kRows);
+  const Blocks w = given;
   Prefetcher prefetcher = shared_prefetcher;
   RINGMILL_UNROLL for (int first = 0; first < kPanelVectors; first += kVectors) {
     Floats totals[kRows][kVectors];
     RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
       RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] = load(out + r * kPanel + (first + v) * kLanes);
     }
-    for (Index block = 0; block < blocks; ++block) {
-      multiply_block<Format>(x, block, w + block * Format::kBytes, first, totals, prefetcher);
-    }
+    for (Index block = 0; block < w.count; ++block) multiply_block<Decoder>(x, w, block, first, totals, prefetcher);
     RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
       RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) store(out + r * kPanel + (first + v) * kLanes, totals[r][v]);
     }
@@ -58,32 +71,73 @@ __attribute__((noinline)) void multiply_byte_tile(const InputRow* x, const char*
   shared_prefetcher = prefetcher;
 }
 
-template <class Format, class Prefetcher>
-void multiply_byte_tiles(Index rows, const InputRow* x, const char* w, Index blocks, float* out,
+template <class Decoder, class Prefetcher>
+void multiply_byte_tiles(Index rows, const typename Decoder::InputRow* x, const Blocks& w, float* out,
                          Prefetcher& prefetcher) {
-  const Tiles tiles(rows, kByteTileRows);
-  prefetcher.spread_over(tiles.passes(byte_tile_vectors) * blocks * kBlockTicks);
-  tiles.each<kByteTileRows>([&]<int kRows>(Index row) {
-    multiply_byte_tile<Format, kRows>(x + row, w, blocks, out + row * kPanel, prefetcher);
-  });
+  const Tiles tiles(rows, Decoder::kFusedRows);
+  prefetcher.spread_over(tiles.passes(byte_tile_vectors) * w.count * ceil_div(Decoder::kSteps, kStepsPerByteTick));
+  tiles.each<Decoder::kFusedRows>(
+      [&]<int kRows>(Index row) { multiply_byte_tile<Decoder, kRows>(x + row, w, out + row * kPanel, prefetcher); });
 }
 
-template <class Format>
+template <class Decoder>
 void decode_block(const char* block, char* to) {
-  std::memcpy(to, block, Format::kScaleBytes);
-  RINGMILL_UNROLL for (int index = 0; index < kBlockVectors; ++index) {
-    store(to + Format::kScaleBytes + index * kVectorBytes, Format::weights(block, index));
+  std::memcpy(to, block, Decoder::kScaleBytes);
+  RINGMILL_UNROLL for (int index = 0; index < Decoder::kSteps * kPanelVectors; ++index) {
+    store(to + Decoder::kScaleBytes + index * kVectorBytes, Decoder::weights(block, index));
   }
 }
 
-// out[rows, kPanel] += x * w, over at most kChunkBlocks. A single tile decodes the weights as it multiplies. For
-// several tiles they are decoded once, into a buffer.
-template <class Format, class Prefetcher>
-void multiply_blocks(Index rows, const InputRow* x, const char* w, Index blocks, float* out, Prefetcher& prefetcher) {
-  if (Format::kWide || rows <= kByteTileRows) return multiply_byte_tiles<Format>(rows, x, w, blocks, out, prefetcher);
-  alignas(kCacheLine) char decoded[kChunkBlocks * DecodedBytes::kBytes];
-  for (Index block = 0; block < blocks; ++block) {
-    decode_block<Format>(w + block * Format::kBytes, decoded + block * DecodedBytes::kBytes);
+// out[rows, kPanel] += x * w, over at most a chunk. For a few rows the weights are decoded as they are multiplied. For
+// more they are decoded once, into a buffer.
+template <class Decoder, class Prefetcher>
+void multiply_blocks(Index rows, const typename Decoder::InputRow* x, const Blocks& w, float* out,
+                     Prefetcher& prefetcher) {
+  using Decoded = typename Decoder::Decoded;
+  if (Decoder::kBytes == Decoded::kBytes || rows <= Decoder::kFusedRows) {
+    return multiply_byte_tiles<Decoder>(rows, x, w, out, prefetcher);
   }
-  multiply_byte_tiles<DecodedBytes>(rows, x, decoded, blocks, out, prefetcher);
+  alignas(kCacheLine) char decoded[std::extent_v<typename Decoder::InputRow> * Decoded::kBytes];
+  for (Index block = 0; block < w.count; ++block) {
+    decode_block<Decoder>(w.data + block * Decoder::kBytes, decoded + block * Decoded::kBytes);
+  }
+  multiply_byte_tiles<Decoded>(rows, x, {decoded, w.count, w.unpacked}, out, prefetcher);
 }
+
+// What is added to an 8-bit weight. Most instructions multiply unsigned weights by signed inputs.
+#ifdef RINGMILL_BYTE_DOT
+constexpr int kWideOffset = kSignedWeights ? 0 : 128;
+#else
+constexpr int kWideOffset = 128;
+#endif
+
+// kVectors vectors of kBits-bit codes, a code to a byte. They are stored as a plane of their low 8, 4 or 2 bits, and
+// then a plane of any other bits. In a plane, consecutive vectors share their bytes.
+template <int kBits, int kVectors>
+struct Planes {
+  static constexpr int kLowBits = std::bit_floor(unsigned{kBits}), kHighBits = kBits - kLowBits;
+  static constexpr int kHighPlane = kVectors * kVectorBytes * kLowBits / 8,
+                       kBytes = kVectors * kVectorBytes * kBits / 8;
+  static constexpr std::uint8_t kLowMask = (1 << kLowBits) - 1, kHighMask = (1 << kBits) - 1 - kLowMask;
+
+  static RINGMILL_INLINE Bytes read(const char* planes, int index) {
+    const Words shared = load<Words>(planes + index * kLowBits / 8 * kVectorBytes);
+    const Bytes low = (Bytes)(shared >> index * kLowBits % 8) & kLowMask;
+    if constexpr (kHighBits == 0) return low;
+    const Words high = load<Words>(planes + kHighPlane + index * kHighBits / 8 * kVectorBytes);
+    const int at = index * kHighBits % 8;
+    return low | ((Bytes)(at < kLowBits ? high << (kLowBits - at) : high >> (at - kLowBits)) & kHighMask);
+  }
+
+  static void write(const Words* codes, char* planes) {
+    std::memset(planes, 0, kBytes);
+    for (int index = 0; index < kVectors; ++index) {
+      char* low = planes + index * kLowBits / 8 * kVectorBytes;
+      store(low, load<Words>(low) | (Words)((Bytes)codes[index] & kLowMask) << index * kLowBits % 8);
+      if constexpr (kHighBits > 0) {
+        char* high = planes + kHighPlane + index * kHighBits / 8 * kVectorBytes;
+        store(high, load<Words>(high) | (Words)((Bytes)codes[index] & kHighMask) >> kLowBits << index * kHighBits % 8);
+      }
+    }
+  }
+};

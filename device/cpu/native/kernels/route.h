@@ -1,5 +1,5 @@
-// Picks each token's top experts, weighs them by a softmax over the chosen, and groups the (token, expert) rows by
-// expert. A tie goes to the lower expert.
+// Picks each token's top experts, weighs them by a softmax over the chosen or over all, and groups the (token, expert)
+// rows by expert. A tie goes to the lower expert.
 class Route final : public Kernel {
  public:
   explicit Route(const Call& call)
@@ -9,7 +9,8 @@ class Route final : public Kernel {
         shares_(call.tensor("shares")),
         offsets_(call.tensor("offsets")),
         top_(call.integer("top")),
-        experts_(logits_.shape[1]) {
+        experts_(logits_.shape[1]),
+        over_all_(call.integer("over_all")) {
     own_bytes = tokens_.shape[0] * sizeof(ExpertChoice) + 2 * experts_ * sizeof(std::int32_t);
   }
 
@@ -58,9 +59,13 @@ class Route final : public Kernel {
       choices[rank].expert = best;
       sum += choices[rank].share = std::exp(logits[best] - logits[choices[0].expert]);
     }
+    for (Index expert = 0; over_all_ && expert < experts_; ++expert) {
+      if (taken_by[expert] != token) sum += std::exp(logits[expert] - logits[choices[0].expert]);
+    }
     for (Index rank = 0; rank < top_; ++rank) choices[rank].share /= sum;
   }
 
   const View logits_, tokens_, shares_, offsets_;
   const Index top_, experts_;
+  const bool over_all_;
 };

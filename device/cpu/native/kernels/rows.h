@@ -21,13 +21,13 @@ class RowKernel : public Kernel {
 
 // An embedding is a column of a matmul's weights, so that tied embeddings are stored once. On a mesh the weights hold
 // only the ids from `first` on, and an id that they do not hold gives zeros.
-template <class Format>
 class Embedding final : public RowKernel {
  public:
   explicit Embedding(const Call& call)
       : RowKernel(call),
         ids_(call.tensor("ids")),
         table_(call.tensor("w")),
+        format_(format_of(table_)),
         first_(call.integer("first")),
         vocab_(call.integer("vocab")),
         scale_(call.real("scale")) {}
@@ -36,11 +36,12 @@ class Embedding final : public RowKernel {
   void make_row(Index row, float* out, Index width) const override {
     const Index id = ids_.integer(row) - first_;
     if (id < 0 || id >= vocab_) return std::fill(out, out + width, 0.0f);
-    Format::read_column(panel_of(table_, 0, id / kPanel, width), id % kPanel, out);
+    format_.read_column(panel_of(table_, 0, id / kPanel, width), id % kPanel, out);
     for (Index k = 0; k < width; ++k) out[k] *= scale_;
   }
 
   const View ids_, table_;
+  const WeightFormat& format_;
   const Index first_, vocab_;
   const float scale_;
 };
@@ -58,17 +59,24 @@ inline void normalise(const float* x, const float* gain, float eps, Index width,
   }
 }
 
+// Each run of a row that is as wide as the gain is normalised on its own.
 class RmsNorm final : public RowKernel {
  public:
   explicit RmsNorm(const Call& call)
-      : RowKernel(call), x_(call.tensor("x")), gain_(call.tensor("gain")), eps_(call.real("eps")) {}
+      : RowKernel(call),
+        x_(call.tensor("x")),
+        gain_(call.tensor("gain")),
+        residual_(call.optional("residual")),
+        eps_(call.real("eps")) {}
 
  private:
   void make_row(Index row, float* out, Index width) const override {
-    normalise(x_.row(row), gain_.row(0), eps_, width, out);
+    for (Index c = 0; c < width; c += gain_.shape[0])
+      normalise(x_.row(row) + c, gain_.row(0), eps_, gain_.shape[0], out + c);
+    for (Index c = 0; residual_ && c < width; ++c) out[c] += residual_.row(row)[c];
   }
 
-  const View x_, gain_;
+  const View x_, gain_, residual_;
   const float eps_;
 };
 
@@ -94,16 +102,19 @@ class RopeAngles final : public RowKernel {
   const float scale_;
 };
 
-// Rotates pairs of elements: element i of a head's first half, with element i of its second half.
+// Rotates as much of each head as there are angles for. Element i of that part's first half pairs with element i of its
+// second half.
 class Rope final : public RowKernel {
  public:
-  explicit Rope(const Call& call) : RowKernel(call), x_(call.tensor("x")), angles_(call.tensor("angles")) {}
+  explicit Rope(const Call& call)
+      : RowKernel(call), x_(call.tensor("x")), angles_(call.tensor("angles")), head_dim_(call.integer("head_dim")) {}
 
  private:
   void make_row(Index row, float* out, Index width) const override {
     const Index half = angles_.shape[1] / 2;
     const float *x = x_.row(row), *angles = angles_.row(row);
-    for (Index head = 0; head < width; head += 2 * half) {
+    for (Index head = 0; head < width; head += head_dim_) {
+      std::copy(x + head + 2 * half, x + head + head_dim_, out + head + 2 * half);
       for (Index i = 0; i < half; i += kLanes) {
         const Index left = half - i;
         const Floats a = load_some(x + head + i, left), b = load_some(x + head + half + i, left);
@@ -115,4 +126,5 @@ class Rope final : public RowKernel {
   }
 
   const View x_, angles_;
+  const Index head_dim_;
 };

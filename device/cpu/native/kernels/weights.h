@@ -1,9 +1,4 @@
-// What a matmul and an embedding need to know about a weight format:
-//   kChunk       elements of K that are multiplied at a time
-//   kRowBytes    what one row of activations takes for one chunk
-//   prepare      converts a chunk of a row of activations to those bytes
-//   multiply     out[rows, kPanel] = x * panel, for x laid out as [chunks, rows, kRowBytes]
-//   read_column  decodes one column to fp32
+// What the kernels need to know about a weight format, and the floating-point formats. formats/ has the others.
 using WeightPrefetcher = PacedPrefetcher<RangePrefetcher>;
 
 struct Panel {
@@ -12,6 +7,20 @@ struct Panel {
   Index stride;  // bytes from one step to the next; bf16 pairs and quantised formats ignore it
   Index depth;   // K
 };
+
+struct WeightFormat {
+  const char* name;
+  Index chunk;      // elements of K that are multiplied at a time
+  Index row_bytes;  // what one row of activations takes for one chunk
+  // Converts a chunk of a row of activations to those bytes.
+  void (*prepare)(const float* x, Index count, char* row);
+  // out[rows, kPanel] = x * panel, for x laid out as [chunks, rows, row_bytes].
+  void (*multiply)(Index rows, char* x, const Panel& panel, float* out, WeightPrefetcher& prefetcher);
+  void (*read_column)(const Panel& panel, Index column, float* out);  // as fp32
+  std::unique_ptr<Kernel> (*pack)(const Call&);                       // from a checkpoint's rows
+};
+
+const WeightFormat& format_of(const View& w);  // formats/list.h
 
 // Weights are [experts, panels, ...]. bf16 panels differ in size, so a table of their offsets comes first.
 inline const char* panel_at(const View& w, Index expert, Index panel) {
@@ -77,45 +86,6 @@ struct FloatWeights {
       function(Strided<Numbers>{panel.data + header->bytes(), kPanel * Numbers::kBytes}, steps);
     } else {
       function(Strided<Numbers>{panel.data, panel.stride}, panel.depth);
-    }
-  }
-};
-
-template <class Format>
-struct IntegerWeights {
-  static constexpr Index kChunk = kChunkBlocks * kBlock, kRowBytes = sizeof(InputRow);
-
-  static void prepare(const float* x, Index count, char* row) {
-    auto* block = reinterpret_cast<InputBlock*>(row);
-    for (; count >= kBlock; count -= kBlock, x += kBlock) (block++)->fill<Format>(x, kBlock);
-    if (count > 0) block->fill<Format>(x, count);
-  }
-
-  static void multiply(Index rows, char* x, const Panel& panel, float* out, WeightPrefetcher& prefetcher) {
-    std::fill_n(out, rows * kPanel, 0.0f);
-    const Index blocks = ceil_div(panel.depth, kBlock);
-    for (Index done = 0; done < blocks; done += kChunkBlocks, x += rows * kRowBytes) {
-      const Index now = std::min<Index>(kChunkBlocks, blocks - done);
-      prefetcher.request(now * Format::kBytes);
-      multiply_blocks<Format>(rows, reinterpret_cast<InputRow*>(x), panel.data + done * Format::kBytes, now, out,
-                              prefetcher);
-    }
-  }
-
-  static void read_column(const Panel& panel, Index column, float* out) {
-    for (Index first = 0; first < panel.depth; first += kBlock) {
-      const char* block = panel.data + first / kBlock * Format::kBytes;
-      const float scale = read_number(Type::kBf16, block + 2 * column);
-      Floats values[kBlock / kLanes];
-      for (int step = 0; step < kBlockSteps; ++step) {
-        const Bytes codes = Format::weights(block, step * kPanelVectors + column / kLanes);
-        for (int byte = 0; byte < 4; ++byte) {
-          const auto value = static_cast<std::int8_t>(codes[column % kLanes * 4 + byte] - Format::kOffset);
-          reinterpret_cast<float*>(values)[byte * kBlockSteps + step] = value * scale;
-        }
-      }
-      hadamard_rotate(values);
-      std::memcpy(out + first, values, std::min<Index>(kBlock, panel.depth - first) * sizeof(float));
     }
   }
 };

@@ -9,6 +9,7 @@ constexpr bool kFastLookup = true;
 RINGMILL_INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
 RINGMILL_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 RINGMILL_INLINE Words widen(Halves halves) { return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves); }
+RINGMILL_INLINE Words widen_bytes(const char* from) { return widen((Halves)_mm256_cvtepu8_epi16(load<__m128i>(from))); }
 RINGMILL_INLINE Floats from_halves(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves); }
 RINGMILL_INLINE Halves to_halves(Floats values) {
   return (Halves)_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT);
@@ -22,8 +23,8 @@ RINGMILL_INLINE Words dot_bytes(Bytes w, Bytes x, Words sum) {
 }
 #else
 RINGMILL_INLINE Shorts pair_products(Bytes w, Bytes x) { return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
-RINGMILL_INLINE Words pair_sums(Shorts values) {
-  return (Words)_mm512_madd_epi16((__m512i)values, _mm512_set1_epi16(1));
+RINGMILL_INLINE Words pair_sums(Shorts values, Shorts factors = Shorts{} + 1) {
+  return (Words)_mm512_madd_epi16((__m512i)values, (__m512i)factors);
 }
 #endif
 

@@ -46,3 +46,11 @@ RINGMILL_INLINE Floats exponential(Floats x) {
 }
 
 RINGMILL_INLINE Floats silu(Floats x) { return x / (exponential(-x) + 1.0f); }
+
+// The tanh approximation, which is the one that models are trained with.
+RINGMILL_INLINE Floats gelu(Floats x) {
+  return x / (exponential(x * mul_add(x * x, splat(-0.0713548163f), splat(-1.59576912f))) + 1.0f);
+}
+
+// A NaN stays one.
+RINGMILL_INLINE Floats clamp(Floats x, float low, float high) { return smaller(splat(high), larger(splat(low), x)); }

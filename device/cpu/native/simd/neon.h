@@ -7,6 +7,9 @@ constexpr bool kFastLookup = true;
 RINGMILL_INLINE Floats splat(float value) { return vdupq_n_f32(value); }
 RINGMILL_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 RINGMILL_INLINE Words widen(Halves halves) { return vmovl_u16(halves); }
+RINGMILL_INLINE Words widen_bytes(const char* from) {
+  return widen(vget_low_u16(vmovl_u8(vcreate_u8(load<std::uint32_t>(from)))));
+}
 RINGMILL_INLINE Floats from_halves(Halves halves) { return vcvt_f32_f16((float16x4_t)halves); }
 RINGMILL_INLINE Halves to_halves(Floats values) { return (Halves)vcvt_f16_f32(values); }
 RINGMILL_INLINE Bytes lookup(Bytes table, Bytes at) { return vqtbl1q_u8(table, at); }

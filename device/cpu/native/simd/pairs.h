@@ -6,6 +6,7 @@ RINGMILL_INLINE Shorts pair_products(Bytes w, Bytes x) {
   return ((Shorts)w & 0xff) * even + ((Shorts)w >> 8) * odd;
 }
 
-RINGMILL_INLINE Words pair_sums(Shorts values) {
-  return (Words)(((Ints)((Words)values << 16) >> 16) + ((Ints)values >> 16));
+RINGMILL_INLINE Words pair_sums(Shorts values, Shorts factors = Shorts{} + 1) {
+  const Words low = (Words)((Ints)((Words)values << 16) >> 16), high = (Words)((Ints)values >> 16);
+  return low * ((Words)factors & 0xffff) + high * ((Words)factors >> 16);
 }

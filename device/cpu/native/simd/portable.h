@@ -14,6 +14,7 @@ RINGMILL_INLINE Floats splat(float value) { return Floats{value, value, value, v
 RINGMILL_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 RINGMILL_INLINE Words widen(Halves halves) { return __builtin_convertvector(halves, Words); }
+RINGMILL_INLINE Words widen_bytes(const char* from) { return __builtin_convertvector(load<LaneBytes>(from), Words); }
 RINGMILL_INLINE Floats from_halves(Halves halves) {
   const Words bits = widen(halves), magnitude = (bits & 0x7fff) << 13;
   const Words value = magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : (Words)((Floats)magnitude * 0x1p112f);
@@ -31,6 +32,6 @@ __attribute__((noinline)) inline Bytes lookup(Bytes table, Bytes at) {
 }
 
 // pair_products multiplies unsigned weight bytes by signed input bytes, and adds neighbouring products into 16 bits.
-// pair_sums adds neighbouring 16-bit sums into 32 bits. A set with a byte dot product instruction defines
-// RINGMILL_BYTE_DOT, and supplies dot_bytes instead of these two.
+// pair_sums adds neighbouring 16-bit sums, each times its factor, into 32 bits. A set with a byte dot product
+// instruction defines RINGMILL_BYTE_DOT, and supplies dot_bytes instead of these two.
 #include "simd/pairs.h"

@@ -7,6 +7,7 @@ using Words = std::uint32_t __attribute__((vector_size(kVectorBytes)));
 using Shorts = std::uint16_t __attribute__((vector_size(kVectorBytes)));
 using Bytes = std::uint8_t __attribute__((vector_size(kVectorBytes)));
 using Halves = std::uint16_t __attribute__((vector_size(kVectorBytes / 2)));  // one for each lane
+using LaneBytes = std::uint8_t __attribute__((vector_size(kLanes)));
 
 template <class Vector = Floats>
 RINGMILL_INLINE Vector load(const void* from) {

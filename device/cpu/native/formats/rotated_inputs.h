@@ -1,4 +1,4 @@
-// The arithmetic of quantised weights, and of the 8-bit activations that they multiply. device/formats/hadamard.py is
+// The arithmetic of q4 to q8, and of the 8-bit activations that they multiply. device/formats/hadamard.py is
 // the readable definition.
 //
 // K is cut into blocks of 64. Each block of weights and each block of activations gets a Hadamard rotation. That leaves
@@ -8,29 +8,6 @@
 constexpr int kBlock = 64, kBlockSteps = kBlock / 4;
 constexpr int kBlockVectors = kBlockSteps * kPanelVectors;
 constexpr int kChunkBlocks = 8;
-
-// What is added to an 8-bit weight. Most instructions multiply unsigned weights by signed inputs.
-#ifdef RINGMILL_BYTE_DOT
-constexpr int kWideOffset = kSignedWeights ? 0 : 128;
-#else
-constexpr int kWideOffset = 128;
-#endif
-
-// A quantised format is a decoder with the members below, and the matmul is written once over all decoders. This one
-// reads a bf16 scale for each column, followed by whole bytes. It is also how narrower weights are held once they have
-// been decoded into the L1 cache. A format also defines kOffset, the number that is added to each of its decoded
-// weights.
-struct DecodedBytes {
-  static constexpr int kScaleBytes = 2 * kPanel, kBytes = kScaleBytes + kBlock * kPanel;  // of one block of a panel
-  static constexpr bool kWide = false;  // whether the weights use all 8 bits
-
-  // The scales of the columns in vector v.
-  static RINGMILL_INLINE Floats scales(const char* block, int v) { return Bf16::decode(block + 2 * v * kLanes); }
-  // Vector `index` of the block's kBlockVectors.
-  static RINGMILL_INLINE Bytes weights(const char* block, int index) {
-    return load<Bytes>(block + kScaleBytes + index * kVectorBytes);
-  }
-};
 
 #ifdef RINGMILL_BYTE_DOT
 template <bool kWide>
@@ -82,6 +59,15 @@ struct InputBlock {
   std::uint32_t start;  // the sums' first value, which cancels the kOffset that is added to every weight
   float scale;
   float unbias;  // -kRounder * scale, which is exact because the scale's last two bits are zero
+
+  template <bool kWide>
+  static RINGMILL_INLINE Words add(Bytes w, Bytes x, Words sum) {
+    return Dot<kWide>::add(w, x, sum);
+  }
+  template <bool kWide>
+  RINGMILL_INLINE Floats scaled(Words sum) const {
+    return Dot<kWide>::scaled(sum, splat(scale), splat(unbias));
+  }
 
   template <class Format>
   RINGMILL_INLINE void fill(const float* x, Index count) {

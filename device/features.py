@@ -1,0 +1,17 @@
+"""Arithmetic that only some models need. A device that lacks one says so by name, before a model loads."""
+
+from enum import StrEnum
+
+
+class Feature(StrEnum):
+    GELU = "GELU"
+    CLAMPED_GATE = "clamped gate"
+    HEAD_NORM = "norm on each head"
+    POST_NORM = "norm after a block"
+    PARTIAL_ROPE = "partial rope"
+    SINKS = "attention sinks"
+    CLIP = "clipping of q, k and v"
+    ROW_BIAS = "bias for each expert or row"
+    SOFTMAX_OVER_ALL = "routing by a softmax over all experts"
+    INPUT_ORDER = "reordered inputs"
+    LOW_RANK = "LoRA adapters"

@@ -1,0 +1,154 @@
+"""Reads PEFT's LoRA adapters. Each adds scale * B @ A to some of a model's matrices."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from ...device import RingmillError
+from ...device.arrays import FLOAT32, INT32, Array
+from ..config import Config
+from ..families import FAMILIES
+from ..fields import Fields
+from ..weights import WeightSpec, weight_specs
+from .files import read_json
+from .safetensors import plain_name, read_header
+from .stored import Stored, open_file
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+_MERGE = "merge the adapter into its base model instead"
+_UNSUPPORTED = {
+    "use_dora": "DoRA",
+    "modules_to_save": "training whole modules, such as the embeddings,",
+    "trainable_token_indices": "training embeddings",
+    "lora_bias": "training biases",
+    "layer_replication": "repeating layers",
+    "target_parameters": "LoRA on experts",
+    "alora_invocation_tokens": "activated LoRA",
+    "use_qalora": "QALoRA",
+    "use_bdlora": "block-diagonal LoRA",
+    "arrow_config": "routing between adapters",
+}
+_CHANGES_THE_BASE = ("pissa", "olora", "loftq", "corda", "lora_ga")  # ways to initialise
+
+
+@dataclass(frozen=True)
+class Adapter:
+    factors: dict[tuple[str, int | None, int], tuple[Array, Array]]  # scale * A, and B, by weight, layer and part
+
+    @property
+    def nbytes(self) -> int:
+        return sum(down.nbytes + up.nbytes for down, up in self.factors.values())
+
+
+def read_adapter(folder: Path, config: Config) -> Adapter:
+    if folder.is_file():
+        raise RingmillError(
+            f"{folder} is a file; name the folder that PEFT saved, since GGUF adapters are not read (--lora)"
+        )
+    settings_path, weights_path = (folder / name for name in ADAPTER_FILES)
+    settings = Fields(read_json(settings_path), str(settings_path))
+    _refuse_unsupported(settings)
+    if not weights_path.exists() and (folder / "adapter_model.bin").exists():
+        raise RingmillError(
+            f"{folder} has a pickle, adapter_model.bin; save the adapter again as safetensors with PEFT"
+        )
+    factors = {}
+    with open_file(weights_path) as file:
+        stored = {name.removeprefix("base_model.model."): tensor for name, tensor in read_header(file).items()}
+        names = {plain_name(name): name for name in stored}
+        unused = set(stored)
+        for module, spec, part, rows, outputs in _targets(config):
+            down, up, base = (names.get(f"{module}.{each}.weight") for each in ("lora_A", "lora_B", "base_layer"))
+            if down and up:
+                rank = _check_shapes(module, stored[down], stored[up], outputs, spec.inputs)
+                scale = _scale(settings, down.removesuffix(".lora_A.weight"), rank)
+                factors[spec.name, spec.layer, part] = stored[down].whole() * scale, stored[up].whole()[rows]
+                unused -= {down, up, base}  # PEFT saves the head's frozen weights beside its factors
+    if others := sorted(name for name in unused if not re.search(r"vision_tower|multi_modal_projector", name)):
+        kind = "trained embeddings" if re.search("embed|lm_head", others[0]) else "LoRA on experts"
+        known = re.search("embed|lm_head|experts", others[0])
+        problem = (
+            f"({kind}), which is not supported; {_MERGE}"
+            if known
+            else "that this model has no place for; check its base model"
+        )
+        raise RingmillError(f"{weights_path} has a tensor {others[0]!r} {problem}")
+    if not factors:
+        raise RingmillError(f"{weights_path} changes none of this model's matrices; check its base model")
+    return Adapter(factors)
+
+
+def stack_factors(adapters: Sequence[Adapter], specs: Sequence[WeightSpec]) -> tuple[Array, Array, Array, Array] | None:
+    """The arrays of `ops.Factors`, for weights whose outputs lie side by side. None if no adapter changes them."""
+    keys = [(spec.name, spec.layer, part) for spec in specs for part in range(len(spec.outputs))]
+    found = {
+        (a, p): each.factors[key]
+        for a, each in enumerate(adapters)
+        for p, key in enumerate(keys)
+        if key in each.factors
+    }
+    if not found:
+        return None
+    bounds = np.array([*accumulate((count for spec in specs for count in spec.outputs), initial=0)], INT32)
+    most, ranks = max(len(down) for down, _ in found.values()), np.zeros((len(adapters), len(keys)), INT32)
+    downs = np.zeros((len(adapters), len(keys) * most, specs[0].inputs), FLOAT32)
+    ups = np.zeros((len(adapters), most, bounds[-1]), FLOAT32)
+    for (adapter, part), (down, up) in found.items():
+        ranks[adapter, part] = rank = len(down)
+        downs[adapter, part * most :][:rank], ups[adapter, :rank, bounds[part] : bounds[part + 1]] = down, up.T
+    return downs.swapaxes(1, 2), ups, ranks, bounds
+
+
+def _refuse_unsupported(settings: Fields) -> None:
+    if settings.values.get("peft_type") != "LORA":
+        settings.refuse("peft_type", f"only LORA is supported, so {_MERGE}")
+    for key, what in _UNSUPPORTED.items():
+        if settings.values.get(key):
+            settings.refuse(key, f"{what} is not supported, so {_MERGE}")
+    if settings.values.get("bias", "none") != "none":
+        settings.refuse("bias", f"training biases is not supported, so {_MERGE}")
+    if str(settings.values.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
+        settings.refuse("init_lora_weights", "that changes the base weights, so have PEFT convert it to plain LoRA")
+
+
+def _targets(config: Config) -> Iterator[tuple[str, WeightSpec, int, slice, int]]:
+    """For each part of each matrix, a module that could hold it: its name, the part's rows, and all its outputs."""
+    names = FAMILIES[config.model_type].safetensors
+    for spec in weight_specs(config):
+        prefix, total = "" if spec.layer is None else f"model.layers.{spec.layer}.", sum(spec.outputs)
+        for stored in names[spec.name] if spec.inputs and not spec.experts and spec.name != "embedding" else ():
+            modules = [prefix + name.removesuffix(".weight") for name in stored.names]
+            for part, (start, stop) in enumerate(pairwise(accumulate(spec.outputs, initial=stored.piece * total))):
+                if len(modules) > 1:
+                    yield modules[part], spec, part, slice(None), stop - start
+                else:
+                    yield modules[0], spec, part, slice(start, stop), stored.pieces * total
+
+
+def _check_shapes(module: str, down: Stored, up: Stored, outputs: int, inputs: int) -> int:
+    """Returns the rank."""
+    if problem := down.problem or up.problem:
+        raise RingmillError(f"{down.where}: {module} {problem}")
+    rank = down.shape[0] if down.shape else 0
+    if not rank or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
+        raise RingmillError(
+            f"{down.where}: {module} has factors {list(up.shape)} and {list(down.shape)}, but this model's matrix is "
+            f"[{outputs}, {inputs}]; check the adapter's base model"
+        )
+    return rank
+
+
+def _scale(settings: Fields, module: str, rank: int) -> float:
+    """A pattern is a regular expression for the end of a module's name. Ranks are read from the tensors."""
+    patterns = Fields(settings.table("alpha_pattern") if settings.given("alpha_pattern") else {}, settings.where)
+    try:
+        key = next((key for key in patterns.values if re.fullmatch(rf"(.*\.)?({key})", module)), None)
+    except re.error as error:
+        settings.refuse("alpha_pattern", f"its keys must be regular expressions ({error})")
+    alpha = settings.number("lora_alpha") if key is None else patterns.number(key)
+    return float(alpha / (rank**0.5 if settings.values.get("use_rslora") else rank))

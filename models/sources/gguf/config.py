@@ -1,0 +1,127 @@
+"""Translates a GGUF file's metadata into the keys of config.json, so that one family record reads both."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ...families import FAMILIES, Family
+from ...families.family import TensorName, TensorNames, gate_and_up, named
+from ...fields import Fields
+
+_FEED_FORWARD = ("gate", "up", "down")
+_FUSED_EXPERTS = gate_and_up("ffn_gate_up_exps.weight")
+TENSOR_NAMES: TensorNames = {
+    "embedding": named("token_embd.weight"),
+    "final_norm": named("output_norm.weight"),
+    "head": named("output.weight"),
+    "attention_norm": named("attn_norm.weight"),
+    "attention_post_norm": named("post_attention_norm.weight"),
+    "mlp_norm": named("ffn_norm.weight"),
+    "mlp_post_norm": named("post_ffw_norm.weight"),
+    "q_norm": named("attn_q_norm.weight"),
+    "k_norm": named("attn_k_norm.weight"),
+    "sinks": named("attn_sinks.weight"),
+    "qkv": [TensorName(tuple(f"attn_{part}.weight" for part in "qkv")), *named("attn_qkv.weight")],
+    "qkv_bias": [TensorName(tuple(f"attn_{part}.bias" for part in "qkv")), *named("attn_qkv.bias")],
+    "out": named("attn_output.weight"),
+    "out_bias": named("attn_output.bias"),
+    "router": named("ffn_gate_inp.weight"),
+    "router_bias": named("ffn_gate_inp.bias"),
+    **{
+        name: named(f"ffn_{name}.weight", f"ffn_{name}_exps.weight", f"ffn_{name}.{{expert}}.weight")
+        + _FUSED_EXPERTS.get(name, [])
+        for name in _FEED_FORWARD
+    },
+    **{f"{name}_bias": named(f"ffn_{name}.bias", f"ffn_{name}_exps.bias") for name in _FEED_FORWARD},
+}
+ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+
+_COUNTS = {
+    "hidden_size": "embedding_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "intermediate_size": "feed_forward_length",
+    "max_position_embeddings": "context_length",
+}
+_OPTIONAL = {  # where 0 also means none
+    "sliding_window": "attention.sliding_window",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "clip_qkv": "attention.clamp_kqv",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+}
+_ROPE = {
+    "factor": "rope.scaling.factor",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "mscale_all_dim": "rope.scaling.yarn_log_multiplier",
+    "attention_factor": "rope.scaling.yarn_attn_factor",
+    "llama_4_scaling_beta": "attention.temperature_scale",
+}
+
+
+def family_of(metadata: Fields) -> Family:
+    architecture = metadata.text("general.architecture")
+    if metadata.values.get("general.type") == "adapter":
+        metadata.refuse("general.type", "--lora takes adapters in PEFT's format")
+    found = [each for each in FAMILIES.values() if each.gguf and each.gguf.architecture == architecture]
+    if not found:
+        known = dict.fromkeys(each.gguf.architecture for each in FAMILIES.values() if each.gguf)
+        metadata.refuse("general.architecture", f"the supported ones are {', '.join(known)}")
+    return found[-1 if metadata.values.get(f"{architecture}.expert_count") else 0]  # Mixtral's files say llama
+
+
+def config_keys(
+    metadata: Fields, family: Family, vocab: int, tensors: Collection[str], vector: Callable[[str], list[float]]
+) -> Fields:
+    assert family.gguf
+    prefix = f"{family.gguf.architecture}."
+    own = Fields({key.removeprefix(prefix): value for key, value in metadata.values.items()}, metadata.where)
+    heads = own.count("attention.head_count")
+    implied = {"attention.head_count_kv": heads, "attention.key_length": own.count("embedding_length") // heads}
+    own = Fields(implied | own.values, own.where)
+    keys: dict[str, Any] = {key: own.count(name) for key, name in _COUNTS.items()}
+    keys |= {key: own.values.get(name) or None for key, name in _OPTIONAL.items()}
+    keys |= {
+        "vocab_size": vocab,
+        "rms_norm_eps": own.number("attention.layer_norm_rms_epsilon"),
+        "is_causal": own.values.get("attention.causal", True),
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": "blk.0.attn_output.bias" in tensors,
+        "mlp_bias": "blk.0.ffn_down.bias" in tensors,
+        "rope_theta": own.values.get("rope.freq_base", 1e4),
+        "rope_scaling": _rope(own, family, tensors, vector),
+        "rope_parameters": None,
+    }
+    if (width := own.values.get("rope.dimension_count", keys["head_dim"])) != keys["head_dim"]:
+        keys["partial_rotary_factor"] = (own.count("rope.dimension_count") + 0.5) / keys["head_dim"] if width else 0
+    match own.values.get("attention.sliding_window_pattern"):
+        case list(windowed):
+            keys["layer_types"] = ["sliding_attention" if each else "full_attention" for each in windowed]
+        case int(period):
+            keys["sliding_window_pattern"] = period
+    return Fields(keys | family.gguf.keys(own), metadata.where)
+
+
+def _rope(
+    own: Fields, family: Family, tensors: Collection[str], vector: Callable[[str], list[float]]
+) -> dict[str, Any]:
+    """A converter works out Llama 3's scaling itself, and stores each frequency's divisor as a tensor."""
+    table = {key: own.values[name] for key, name in _ROPE.items() if own.values.get(name)}
+    kind, (divisors, short, long) = own.values.get("rope.scaling.type", "linear"), ROPE_TENSORS
+    if divisors in tensors or short in tensors:
+        if "factor" in table and kind != "none":
+            own.refuse("rope.scaling.factor", "a file that also has a tensor of rope factors is not supported")
+        lists = (vector(divisors),) * 2 if divisors in tensors else (vector(short), vector(long))
+        scale = own.values.get("rope.scaling.attn_factor", 1)
+        return {"rope_type": "longrope", "short_factor": lists[0], "long_factor": lists[1], "attention_factor": scale}
+    if own.values.get("rope.scale_linear"):  # the oldest files' name
+        table["factor"] = own.values["rope.scale_linear"]
+    if kind == "none" or "factor" not in table:
+        return {"rope_type": "default"}
+    truncate = own.values.get(
+        "rope.scaling.yarn_truncate", family.defaults.get("rope_parameters", {}).get("truncate", True)
+    )
+    return table | {"rope_type": kind, "truncate": truncate, "mscale": 1}

@@ -1,0 +1,71 @@
+"""A GGUF file as a model's source."""
+
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from ....device import RingmillError
+from ...config import Config
+from ...fields import Fields
+from ..checkpoint import Checkpoint, Layout
+from .config import ROPE_TENSORS, TENSOR_NAMES, config_keys, family_of
+from .container import Container
+from .tokenizer import Vocabulary
+
+_SAMPLING = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
+
+
+class GgufSource:
+    def __init__(self, path: Path) -> None:
+        self.path, self._container = path, Container(path)
+        self._metadata = self._container.metadata
+
+    def config(self) -> Config:
+        family = family_of(self._metadata)
+        with ExitStack() as files:
+            tensors = self._container.open(files)
+
+            def vector(name: str) -> list[float]:
+                if name not in tensors or tensors[name].problem or len(tensors[name].shape) != 1:
+                    raise RingmillError(f"{self.path} has no vector {name}; download it again")
+                return list(map(float, tensors[name].whole()))
+
+            if not ((embedding := tensors.get("token_embd.weight")) and embedding.shape):
+                raise RingmillError(f"{self.path} has no tensor token_embd.weight; name a whole language model")
+            return family.config(config_keys(self._metadata, family, embedding.shape[0], tensors, vector))
+
+    def checkpoint(self, config: Config) -> Checkpoint:
+        own = family_of(self._metadata).gguf
+        assert own
+        layout = Layout({**TENSOR_NAMES, **own.tensors}, "blk.{}.", "its metadata", paired_rope=own.paired_rope)
+        with ExitStack() as files:
+            tensors = {name: each for name, each in self._container.open(files).items() if name not in ROPE_TENSORS}
+            return Checkpoint(str(self.path), tensors, files, layout, config)
+
+    def tokenizer(self) -> Tokenizer:
+        return self._vocabulary.tokenizer()
+
+    def document(self, name: str) -> Fields:
+        values: dict[str, Any] = {}
+        if name == "tokenizer_config.json":
+            values = self._vocabulary.settings()
+        elif name == "config.json":
+            values = {"eos_token_id": self._vocabulary.stop_ids()}
+        elif name == "generation_config.json":
+            given = {key: self._metadata.values.get(f"general.sampling.{own}") for key, own in _SAMPLING.items()}
+            # Undoes their rounding to float32.
+            values = {key: round(value, 6) if isinstance(value, float) else value for key, value in given.items()}
+        return Fields(values, str(self.path))
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._metadata)

@@ -1,0 +1,84 @@
+"""What loading needs of a model, whether it is a folder of safetensors or a GGUF file."""
+
+import json
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Protocol
+
+import tokenizers
+
+from ...device import RingmillError
+from ..config import Config
+from ..families import FAMILIES
+from ..fields import Fields
+from .checkpoint import Checkpoint, Layout
+from .config_json import read_config
+from .files import read_json
+from .quantised import merger
+from .safetensors import open_tensors
+
+
+class Source(Protocol):
+    path: Path
+
+    def config(self) -> Config: ...
+    def checkpoint(self, config: Config) -> Checkpoint: ...
+    def tokenizer(self) -> tokenizers.Tokenizer: ...
+
+    def document(self, name: str) -> Fields:
+        """What a JSON file of a Hugging Face model says, such as generation_config.json. Empty if there is none."""
+
+
+def open_source(model: Path | Source) -> Source:
+    if not isinstance(model, Path):
+        return model
+    if not model.is_file():
+        return Folder(model)
+    from .gguf.source import GgufSource  # its library takes a while to import
+
+    return GgufSource(model)
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def config(self) -> Config:
+        return read_config(self.path)
+
+    def checkpoint(self, config: Config) -> Checkpoint:
+        family = FAMILIES[config.model_type]
+        layout = Layout(family.safetensors, "model.layers.{}.", "config.json", family.norm_offset)
+        with ExitStack() as files:
+            merger(self.document("config.json"))(tensors := open_tensors(self.path, files))
+            return Checkpoint(str(self.path), tensors, files, layout, config)
+
+    def document(self, name: str) -> Fields:
+        path = self.path / name
+        return Fields(read_json(path) if os.path.lexists(path) else {}, str(path))
+
+    def tokenizer(self) -> tokenizers.Tokenizer:
+        path = self.path / "tokenizer.json"
+        if not path.exists() and (self.path / "tokenizer.model").exists():
+            from .sentencepiece import read_tokenizer_model  # as for GGUF
+
+            return read_tokenizer_model(
+                self.path, self.document("tokenizer_config.json"), self.document("added_tokens.json")
+            )
+        if not path.exists():
+            raise RingmillError(f"{self.path} has no tokenizer.json or tokenizer.model; copy in the base model's")
+        try:
+            backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(
+                (data := path.read_bytes()).decode(json.detect_encoding(data))
+            )
+        except Exception as error:  # the library raises nothing narrower
+            read_json(path)  # has a better message for a cut-off file or a Git LFS pointer
+            raise RingmillError(
+                f"{path} is not a tokenizer that tokenizers {tokenizers.__version__} can read ({error}); "
+                "download it again, or upgrade tokenizers"
+            ) from None
+        # Left over from training, these would cut or pad prompts without a word.
+        backend.no_truncation()
+        backend.no_padding()
+        return backend

@@ -1,0 +1,144 @@
+"""LoRA adapters, against PEFT in fp32."""
+
+import json
+import shutil
+
+import numpy as np
+import peft
+import pytest
+import torch
+
+from ringmill.device import RingmillError
+from ringmill.serve import Engine
+from support.gguf_files import WIDTHS, rounded_copy, write_gguf
+from support.logits import FP16_CACHE, relative_errors, tolerance
+from support.models import random_tokens, watch_steps
+from support.server import serving
+from support.tiny import reference_model, write_tiny
+
+TOKENS = random_tokens(70)
+SAMPLING = {"max_tokens": 8, "ignore_eos": True, "logprobs": 2, "seed": 1}
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+
+
+def write_adapter(base, folder, seed=0, **settings):
+    """Returns PEFT's logits."""
+    model = peft.get_peft_model(
+        reference_model(base), peft.LoraConfig(**{"target_modules": "all-linear", "r": 4} | settings)
+    )
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_" in name:
+                parameter.copy_(0.4 * torch.randn(parameter.shape, generator=generator) / parameter.shape[-1] ** 0.5)
+        model.save_pretrained(folder)
+        return model(torch.tensor([TOKENS])).logits[0].numpy()
+
+
+@pytest.fixture(scope="module")
+def adapters(tiny, tmp_path_factory):
+    folders = {name: tmp_path_factory.mktemp(name) for name in ("one", "two")}
+    write_adapter(tiny(), folders["one"])
+    write_adapter(tiny(), folders["two"], seed=1, r=9, target_modules=["q_proj", "v_proj", "down_proj"])
+    return folders
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("llama", {"use_rslora": True, "lora_alpha": 4}),
+        (
+            "llama",
+            {"rank_pattern": {"k_proj": 7, "layers.1.mlp.up_proj": 1}, "alpha_pattern": {"^model.layers.0.*": 3}},
+        ),
+        ("llama", {"target_modules": ["up_proj", "lm_head"], "layers_to_transform": None}),
+        ("llama", {"target_modules": ["v_proj"], "layers_to_transform": [1]}),
+        ("qwen2", {}),
+        ("phi3", {}),
+        ("gemma3_text", {}),
+        ("qwen3_moe", {"target_modules": ATTENTION}),
+    ],
+    ids=str,
+)
+def test_logits_match_peft(tiny, tmp_path, family, settings):
+    expected = write_adapter(tiny(family), tmp_path, **settings)
+    for device in ("numpy", "cpu:portable"):
+        with Engine(tiny(family), device=device, lora={"a": tmp_path}) as engine:
+            errors = relative_errors(engine.logits(TOKENS, model="a"), expected)
+            assert np.quantile(errors, 0.9 if "moe" in family else 1) < tolerance(device)  # a route near a tie may flip
+            assert relative_errors(engine.logits(TOKENS), expected).max() > 5 * FP16_CACHE
+
+
+def test_on_a_gguf_files_quantised_and_permuted_weights(tmp_path):
+    def kind_of(name):
+        return "Q8_0" if "attn_v" in name else "Q4_0"
+
+    base = write_tiny(tmp_path / "base", **WIDTHS)
+    expected = write_adapter(rounded_copy(base, tmp_path / "rounded", kind_of), tmp_path / "adapter")
+    with Engine(write_gguf(base, tmp_path / "a.gguf", kind_of), lora=[f"a={tmp_path / 'adapter'}"]) as engine:
+        assert relative_errors(engine.logits(TOKENS, model="a"), expected).max() < 0.1
+        assert relative_errors(engine.logits(TOKENS), expected).max() > 0.3
+
+
+@pytest.mark.parametrize("settings", [{}, {"weights": "q4", "device": "mesh:2", "max_step_tokens": 23}], ids=str)
+def test_adapters_share_a_step_and_no_page_and_keep_their_bits(tiny, adapters, monkeypatch, settings):
+    alone = {}
+    for name in (None, *adapters):
+        with Engine(tiny(), lora=name and {name: adapters[name]}, weights=settings.get("weights")) as engine:
+            alone[name] = engine.generate(TOKENS, model=name, **SAMPLING)[0].logprobs
+    with Engine(tiny(), lora=adapters, **settings) as engine:
+        steps = watch_steps(engine, monkeypatch)
+        request = engine.prepare([TOKENS], SAMPLING)
+        for name in adapters:  # in one request, so that they are sure to start together
+            [choice] = engine.prepare([TOKENS], SAMPLING | {"model": name}).choices
+            choice.index = len(request.choices)
+            request = type(request)([*request.choices, choice], request._read, request._limits)
+        results = engine._wait(request)
+        assert max(map(len, steps)) == 3 and [result.cached_tokens for result in results] == [0] * 3
+        assert [result.logprobs for result in results] == list(alone.values())
+        [again] = engine.generate(TOKENS, model="two", **SAMPLING)
+        assert (again.cached_tokens, again.logprobs) == (64, alone["two"])
+
+
+def test_a_request_picks_one_by_its_model(tiny, adapters):
+    with serving(tiny(), lora=adapters) as server:
+        base, *names = (card["id"] for card in server.http.get("/v1/models").json()["data"])
+        replies = [server.post(prompt=TOKENS, model=name, **SAMPLING).json() for name in (base, *names)]
+        assert [reply["model"] for reply in replies] == [base, "one", "two"]
+        assert len({json.dumps(reply["choices"]) for reply in replies}) == 3
+        unknown = server.post(prompt="a", model="three")
+        assert unknown.status_code == 404 and "'one', 'two'" in unknown.text
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"use_dora": True}, "DoRA is not supported"),
+        ({"modules_to_save": ["embed_tokens"]}, "embeddings"),
+        ({"target_modules": ["embed_tokens", "q_proj"]}, "trained embeddings"),
+        ({"init_lora_weights": "olora"}, "changes the base weights"),
+    ],
+)
+def test_what_is_not_supported_is_named(tiny, tmp_path, settings, message):
+    write_adapter(tiny(), tmp_path, **settings)
+    with pytest.raises(RingmillError, match=message):
+        Engine(tiny(), lora={"a": tmp_path})
+
+
+def test_mistakes_are_named(tiny, adapters, tmp_path):
+    cut = shutil.copytree(adapters["one"], tmp_path / "cut")
+    (cut / "adapter_model.safetensors").write_bytes(b"\1" * 99)
+    for model, lora, message in [
+        (tiny(), [str(adapters["one"])], "NAME=FOLDER"),
+        (tiny(), [f"a={adapters['one']}"] * 2, "given twice"),
+        (tiny(), {"a": tmp_path}, "adapter_config.json is missing"),
+        (tiny(), {"a": cut}, "cut off"),
+        (tiny(), {"a": cut / "adapter_model.safetensors"}, "name the folder"),
+        (write_tiny(tmp_path / "wider", hidden_size=96), adapters, "check the adapter's base model"),
+        (write_tiny(tmp_path / "shallower", num_hidden_layers=1), adapters, "no place for"),
+    ]:
+        with pytest.raises(RingmillError, match=message):
+            Engine(model, lora=lora)

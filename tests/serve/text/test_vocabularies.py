@@ -1,0 +1,115 @@
+"""Tokenizers that are built from a GGUF file or a tokenizer.model, against SentencePiece itself."""
+
+import io
+import json
+import os
+from pathlib import Path
+
+import gguf
+import pytest
+import sentencepiece
+
+from ringmill.device import RingmillError
+from ringmill.scripts.accuracy import sample_text
+from ringmill.serve.text.tokenizer import Tokenizer
+from support.gguf_files import finish
+
+TEXTS = ["Hello", " two  spaces ", "naïve 🙂\n\t世界", "[INST] 1234", "", sample_text()]
+LLAMA_2 = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>", "legacy": False}
+
+
+def trained(**options):
+    model, lines = io.BytesIO(), sample_text().splitlines() * 3 + ["[INST] a"] * 50
+    as_llama = {"model_type": "bpe", "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=model,
+        vocab_size=500,
+        byte_fallback=True,
+        minloglevel=2,
+        num_threads=1,
+        **as_llama | options,
+    )
+    return model.getvalue()
+
+
+@pytest.fixture(scope="module")
+def theirs():
+    return sentencepiece.SentencePieceProcessor(model_proto=trained())
+
+
+def as_folder(theirs, folder, **settings):
+    (folder / "tokenizer.model").write_bytes(theirs.serialized_model_proto())
+    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>"} | settings))
+    return folder
+
+
+def as_gguf(theirs, folder, added=(), architecture="llama", kind=3):
+    ids, writer = range(len(theirs)), gguf.GGUFWriter(folder / "a.gguf", architecture)
+    kinds = [
+        2 if theirs.is_unknown(id) else 3 if theirs.is_control(id) else 6 if theirs.is_byte(id) else 1 for id in ids
+    ]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*map(theirs.id_to_piece, ids), *added, "[PAD]"])
+    writer.add_token_scores([*map(theirs.get_score, ids), *[0.0] * (len(added) + 1)])
+    writer.add_token_types([*kinds, *[kind] * len(added), 5])
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    return finish(writer)
+
+
+@pytest.mark.parametrize("saved", [as_folder, as_gguf])
+def test_the_ids_are_sentencepieces(theirs, tmp_path, saved):
+    ours = Tokenizer(saved(theirs, tmp_path))
+    for text in TEXTS:
+        assert ours.encode(text) == [1, *theirs.encode(text)]
+        assert ours.decode(ours.encode(text)) == text
+    assert ours.token_bytes(len(theirs)) == b""
+
+
+@pytest.mark.parametrize("saved", [lambda *where: as_folder(*where, **LLAMA_2), as_gguf], ids=["folder", "gguf"])
+def test_llama_2s_turns_are_encoded_one_by_one_as_in_training(theirs, tmp_path, saved):
+    first, second = "[INST] a [/INST] b ", "[INST] c [/INST]"
+    ids = Tokenizer(saved(theirs, tmp_path)).encode(f"<s>{first}</s><s>{second}", special=False, chat=True)
+    assert ids == [1, *theirs.encode(first), 2, 1, *theirs.encode(second)]
+
+
+@pytest.mark.parametrize(
+    ("added", "stops"), [(["<|end|>", "<|user|>"], {2, 500}), (["<|end|>", "<|return|>", "<|call|>"], {2, 501, 502})]
+)
+def test_end_of_turn_tokens_stop_an_answer(theirs, tmp_path, added, stops):
+    assert Tokenizer(as_gguf(theirs, tmp_path, added)).stop_ids == stops
+
+
+def test_an_end_of_turn_token_that_a_converter_left_plain(theirs, tmp_path):
+    ours = Tokenizer(as_gguf(theirs, tmp_path, ["<end_of_turn>"], kind=1))
+    assert ours.encode("<end_of_turn>", special=False) == [500] and 500 in ours.stop_ids
+
+
+def test_phi_3s_tokens_swallow_the_line_break_after_them(theirs, tmp_path):
+    ours = Tokenizer(as_gguf(theirs, tmp_path, ["<|user|>"], "phi3"))
+    assert ours.encode("<|user|>\nHello", special=False) == [500, *theirs.encode("Hello")]
+
+
+def test_added_tokens_keep_their_ids(theirs, tmp_path):
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<b>": 501, "<a>": 500}))
+    assert Tokenizer(as_folder(theirs, tmp_path)).encode("<a><b>", special=False) == [500, 501]
+
+
+@pytest.mark.parametrize(
+    "data", [lambda: b"IQ== 0\nIg== 1\n", lambda: trained()[:999], lambda: trained(normalization_rule_name="nfkc")]
+)
+def test_another_kind_of_tokenizer_model_is_named(tmp_path, data):
+    (tmp_path / "tokenizer.model").write_bytes(data())
+    with pytest.raises(RingmillError, match=r"tokenizer\.model is"):
+        Tokenizer(tmp_path)
+
+
+@pytest.mark.long
+@pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="set LLAMA_CPP to a checkout of llama.cpp or ik_llama.cpp")
+@pytest.mark.parametrize("name", ["llama-spm", "phi-3", "llama-bpe", "qwen2", "gpt-2", "mpt", "refact", "starcoder"])
+def test_llama_cpps_vocabularies_and_expected_ids(name):
+    path = Path(os.environ["LLAMA_CPP"], f"models/ggml-vocab-{name}.gguf")
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    ours, lines = Tokenizer(path), Path(f"{path}.out").read_text().splitlines()
+    assert [ours.encode(text, special=False) for text in texts] == [list(map(int, line.split())) for line in lines]
