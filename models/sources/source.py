@@ -67,7 +67,10 @@ class Folder:
                 self.path, self.document("tokenizer_config.json"), self.document("added_tokens.json")
             )
         if not path.exists():
-            raise RingmillError(f"{self.path} has no tokenizer.json or tokenizer.model; copy in the base model's")
+            raise RingmillError(
+                f"{self.path} has no tokenizer.json or tokenizer.model; copy in the base model's, or write one with "
+                "transformers' AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+            )
         try:
             backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(
                 (data := path.read_bytes()).decode(json.detect_encoding(data))
