@@ -158,7 +158,7 @@ endef
 
 # This Triton is the one that the CUDA build of the tests' torch takes.
 .venv/full-tools: | .venv/build-tools
-	$(BIN)/pip install --quiet --no-compile triton==3.7.1 atheris
+	$(BIN)/pip install --quiet --no-compile triton==3.7.1 atheris litellm openai-agents "pydantic-ai-slim[anthropic,openai]"
 	@touch $@
 
 .venv/test-tools: $(BUILD_INPUTS) | .venv/build-tools

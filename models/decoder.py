@@ -32,6 +32,10 @@ class Decoder:
 
     def __call__(self, step: Step, cache: Sequence[ops.Pages]) -> Tensor:
         """Logits, [outputs, vocab]. `cache` has an entry for each layer of one group of the KvLayout."""
+        return self.logits(self.hidden_states(step, cache), step)
+
+    def hidden_states(self, step: Step, cache: Sequence[ops.Pages]) -> Tensor:
+        """[outputs, hidden], before the final norm."""
         config, adapters = self.config, step.adapters
         x = ops.embedding(step.tokens, self.embedding.values, config.embedding_scale)  # [rows, hidden]
         positions = Positions(
@@ -42,9 +46,15 @@ class Decoder:
             self.attentions, self.feed_forwards, self.kv.places, strict=True
         ):
             x = attention(x, positions, step, group, cache[place])
-            if attention is self.attentions[-1]:  # all keys and values are written, so only rows that need logits go on
+            if attention is self.attentions[-1]:  # all keys and values are written, so only the output rows go on
                 x, adapters = ops.pick_rows(x, step.outputs, step.max_outputs, step.output_count), step.output_adapters
             x = feed_forward(x, adapters)
+        return x
+
+    def logits(self, x: Tensor, step: Step) -> Tensor:
+        config, adapters = self.config, step.output_adapters
+        if step.logit_count:
+            x, adapters = x.with_live(step.logit_count), adapters and adapters.with_live(step.logit_count)
         logits = self.head(x, adapters, scale=config.logit_scale)
         return _capped(logits, config.logit_cap) if config.logit_cap else logits
 

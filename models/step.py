@@ -16,8 +16,9 @@ class Step:
     # One of each for every group of layers in the KvLayout:
     slots: Sequence[Tensor]  # [rows]: where the token's key and value go in the cache
     page_tables: Sequence[Tensor]  # [users, pages]
-    outputs: Tensor  # [rows]: the token's row of the logits, or -1 if nobody wants them
+    outputs: Tensor  # [rows]: the token's output row, or -1 if nobody wants its logits or its hidden state
     output_count: Tensor  # [1]
     max_outputs: int
     adapters: Tensor | None = None  # [rows]: the token's LoRA adapter, or -1
-    output_adapters: Tensor | None = None  # [max_outputs]: the same for each row of the logits
+    output_adapters: Tensor | None = None  # [max_outputs]: the same for each output row
+    logit_count: Tensor | None = None  # [1]: only the first outputs get logits; the others are inputs to embed

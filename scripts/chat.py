@@ -55,10 +55,11 @@ def _converse(engine: Engine, system: str | None, **sampling: Any) -> None:
 
 
 def _answer(engine: Engine, messages: list[dict[str, Any]], notes: Console, sampling: dict[str, Any]) -> str:
-    text, note = "", "stopped"
+    text, note, thinking = "", "stopped", False
     with contextlib.suppress(KeyboardInterrupt):
         for delta in engine.stream_chat(messages, **sampling):
-            text += delta.text
+            notes.print(printable(delta.reasoning), end="\n\n" if thinking and delta.text else "")
+            text, thinking = text + delta.text, (thinking or bool(delta.reasoning)) and not delta.text
             print(printable(delta.text), end="", flush=True)
             if delta.timings:
                 note = split_line(delta.timings) + (

@@ -3,12 +3,10 @@
 import sys
 from typing import Annotated, Any
 
-from ..device import RingmillError
 from ..serve.engine.settings import Settings
-from ..serve.errors import ContextExceeded
 from .command import loads_model, only_adapter, open_engine
 from .flags import Temperature, option, switch
-from .tables import split_line
+from .tables import printable, split_line
 
 _DEFAULT_MAX_TOKENS = 128
 
@@ -24,7 +22,7 @@ def generate(
     seed: Annotated[int | None, option("NUMBER", "The same seed gives the same text.", "random")] = None,
     chat: Annotated[bool, switch("--chat", "Send the prompt as a user's chat message.")] = False,
 ) -> None:
-    """Stream one answer to stdout, and its time split to stderr."""
+    """Stream one answer to stdout, and its reasoning and time split to stderr."""
     sampling: dict[str, Any] = {
         "max_tokens": max_tokens,
         "default_max_tokens": _DEFAULT_MAX_TOKENS,
@@ -33,11 +31,8 @@ def generate(
     }
     with open_engine(settings, progress=True) as engine:
         messages, sampling["model"] = [{"role": "user", "content": prompt}], only_adapter(engine)
-        try:
-            deltas = engine.stream_chat(messages, **sampling) if chat else engine.stream(prompt, **sampling)
-        except ContextExceeded as error:
-            raise RingmillError(f"{error}; lower --max-tokens" if error.room else str(error)) from None
-        for delta in deltas:
+        for delta in engine.stream_chat(messages, **sampling) if chat else engine.stream(prompt, **sampling):
+            print(printable(delta.reasoning), end="", file=sys.stderr, flush=True)
             print(delta.text, end="\n" if delta.finish_reason else "", flush=True)
             if delta.timings:
                 print(split_line(delta.timings), file=sys.stderr)

@@ -17,12 +17,11 @@ class RequestError(RingmillError):
 
 
 class ContextExceeded(RequestError):
-    """A prompt and its answer do not fit. `room` is the longest answer that would, or 0 if the prompt is too long."""
+    """A prompt leaves no room for its answer."""
 
-    def __init__(self, problem: str, param: str, context: int, room: int = 0) -> None:
+    def __init__(self, problem: str, param: str, context: int) -> None:
         message = f"{problem}; the maximum context length is {context} tokens (--max-context)"
         super().__init__(message, param, "context_length_exceeded")
-        self.room = room
 
 
 class EngineError(RuntimeError):

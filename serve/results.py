@@ -46,6 +46,8 @@ class Delta:
     cached_tokens: int = 0
     finish_reason: str | None = None
     timings: Timings | None = None
+    reasoning: str = ""  # of a chat answer
+    stop_string: str | None = None  # that ended the answer
 
 
 class Result(Delta):
@@ -53,6 +55,8 @@ class Result(Delta):
 
     def add(self, delta: Delta) -> None:
         self.text += delta.text
+        self.reasoning += delta.reasoning
+        self.stop_string = delta.stop_string
         self.token_ids += delta.token_ids
         self.logprobs += delta.logprobs
         self.prompt_logprobs += delta.prompt_logprobs
@@ -66,3 +70,4 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    reasoning_tokens: int  # a part of those

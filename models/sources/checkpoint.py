@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise
 from typing import Self
 
@@ -33,9 +33,18 @@ class Checkpoint:
     """Opening checks every name, shape and dtype, so that a bad model fails before a long load, not during it."""
 
     def __init__(
-        self, where: str, tensors: dict[str, Stored], files: ExitStack, layout: Layout, config: Config
+        self,
+        where: str,
+        tensors: dict[str, Stored],
+        files: ExitStack,
+        layout: Layout,
+        config: Config,
+        head_optional: bool = False,
     ) -> None:
-        """If this succeeds, it takes over the `files`."""
+        """If this succeeds, it takes over the `files`. An embedding model may come without a head."""
+        head = layout.names["head"][0].names[0]
+        self.headless = head_optional and not config.tied_embeddings and head not in tensors
+        config = replace(config, tied_embeddings=True) if self.headless else config
         self._where, self._tensors, self._layout, self._config = where, tensors, layout, config
         self._vectors: dict[Key, list[list[Part]]] = {}
         self._matrices: dict[Key, list[StoredMatrix]] = {}

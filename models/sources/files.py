@@ -16,7 +16,14 @@ LFS_POINTER = b"version https://git-lfs"  # how a file begins when its repositor
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file. Windows editors' byte-order marks and line ends are accepted."""
+    """The object in a JSON file."""
+    if not isinstance(value := read_json_value(path), dict):
+        raise RingmillError(f"{path} holds {value!r:.40}, not a JSON object; fix it or download it again")
+    return value
+
+
+def read_json_value(path: Path) -> Any:
+    """Windows editors' byte-order marks and line ends are accepted."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -26,7 +33,7 @@ def read_json(path: Path) -> dict[str, Any]:
     if data.startswith(LFS_POINTER):
         raise RingmillError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder")
     try:
-        value = json.loads(data)  # given bytes, json works out the encoding and drops a byte-order mark
+        return json.loads(data)  # given bytes, json works out the encoding and drops a byte-order mark
     except json.JSONDecodeError as error:
         problem = f"line {error.lineno}, column {error.colno}: {error.msg}"
         raise RingmillError(f"{path} is not valid JSON ({problem}); fix it or download it again") from None
@@ -35,9 +42,6 @@ def read_json(path: Path) -> dict[str, Any]:
         raise RingmillError(f"{path} is not valid JSON (line {line} is not UTF-8); save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise RingmillError(f"{path} is not valid JSON ({error}); fix it or download it again") from None
-    if not isinstance(value, dict):
-        raise RingmillError(f"{path} holds {value!r:.40}, not a JSON object; fix it or download it again")
-    return value
 
 
 def weights_entry(names: Collection[str], where: str) -> str:

@@ -17,6 +17,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from ...device import RingmillError
 from .config_json import read_config
 from .files import INDEX, WEIGHTS, gguf_parts, read_json, weight_files, weights_entry
+from .pooling import is_pooling_file
 from .stored import open_file
 
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model")  # the first that a model has is used
@@ -180,6 +181,7 @@ def _listing_path(folder: Path) -> Path:
 
 def _note_small_files(folder: Path, names: Collection[str]) -> list[str]:
     small = sorted(name for name in names if name in _TEXT_FILES or name.startswith(_NAMED_TEMPLATES))
+    small += sorted(filter(is_pooling_file, names))
     small += [name for name in _TOKENIZERS if name in names][:1]
     with suppress(OSError):  # in a read-only cache, the hub is asked again next time
         (path := _listing_path(folder)).parent.mkdir(exist_ok=True)

@@ -15,6 +15,7 @@ from ..fields import Fields
 from .checkpoint import Checkpoint, Layout
 from .config_json import read_config
 from .files import read_json
+from .pooling import MODULES, Pooling, read_pooling
 from .quantised import merger
 from .safetensors import open_tensors
 
@@ -25,6 +26,7 @@ class Source(Protocol):
     def config(self) -> Config: ...
     def checkpoint(self, config: Config) -> Checkpoint: ...
     def tokenizer(self) -> tokenizers.Tokenizer: ...
+    def pooling(self) -> Pooling: ...
 
     def document(self, name: str) -> Fields:
         """What a JSON file of a Hugging Face model says, such as generation_config.json. Empty if there is none."""
@@ -51,8 +53,12 @@ class Folder:
         family = FAMILIES[config.model_type]
         layout = Layout(family.safetensors, "model.layers.{}.", "config.json", family.norm_offset)
         with ExitStack() as files:
-            merger(self.document("config.json"))(tensors := open_tensors(self.path, files))
-            return Checkpoint(str(self.path), tensors, files, layout, config)
+            merger(settings := self.document("config.json"))(tensors := open_tensors(self.path, files))
+            embeds = (self.path / MODULES).exists() or "Model'" in str(settings.values.get("architectures"))
+            return Checkpoint(str(self.path), tensors, files, layout, config, head_optional=embeds)
+
+    def pooling(self) -> Pooling:
+        return read_pooling(self.path)
 
     def document(self, name: str) -> Fields:
         path = self.path / name

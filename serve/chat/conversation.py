@@ -8,13 +8,18 @@ from ..decoding.grammar import Grammar
 from ..errors import RequestError, blamed_on, quoted
 from ..text.tokenizer import Tokenizer
 from .events import ChatReader
+from .history import Message
 from .messages import normalised
+from .prompter import Prompter
+from .reasoning.channels import EFFORTS, channel_grammar, plan_channels
+from .reasoning.splitter import Reasoning
+from .reasoning.tags import detect_tags, plan_tags
 from .template import ChatTemplate
-from .tools.fallback import write_into_text
-from .tools.formats import TOOL_FORMATS, detect_format
+from .tools.formats import TOOL_FORMATS, Syntax, detect_format
 from .tools.tool import Tool, read_tools
 from .tools.use import ToolUse
 
+_CONTINUE_HERE = "5190CONTINUE7342"
 _RESERVED = {"self", "messages", "tools", "add_generation_prompt"}
 
 
@@ -29,11 +34,16 @@ class Conversation:
     add_generation_prompt: bool = True
     add_special_tokens: bool = False  # templates write BOS themselves
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False  # the answer goes on from the end of the last message
+    reasoning_effort: str | None = None  # "none" switches thinking off
 
     def __post_init__(self) -> None:
-        for name in ("parallel_tool_calls", "add_generation_prompt", "add_special_tokens"):
+        for name in ("parallel_tool_calls", "add_generation_prompt", "add_special_tokens", "continue_final_message"):
             if not isinstance(value := getattr(self, name), bool):
                 raise RequestError(f"{name} is {quoted(value)}; it must be true or false", name)
+        if not isinstance(self.reasoning_effort, str | None):
+            problem = f"reasoning_effort is {quoted(self.reasoning_effort)}"
+            raise RequestError(f'{problem}; give a word such as "none", "low" or "high"', "reasoning_effort")
         variables, name = self.chat_template_kwargs, "chat_template_kwargs"
         if not (isinstance(variables, Mapping) and all(isinstance(key, str) for key in variables)):
             raise RequestError(f"{name} is {quoted(variables)}; it must map names to values", name)
@@ -49,40 +59,80 @@ class ChatPlan:
     grammar: Grammar | None
     kept_tokens: Collection[int]  # special tokens that must stay in the text, for the reader
     reader: ChatReader
+    reasoning: Reasoning | None
 
 
 class Chat:
-    """A model's way of chatting: its template, and the format of its tool calls."""
+    """A model's way of chatting: its template, and how it marks its tool calls and its reasoning."""
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, tool_format: str | None) -> None:
         self.template, self._tokenizer = template, tokenizer
         self._format = TOOL_FORMATS[tool_format] if tool_format else detect_format(template.tool_source)
+        self._channels, self._tags = self._format.syntax is Syntax.CHANNELS, detect_tags(template.source or "")
+        self._prompter = Prompter(template, self._format)
 
     def render(self, conversation: Conversation) -> str:
         """The prompt's text. With `tool_choice` "none" it has no tools: a model that sees them tries to call them."""
         tools = read_tools(conversation.tools)
-        return self._render(conversation, tools if conversation.tool_choice != "none" else [])
+        return self._render(conversation, tools if conversation.tool_choice != "none" else [])[0]
 
     def plan(self, conversation: Conversation, grammar: Grammar | None) -> ChatPlan:
-        choice = conversation.tool_choice
-        tools = read_tools(conversation.tools)
-        if choice == "none" or (choice == "auto" and not tools):
-            return ChatPlan(self._render(conversation, []), grammar, (), ChatReader(None))
-        use = ToolUse(tools, choice, conversation.parallel_tool_calls, self._format)
-        grammar = use.grammar(self._tokenizer, grammar)
-        return ChatPlan(self._render(conversation, tools), grammar, use.marks(self._tokenizer), ChatReader(use.parser))
+        choice, tools, tokenizer = conversation.tool_choice, read_tools(conversation.tools), self._tokenizer
+        use = None
+        if choice != "none" and (tools or choice != "auto"):
+            use = ToolUse(tools, choice, conversation.parallel_tool_calls, self._format)
+        prompt, begun = self._render(conversation, tools if use else [])
+        reasoning: Reasoning | None
+        if not self._channels:
+            grammar = use.grammar(tokenizer, grammar) if use else grammar
+            reasoning, grammar = plan_tags(self._tags, prompt, begun, grammar, tokenizer)
+        else:
+            reasoning = plan_channels(prompt, calls=use is not None)
+            if begun is not None and use and choice != "auto":
+                raise RequestError(
+                    "this model cannot both continue a message and be made to call a tool", "tool_choice"
+                )
+            if begun is None and use:
+                grammar = use.grammar(tokenizer, grammar)
+            elif begun is None and grammar:
+                grammar = channel_grammar(tokenizer, {}, grammar, False, grammar.param)
+        marks = [*(use.marks if use else ()), *(reasoning.marks if reasoning else ())]
+        kept = [token for token in map(tokenizer.token_id, marks) if token is not None]
+        return ChatPlan(prompt, grammar, kept, ChatReader(use.parser if use else None), reasoning)
 
-    def _render(self, conversation: Conversation, tools: Sequence[Tool]) -> str:
-        template = self.template
+    def _render(self, conversation: Conversation, tools: Sequence[Tool]) -> tuple[str, str | None]:
+        """The prompt, and the text of the message that it leaves open."""
+        generating = conversation.add_generation_prompt and not conversation.continue_final_message
+        variables = {**self._effort(conversation.reasoning_effort), **conversation.chat_template_kwargs}
         with blamed_on("messages"):
-            source = template.tool_source if tools else template.source or ""
             try:
-                messages = write_into_text(normalised(conversation.messages), tools, self._format, source)
+                messages = list(map(self._with_reasoning, normalised(conversation.messages)))
+                begun = _leave_open(messages) if conversation.continue_final_message else None
+                prompt = self._prompter.write(messages, tools, variables | {"add_generation_prompt": generating})
             except TypeError as error:  # only a Python caller can send such values
                 raise RequestError(f"tools and tool calls must be JSON values: {error}", "messages") from None
-            return template.render(
-                messages,
-                tools=[tool.definition for tool in tools],
-                add_generation_prompt=conversation.add_generation_prompt,
-                **conversation.chat_template_kwargs,
-            )
+        if begun is not None and _CONTINUE_HERE not in prompt:
+            raise RequestError("the chat template changes the last message, so it cannot be continued", "messages")
+        return (prompt, None) if begun is None else (prompt.rpartition(_CONTINUE_HERE)[0], begun)
+
+    def _effort(self, effort: str | None) -> dict[str, Any]:
+        """Most templates have only a switch, under one of two names."""
+        if effort is None:
+            return {}
+        switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+        return switches | {"reasoning_effort": EFFORTS.get(effort, effort) if self._channels else effort}
+
+    def _with_reasoning(self, message: Message) -> Message:
+        if not (self._tags and self._tags.inline and "reasoning" in message):
+            return message
+        thought = self._tags.opener + message["reasoning"] + self._tags.closer
+        return message | {"content": thought + message.get("content", "")}
+
+
+def _leave_open(messages: list[Message]) -> str:
+    """Marks where the last message ends, and returns its text."""
+    last = messages[-1]
+    if last["role"] != "assistant" or "tool_calls" in last:
+        raise RequestError("only an assistant's last message with no tool calls can be continued", "messages")
+    messages[-1] = last | {"content": last["content"] + _CONTINUE_HERE}
+    return str(last["content"])

@@ -23,7 +23,7 @@ class ToolCall:
 
 @dataclass
 class ChatDelta(Delta):
-    """The next part of a message. `text` leaves out the calls, and `finish_reason` may also be "tool_calls"."""
+    """The next part of a message. `text` has no reasoning or calls, and `finish_reason` may also be "tool_calls"."""
 
     tool_calls: list[ToolCall] = field(default_factory=list)
 
@@ -38,7 +38,8 @@ class Reply(ChatDelta):
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             for call in self.tool_calls
         ]
-        return {"role": "assistant", "content": self.text} | ({"tool_calls": calls} if calls else {})
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in more.items() if value}
 
 
 class ChatReader:

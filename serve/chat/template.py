@@ -67,14 +67,9 @@ class ChatTemplate:
         if template is None:
             raise RingmillError(self.problem)
         context = {**self._special_tokens, "documents": None, **variables}
-        # Templates test `tools is not none`, and an empty list should not earn a preamble about tools.
-        context |= {"tools": tools or None, "add_generation_prompt": add_generation_prompt}
+        context |= {"tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
-            try:
-                return _joined(template.generate(context, messages=messages))
-            except jinja2.UndefinedError:
-                # A turn that only calls tools has no content. Some templates test for that; others assume a string.
-                return _joined(template.generate(context, messages=[{"content": "", **turn} for turn in messages]))
+            return _joined(template.generate(context, messages=messages))
         except _Rejected as error:
             raise RingmillError(f"the chat template rejects these messages: {_one_line(error)}") from None
         except SecurityError as error:

@@ -24,11 +24,12 @@ class Defaults:
     def answer_length(self, sampling: SamplingParams, room: int) -> int:
         """The most tokens that an answer may have, when the context has `room` for that many after the prompt.
 
-        The request's own `max_tokens` always stands. A default gives way to `min_tokens` and to the context.
+        It is more than `room` only if the request cannot do with less.
         """
-        if sampling.max_tokens is not None:
-            return sampling.max_tokens
-        return max(min(self.max_tokens or sampling.default_max_tokens or room, room), sampling.min_tokens, 1)
+        if sampling.max_tokens == 0:
+            return 0
+        wanted = sampling.max_tokens or self.max_tokens or sampling.default_max_tokens or room
+        return max(min(wanted, room), sampling.min_tokens, 1)
 
 
 def read_defaults(model: Path | Source) -> Defaults:

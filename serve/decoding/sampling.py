@@ -22,6 +22,7 @@ RANGES: dict[str, tuple[bool, float, float]] = {
     "n": (True, 1, MAX_CHOICES),
     "max_tokens": (True, 0, math.inf),
     "default_max_tokens": (True, 1, math.inf),
+    "thinking_token_budget": (True, 0, math.inf),
     "min_tokens": (True, 0, math.inf),
     "temperature": (False, 0, 1000),
     "top_p": (False, 0, 1),
@@ -35,7 +36,7 @@ RANGES: dict[str, tuple[bool, float, float]] = {
     "logprobs": (True, 0, MAX_LOGPROBS),
     "prompt_logprobs": (True, 0, MAX_LOGPROBS),
 }
-_OPTIONAL = ("max_tokens", "default_max_tokens", "seed", "logprobs", "prompt_logprobs")
+_OPTIONAL = ("max_tokens", "default_max_tokens", "thinking_token_budget", "seed", "logprobs", "prompt_logprobs")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class SamplingParams:
     model: str | None = None  # the name of a LoRA adapter
     priority: int = 0  # lower runs sooner
     cache_salt: str | None = None  # only requests with the same salt share cached prefixes
+    thinking_token_budget: int | None = None  # a chat answer's reasoning is closed after this many tokens
     default_max_tokens: int | None = None  # a route's or a command's own default, which the model's overrules
 
     def __post_init__(self) -> None:

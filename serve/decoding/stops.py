@@ -70,10 +70,12 @@ class StopRules:
     decoded text never holds. The marker stands for the token while strings are matched, and is then removed.
     """
 
-    def __init__(self, sampling: SamplingParams, tokenizer: Tokenizer, kept_tokens: Collection[int]) -> None:
-        self.token_ids = frozenset(sampling.stop_token_ids) | (
-            frozenset() if sampling.ignore_eos else tokenizer.stop_ids
-        )
+    def __init__(
+        self, sampling: SamplingParams, tokenizer: Tokenizer, kept_tokens: Collection[int], ends: Collection[str] = ()
+    ) -> None:
+        """`ends` are tokens that end an answer as the model's own end-of-text tokens do."""
+        model_ids = tokenizer.stop_ids | {token for token in map(tokenizer.token_id, ends) if token is not None}
+        self.token_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else model_ids)
         self.min_tokens = sampling.min_tokens
         plain = [string for string in sampling.stop_strings if not _MARKER.search(string)]
         skipped = tokenizer.special_ids - set(kept_tokens) if plain and sampling.skip_special_tokens else ()
@@ -95,8 +97,10 @@ class Stops:
         self._rules, self._strings = rules, StopStrings(rules.strings)
 
     @property
-    def string_matched(self) -> bool:
-        return self._strings.stopped is not None
+    def matched(self) -> str | None:
+        """The stop string that has ended the answer, as the request wrote it."""
+        found, strings = self._strings.stopped, self._rules.strings
+        return found and strings[strings.index(found) % (len(strings) // 2)]
 
     def push(self, token: int, text: str, generated: int) -> str:
         """Take a token and its text, and return the text that is now safe to send."""

@@ -2,14 +2,20 @@
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
+from ..chat.reasoning.splitter import Reasoning
 from ..decoding.compiler import GrammarCompiler
 from ..decoding.grammar import Grammar
 from ..decoding.sampling import SamplingParams
 from ..decoding.stops import StopRules, Stops
-from ..errors import ContextExceeded, RequestError, blamed_on, check_tokens
+from ..errors import ContextExceeded, RequestError, blamed_on, check_tokens, quoted
 from ..text.detokenizer import Detokenizer
 from .choice import Choice
+from .limits import Limits
 from .loading import LoadedModel
+from .pooling import Pooler
+from .thinking import Thinking
 
 Prompt = str | Sequence[int]
 
@@ -37,6 +43,37 @@ class Admission:
                     raise ContextExceeded(f"{param} has {len(ids)} tokens or more", param, self._context)
         return ids
 
+    def encode_all(
+        self, prompts: Sequence[Prompt], param: str, special: bool, sampling: SamplingParams, limits: Limits
+    ) -> list[Sequence[int]]:
+        for prompt in prompts:
+            if not (isinstance(prompt, str) or is_list(prompt)):
+                raise RequestError(f"each {param} is text or a list of token ids, not {prompt!r:.40}", param)
+        ids, tokens = [], 0
+        for prompt in prompts:
+            ids.append(self.encode(prompt, param, special) if isinstance(prompt, str) else prompt)
+            limits.check(tokens := tokens + len(ids[-1]), sampling, param)
+        return ids
+
+    def inputs(
+        self, inputs: Sequence[Prompt], sampling: SamplingParams, dimensions: int | None, limits: Limits
+    ) -> list[Choice]:
+        """A choice for each input to embed."""
+        model, hidden = self._model, self._model.config.hidden
+        if model.pooling.problem:
+            raise RequestError(f"this model cannot embed: {model.pooling.problem}", "model")
+        if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= hidden):
+            raise RequestError(f"dimensions is {quoted(dimensions)}; give 1 to this model's {hidden}", "dimensions")
+        if any(isinstance(each, str) and not each for each in inputs):
+            raise RequestError("input has an empty text; there is nothing to embed", "input")
+        ids, end = self.encode_all(inputs, "input", True, sampling, limits), model.pooling.end_token
+        if end is not None:
+            ids = [[*own, end] if isinstance(given, str) else own for own, given in zip(ids, inputs, strict=True)]
+        choices = self._choices(ids, sampling, None, "input", (), None)
+        for choice in choices:
+            choice.embed(Pooler(model.pooling, model.final_gain, model.config.norm_eps, dimensions or hidden))
+        return choices
+
     def choices(
         self,
         prompts: Sequence[Sequence[int]],
@@ -44,8 +81,22 @@ class Admission:
         grammar: Grammar | None = None,
         param: str = "prompt",
         kept_tokens: Collection[int] = (),
+        reasoning: Reasoning | None = None,
     ) -> list[Choice]:
         """`n` choices for each prompt. `param` is the field that the prompts came from."""
+        if self._model.headless:
+            raise RequestError("this model has no output head, so it only makes embeddings (/v1/embeddings)", "model")
+        return self._choices(prompts, sampling, grammar, param, kept_tokens, reasoning)
+
+    def _choices(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sampling: SamplingParams,
+        grammar: Grammar | None,
+        param: str,
+        kept_tokens: Collection[int],
+        reasoning: Reasoning | None,
+    ) -> list[Choice]:
         tokenizer, vocab = self._model.tokenizer, self._model.config.vocab
         check_tokens("logit_bias", list(sampling.logit_bias), vocab)
         check_tokens("stop_token_ids", sampling.stop_token_ids, vocab)
@@ -58,7 +109,7 @@ class Admission:
             if grammar and getattr(sampling, name):
                 raise RequestError(f"{name} cannot be combined with {grammar.param}, which decides the end", name)
         session = self.grammars.session(grammar) if grammar else None
-        rules = StopRules(sampling, tokenizer, kept_tokens)
+        rules = StopRules(sampling, tokenizer, kept_tokens, reasoning.stop_marks if reasoning else ())
 
         choices: list[Choice] = []
         for prompt, length in zip(prompts, lengths, strict=True):
@@ -70,6 +121,8 @@ class Admission:
                         len(choices), ids, sampling, Stops(rules, length), text, session.matcher() if session else None
                     )
                 )
+                if reasoning:
+                    choices[-1].thinking = Thinking(reasoning, tokenizer, sampling.thinking_token_budget)
                 if sampling.model in adapters:
                     choices[-1].use_adapter(adapters.index(sampling.model))
                 if sibling and sampling.prompt_logprobs is not None:
@@ -83,7 +136,14 @@ class Admission:
         room = self._context - len(prompt)
         length = self._model.defaults.answer_length(sampling, room)
         if length > room:
-            problem = f"{param} has {len(prompt)} tokens and needs {length} more for the answer"
-            raise ContextExceeded(problem, param, self._context, max(room, 0))
+            more = f" and needs at least {length} more for the answer" if length else ""
+            raise ContextExceeded(f"{param} has {len(prompt)} tokens{more}", param, self._context)
         check_tokens(param, prompt, self._model.config.vocab)
         return length
+
+
+def is_list(value: object) -> bool:
+    """Bytes are not one: they would pass for token ids."""
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | memoryview)

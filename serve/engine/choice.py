@@ -12,8 +12,10 @@ from ..errors import EngineError
 from ..results import Delta, Logprob
 from ..scheduling.pages import page_key, salt_key
 from ..scheduling.sequence import Sequence
-from ..telemetry.timing import Stopwatch
+from ..telemetry.timing import InputStopwatch, Stopwatch
 from ..text.detokenizer import Detokenizer
+from .pooling import Pooler
+from .thinking import Thinking
 
 _NO_TOKEN = (
     "no token could be chosen: the request forbids every token, or the logits hold NaN, as they do when a key or "
@@ -37,6 +39,8 @@ class Choice:
         self.sampling, self.random_key = sampling, sampling.random_key(index)
         self.stops, self.detokenizer, self.matcher = stops, detokenizer, matcher
         self.adapter = -1
+        self.thinking: Thinking | None = None
+        self.pooler: Pooler | None = None  # an input to embed gets hidden states, and no logits
         self.stopwatch = Stopwatch(time.monotonic_ns())
         self.continuous_timings = False  # each step's last delta gets the timings so far
         self.logits: list[Array] | None = None  # make it a list to collect the logits of every output row
@@ -51,9 +55,28 @@ class Choice:
         self.sequence.scorer, self.sequence.next_output = scorer.sequence, self.prompt_length - 1
         self._prompt_logprobs = scorer._prompt_logprobs
 
+    def embed(self, pooler: Pooler) -> None:
+        self.pooler, self.sequence.next_output = pooler, pooler.first_position(self.prompt_length)
+        self.stopwatch = InputStopwatch(time.monotonic_ns())
+
     @property
     def generated(self) -> int:
         return len(self.sequence.tokens) - self.prompt_length
+
+    @property
+    def draft_room(self) -> int:
+        return 0 if self.forced_token >= 0 else self.stops.max_tokens - self.generated - 1
+
+    @property
+    def forced_token(self) -> int:
+        """The token that has to come next, or -1."""
+        return self.thinking.forced[0] if self.thinking and self.thinking.forced else -1
+
+    def pool(self, hidden: Array, stop: int) -> list[Delta]:
+        """Take the hidden states of the positions that end at `stop`."""
+        assert self.pooler
+        self.pooler.add(hidden, last=stop == self.prompt_length)
+        return [self._finish(self.new_delta(), "stop")] if stop == self.prompt_length else []
 
     def accept(self, position: int, tokens: list[int], logprobs: list[float]) -> Delta | None:
         """Take the sampler's row for `position`: the chosen token and its logprob, then the likeliest ones.
@@ -77,9 +100,13 @@ class Choice:
             delta.logprobs.append(_logprob(tokens, logprobs, self.sampling.logprobs))
         if token in self.stops.token_ids:
             return self._finish(delta, "stop")
-        delta.text = self.stops.push(token, self.detokenizer.push(token), self.generated)
-        if self.stops.string_matched:
-            delta.finish_reason = "stop"
+        delta.text = self.detokenizer.push(token)
+        if self.thinking:
+            self._think(self.thinking, token, delta)
+        else:
+            delta.text = self.stops.push(token, delta.text, self.generated)
+        if matched := delta.stop_string or self.stops.matched:
+            delta.finish_reason, delta.stop_string = "stop", matched
         elif self.matcher:
             self.matcher.tokens.append(token)
         elif self.generated == self.stops.max_tokens:
@@ -97,9 +124,21 @@ class Choice:
             self._finish(delta, "length" if self.matcher.masks else "stop")
         return delta.finish_reason is not None
 
+    def _think(self, thinking: Thinking, token: int, delta: Delta) -> None:
+        """Stop strings are for the answer. The only one that reasoning obeys is its own closer."""
+        was_thinking = thinking.splitter.thinking
+        delta.reasoning, text = thinking.push(delta.text, self.detokenizer.between_characters)
+        if was_thinking and not thinking.splitter.thinking and thinking.closer in self.sampling.stop_strings:
+            delta.text, delta.stop_string = "", thinking.closer
+        else:
+            delta.text = "" if thinking.splitter.thinking and not text else self.stops.push(token, text, self.generated)
+
     def _finish(self, delta: Delta, reason: str) -> Delta:
-        delta.finish_reason = reason
-        delta.text += self.stops.flush() + self.detokenizer.flush()
+        delta.finish_reason, rest = reason, self.detokenizer.flush()
+        if self.thinking:
+            reasoning, rest = self.thinking.splitter.push(rest, last=True)
+            delta.reasoning += reasoning
+        delta.text += self.stops.flush() + rest
         return delta
 
 

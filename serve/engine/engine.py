@@ -22,7 +22,7 @@ from ..errors import RequestError
 from ..results import Delta, Result
 from ..telemetry.events import Listeners, Load
 from ..telemetry.profile.profiler import Profiler
-from .admission import Admission, Prompt
+from .admission import Admission, Prompt, is_list
 from .batch import Batch, check_case
 from .limits import UNLIMITED, Limits
 from .loading import load_model
@@ -60,10 +60,7 @@ class Engine:
 
     def generate(self, prompts: Prompt | Sequence[Prompt] | Iterator[Prompt], **sampling: Any) -> list[Result]:
         """Answer one prompt or a batch. There are `n` results for each prompt, in order."""
-        batch: list[Any] = list(prompts) if _is_list(prompts) or isinstance(prompts, Iterator) else [prompts]
-        if batch and batch[0] is not prompts and isinstance(batch[0], int | np.integer):
-            batch = [batch]
-        return [Result(**vars(each)) for each in self._wait(self.prepare(batch, *_constrained(sampling)))]
+        return [Result(**vars(each)) for each in self._wait(self.prepare(_batch(prompts), *_constrained(sampling)))]
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Delta]:
         """Yield an answer as it is made. Leaving the loop cancels the request."""
@@ -87,6 +84,17 @@ class Engine:
         return self.model.tokenizer.encode(
             self.model.chat.render(conversation), special=conversation.add_special_tokens, chat=True
         )
+
+    def embed(
+        self,
+        inputs: Prompt | Sequence[Prompt] | Iterator[Prompt],
+        dimensions: int | None = None,
+        model: str | None = None,
+    ) -> Array:
+        """Vectors of length 1, float32 [inputs, dimensions]. `model` names an adapter."""
+        request = self.prepare_embedding(_batch(inputs), dimensions, {"model": model})
+        self._wait(request)
+        return np.array(request.embeddings(), np.float32).reshape(-1, dimensions or self.model.config.hidden)
 
     def logits(self, token_ids: Sequence[int], model: str | None = None) -> Array:
         """The logits after each token, float32 [len(token_ids), vocab]. `model` names an adapter."""
@@ -119,15 +127,7 @@ class Engine:
         """Check and tokenise a request. That can be slow, and it starts no work."""
         self._loop.check_process()
         params = self.model.defaults.apply(sampling)
-        for prompt in prompts:
-            if not (isinstance(prompt, str) or _is_list(prompt)):
-                raise RequestError(f"a prompt is text or a list of token ids, not {prompt!r:.40}", "prompt")
-        ids, tokens = [], 0
-        for prompt in prompts:
-            ids.append(
-                self._admission.encode(prompt, "prompt", add_special_tokens) if isinstance(prompt, str) else prompt
-            )
-            limits.check(tokens := tokens + len(ids[-1]), params, "prompt")
+        ids = self._admission.encode_all(prompts, "prompt", add_special_tokens, params, limits)
         return Request(self._admission.choices(ids, params, grammar), lambda delta: delta, limits)
 
     def prepare_chat(
@@ -141,8 +141,20 @@ class Engine:
         params, plan = self.model.defaults.apply(sampling), self.model.chat.plan(conversation, grammar)
         prompt = self._admission.encode(plan.prompt, "messages", conversation.add_special_tokens)
         limits.check(len(prompt), params, "messages")
-        choices = self._admission.choices([prompt], params, plan.grammar, "messages", plan.kept_tokens)
+        choices = self._admission.choices([prompt], params, plan.grammar, "messages", plan.kept_tokens, plan.reasoning)
         return Request(choices, plan.reader, limits)
+
+    def prepare_embedding(
+        self,
+        inputs: Sequence[Prompt],
+        dimensions: int | None,
+        scheduling: Mapping[str, Any],
+        limits: Limits = UNLIMITED,
+    ) -> Request[Delta]:
+        """`scheduling` may have `model`, `priority` and `cache_salt`."""
+        self._loop.check_process()
+        params = self.model.defaults.apply({**scheduling, "max_tokens": 0})
+        return Request(self._admission.inputs(inputs, params, dimensions, limits), lambda delta: delta, limits)
 
     def compile(self, request: Request[Delta]) -> Future[None] | None:
         """Begin to compile the request's grammar, unless there is nothing to do. `cancel` ends that too."""
@@ -237,6 +249,12 @@ def _close(loop: Loop, admission: Admission, reason: str) -> None:
         admission.close()
 
 
+def _batch(prompts: Any) -> list[Any]:
+    """Of one prompt or of several."""
+    batch = list(prompts) if is_list(prompts) or isinstance(prompts, Iterator) else [prompts]
+    return [batch] if batch and batch[0] is not prompts and isinstance(batch[0], int | np.integer) else batch
+
+
 def _constrained(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Grammar | None]:
     """Split a call's keywords into sampling parameters and a grammar."""
     given = _given(keywords, [*_SAMPLING, *_GRAMMARS])
@@ -249,10 +267,3 @@ def _given(keywords: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:
         if name not in known:
             raise RequestError(f"{name} is not a keyword here; choose from {', '.join(known)}", name)
     return {name: value for name, value in keywords.items() if value is not None}
-
-
-def _is_list(value: object) -> bool:
-    """Bytes are not one: they would pass for token ids."""
-    if isinstance(value, np.ndarray):
-        return value.ndim > 0
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray | memoryview)

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn
 
 from ...device import Device, RingmillError, open_device
+from ...device.arrays import Array
 from ...device.features import Feature
 from ...models.config import Config
 from ...models.decoder import Decoder
@@ -18,6 +19,7 @@ from ...models.precision import WEIGHTS, Precision
 from ...models.sources.adapter import read_adapter
 from ...models.sources.checkpoint import Checkpoint
 from ...models.sources.hub import resolve
+from ...models.sources.pooling import Pooling
 from ...models.sources.source import open_source
 from ..chat.conversation import Chat
 from ..chat.template import ChatTemplate
@@ -43,6 +45,9 @@ class LoadedModel:
     defaults: Defaults
     adapters: tuple[str, ...]  # their names
     file_formats: tuple[str, ...]  # of the weights that came quantised
+    pooling: Pooling
+    final_gain: Array  # of the last norm, which embeddings go through on the host
+    headless: bool  # it can only embed
 
     @property
     def name(self) -> str:
@@ -83,9 +88,10 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runner]
             decoder = Decoder(config.for_context(capacity.context), loader)
             runner = Runner(device, decoder, capacity, settings.trace, bool(adapters))
             formats = tuple(sorted({matrix.format.name for *_, matrix in checkpoint.all_matrices() if matrix.format}))
+            embedding = source.pooling(), checkpoint.vector("final_norm"), checkpoint.headless
         device.lead()
         on_failure.pop_all()
-    parts = tokenizer, chat, defaults, tuple(adapters), formats
+    parts = tokenizer, chat, defaults, tuple(adapters), formats, *embedding
     return LoadedModel(settings, config, device, capacity, loader.weight_bytes, *parts), runner
 
 

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
+from ...device.arrays import Array
 from ..decoding.matcher import GrammarSession
 from ..errors import RequestError
 from ..results import Delta, Result, Timings, Usage
@@ -52,7 +53,8 @@ class Request(Generic[Event]):
         """Counts the tokens that the reader has taken so far."""
         firsts = self.choices[:: self.choices[0].sampling.n]
         cached = sum(choice.sequence.cache_hits or 0 for choice in firsts)
-        return Usage(sum(choice.prompt_length for choice in firsts), cached, self._tokens_read)
+        thought = min(sum(choice.thinking.tokens for choice in self.choices if choice.thinking), self._tokens_read)
+        return Usage(sum(choice.prompt_length for choice in firsts), cached, self._tokens_read, thought)
 
     def time_every_step(self) -> None:
         """Have the last event of every step carry the timings so far. Call it before submitting."""
@@ -62,6 +64,10 @@ class Request(Generic[Event]):
     def prompt_of(self, index: int) -> list[int]:
         choice = self.choices[index]
         return choice.sequence.tokens[: choice.prompt_length]
+
+    def embeddings(self) -> list[Array]:
+        """Once every input has ended."""
+        return [choice.pooler.vector for choice in self.choices if choice.pooler]
 
     def post(self, outcome: Delta | Exception) -> None:
         """On the engine's thread. An answer that is not streamed goes to the outbox in one piece, when it ends."""

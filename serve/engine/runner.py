@@ -29,6 +29,7 @@ class Bucket:
     tokens: Tensor
     logprobs: Tensor
     logits: Tensor
+    hidden: Tensor
 
 
 class Sampled(NamedTuple):
@@ -37,6 +38,7 @@ class Sampled(NamedTuple):
     tokens: list[list[int]]
     logprobs: list[list[float]]
     logits: Array | None
+    hidden: Array | None = None  # in place of all those, for an input to embed
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Job:
     bounds: list[int]  # where each chunk's output rows begin, and then their total
     wants_logprobs: bool
     wants_logits: bool
+    sampled_chunks: int  # the chunks after these are inputs to embed
 
     @property
     def workload(self) -> Workload:
@@ -58,13 +61,16 @@ class Job:
 
     def read(self) -> Iterator[Sampled]:
         """Copies the results to the host at once, and cuts them by chunk as they are asked for."""
-        bucket, count = self.bucket, self.bounds[-1]
+        bucket, count, sampled = self.bucket, self.bounds[self.sampled_chunks], self.sampled_chunks
         tokens = bucket.tokens[:count].numpy().tolist()
         logprobs = bucket.logprobs[:count].numpy().tolist() if self.wants_logprobs else [[]] * count
         logits = bucket.logits[:count].numpy() if self.wants_logits else None
+        hidden = bucket.hidden[: self.bounds[-1]].numpy() if self.bounds[-1] > count else None
         return (
             Sampled(tokens[start:stop], logprobs[start:stop], None if logits is None else logits[start:stop])
-            for start, stop in pairwise(self.bounds)
+            if index < sampled
+            else Sampled([], [], None, None if hidden is None else hidden[start:stop])
+            for index, (start, stop) in enumerate(pairwise(self.bounds))
         )
 
 
@@ -88,6 +94,8 @@ class Runner:
         self._buckets = [self._record(size, trace) for size in reversed(sizes)][::-1]
 
     def prepare(self, chunks: Sequence[Chunk], choices: Sequence[Choice]) -> Job:
+        """Inputs to embed come last, so that the head and the sampler can leave their rows out."""
+        sampled = sum(choice.pooler is None for choice in choices)
         rows: list[tuple[int, ...]] = []
         bounds, groups = [0], self._groups
         table = np.zeros((len(chunks), max(len(chunk.sequence.pages) for chunk in chunks)), INT32)
@@ -100,7 +108,7 @@ class Runner:
             bounds.append(bounds[-1] + stop - first_output)
         for group, tensor in enumerate(self._page_tables):
             self._device.write(tensor[: len(table), : table.shape[1] // groups], table[:, group::groups])
-        self._sampler.write(chunks, choices)
+        self._sampler.write(chunks[:sampled], choices[:sampled])
 
         bucket = next(bucket for bucket in self._buckets if bucket.rows >= len(rows))
         fields: list[Sequence[int]] = list(zip(*rows, strict=True))
@@ -115,13 +123,14 @@ class Runner:
         packed = [value for field in fields for value in (*field, *(-1,) * (bucket.rows - len(field)))]
         wants_logprobs = any((c.sampling.logprobs, c.sampling.prompt_logprobs) != (None, None) for c in choices)
         wants_logits = any(choice.logits is not None for choice in choices)
-        return Job(bucket, np.array([*packed, len(rows), bounds[-1]], INT32), bounds, wants_logprobs, wants_logits)
+        inputs = np.array([*packed, len(rows), bounds[-1], bounds[sampled]], INT32)
+        return Job(bucket, inputs, bounds, wants_logprobs, wants_logits, sampled)
 
     def _record(self, rows: int, trace: bool) -> Bucket:
-        fields = 4 + self._groups + 2 * self._adapters  # a number for each row; the row and output counts follow them
+        fields = 4 + self._groups + 2 * self._adapters  # a number for each row; three counts follow them
 
-        def forward(packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            row_count, output_count = packed[-2:-1], packed[-1:]
+        def forward(packed: Tensor) -> tuple[Tensor, ...]:
+            row_count, output_count, logit_count = packed[-3:-2], packed[-2:-1], packed[-1:]
             tokens, positions, users, outputs, *rest = (
                 packed[field * rows : (field + 1) * rows].with_live(row_count) for field in range(fields)
             )
@@ -129,9 +138,10 @@ class Runner:
             step = Step(tokens, positions, users, rest[: self._groups], self._page_tables, outputs, output_count, most)
             if self._adapters:
                 step = replace(step, adapters=rest[-2], output_adapters=rest[-1][:most].with_live(output_count))
-            logits = self._decoder(step, self.cache)
-            return *ops.sample(logits, self._sampler.tensors), logits
+            hidden = self._decoder.hidden_states(step, self.cache)
+            logits = self._decoder.logits(hidden, replace(step, logit_count=logit_count))
+            return *ops.sample(logits, self._sampler.tensors), logits, hidden
 
-        workload = self._device.capture(forward, self._device.empty((fields * rows + 2,), INT32))
+        workload = self._device.capture(forward, self._device.empty((fields * rows + 3,), INT32))
         run = self._device.compile(workload).replay if trace else partial(self._device.run, workload)
         return Bucket(rows, workload, run, *workload.outputs)

@@ -46,7 +46,7 @@ class SamplerInputs:
                 if position + 1 < choice.prompt_length:  # the next token is known, and only its logprob is wanted
                     forced, logprobs = sequence.tokens[position + 1], s.prompt_logprobs
                 else:
-                    forced, logprobs = -1, s.logprobs
+                    forced, logprobs = choice.forced_token, s.logprobs
                     if penalised:
                         seen = history_start, history_start + choice.prompt_length, history_start + position + 1
                     too_short = position + 1 - choice.prompt_length < s.min_tokens

@@ -86,6 +86,7 @@ class Stepper:
                 for listener in listeners:
                     listener.on_idle()
             return None
+        chunks.sort(key=lambda chunk: self._choices[chunk.sequence].pooler is not None)
         choices = [self._choices[chunk.sequence] for chunk in chunks]
         self.device.times_workers = any(listener.times_workers for listener in listeners)
         job = self.runner.prepare(chunks, choices)
@@ -129,6 +130,9 @@ class Stepper:
         if drafted:
             rows += count_accepted(sequence.draft[:drafted], (row[0] for row in sampled.tokens[rows - 1 :]))
         try:
+            if choice.pooler:
+                progress.deltas = choice.pool(sampled.hidden, chunk.stop) if rows and sampled.hidden is not None else []
+                rows = 0
             if choice.logits is not None and sampled.logits is not None:
                 choice.logits.append(sampled.logits)
             if choice.matcher and choice.generated and _ends_by_grammar(progress):  # its mask came late
@@ -136,7 +140,7 @@ class Stepper:
             for row in range(rows):
                 if delta := choice.accept(chunk.first_output + row, sampled.tokens[row], sampled.logprobs[row]):
                     progress.deltas.append(delta)
-                    if delta.finish_reason:
+                    if delta.finish_reason or choice.forced_token >= 0:  # the drafted rows were not forced
                         break
         except Exception as error:
             progress.error = error
@@ -160,12 +164,7 @@ class Stepper:
 
     def _draft(self, progress: list[Progress]) -> None:
         if self._proposer and progress:
-            requests = [
-                DraftRequest(
-                    p.choice.sequence, p.choice.stops.max_tokens - p.choice.generated - 1, p.drafted, p.accepted
-                )
-                for p in progress
-            ]
+            requests = [DraftRequest(p.choice.sequence, p.choice.draft_room, p.drafted, p.accepted) for p in progress]
             for request, draft in zip(requests, self._proposer.propose(requests), strict=True):
                 request.sequence.draft = draft[: max(request.room, 0)]
 

@@ -63,7 +63,7 @@ def create_app(engine: Engine, options: Options) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=allowed,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["X-Request-Id"],
         )

@@ -42,8 +42,9 @@ def _is_long(value: Any) -> bool:
     return isinstance(value, dict | Iterator | array) or (isinstance(value, list) and len(value) > _SLICE)
 
 
-def sse(body: Mapping[str, Any], large: bool = False) -> bytes:
+def sse(body: Mapping[str, Any], large: bool = False, name: str = "") -> bytes:
     """A server-sent event. A `large` one is encoded in parts."""
     if large:
         body = {key: iter(item) if isinstance(item, list) else item for key, item in body.items()}
-    return f"data: {''.join(json_parts(body)) if large else _encode(body)}\n\n".encode()
+    head = f"event: {name}\n" if name else ""
+    return f"{head}data: {''.join(json_parts(body)) if large else _encode(body)}\n\n".encode()

@@ -35,14 +35,16 @@ class RequireKey:
         path = route_path(scope)
         if path in _OPEN_PATHS or path.startswith(f"{STATIC}/") or self._has_key(scope):
             return await self._app(scope, receive, send)
-        message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
+        message = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key: KEY"
         failure = Failure(401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
         await error_response(scope, failure)(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        return hmac.compare_digest(digest, self._digest) and scheme.lower() == "bearer"
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""
+        digests = (hashlib.sha256(key.strip().encode("latin-1")).digest() for key in keys)
+        return any(hmac.compare_digest(digest, self._digest) for digest in digests)
 
 
 class LimitBody:

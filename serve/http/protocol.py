@@ -26,12 +26,16 @@ class Failure:
 Event = TypeVar("Event", bound=Delta)
 
 
-class Writer(ABC, Generic[Event]):
+class WholeWriter(ABC, Generic[Event]):
     """Writes one request's answer in a protocol's format."""
 
     @abstractmethod
     def whole(self, results: list[Event]) -> Mapping[str, Any]:
         """The body of an answer that is not streamed. Its long lists may be `lazy`."""
+
+
+class Writer(WholeWriter[Event]):
+    """The same, for a route that can also stream."""
 
     @abstractmethod
     def events(self, event: Event) -> list[bytes]:
@@ -61,6 +65,9 @@ class Service:
     def adapter(self, name: str | None) -> str | None:
         """The LoRA adapter that a request's `model` asks for, if it asks for one."""
         return name if name in self.engine.model.adapters else None
+
+    def reply_name(self, name: str | None) -> str:
+        return self.adapter(name) or self.names[0]
 
     async def check_room(self) -> None:
         """A dependency of generating routes, so that a full server does not tokenise what it will refuse."""

@@ -17,7 +17,7 @@ from ..engine.request import Request
 from ..errors import EngineError, RequestError, Stopped
 from .access_log import LogEntry
 from .encoding import json_parts
-from .protocol import Event, Failure, Writer
+from .protocol import Event, Failure, WholeWriter, Writer
 
 _EVENTS_PER_WRITE = 64
 _BYTES_PER_WRITE = 1 << 20
@@ -76,7 +76,7 @@ class JsonReply(Response):
 class Answer(Response, Generic[Event]):
     """Submits its request when it is sent, and cancels it as soon as the client hangs up."""
 
-    def __init__(self, engine: Engine, request: Request[Event], writer: Writer[Event], streamed: bool) -> None:
+    def __init__(self, engine: Engine, request: Request[Event], writer: WholeWriter[Event], streamed: bool) -> None:
         super().__init__()
         self._engine, self._request, self._writer, self._streamed = engine, request, writer, streamed
         self._ready = asyncio.Event()
@@ -103,6 +103,7 @@ class Answer(Response, Generic[Event]):
             send, {b"content-type": b"text/event-stream", b"cache-control": b"no-cache", b"x-accel-buffering": b"no"}
         )
         request, writer, unsent = self._request, self._writer, []
+        assert isinstance(writer, Writer)
         try:
             while not request.finished:
                 await self._wait(send)

@@ -73,11 +73,14 @@ class Stopwatch:
             self._tokens += tokens
             self._longest_gap = max(self._longest_gap, step.ended - self._last)
             self.gap, self._last = (step.ended - self._last) / tokens, step.ended
-            self._device += step.device
-            self._dispatch += step.dispatch
-            self._readback += step.readback
-            self._host += step.host
-            self._collective += step.collective
+            self._add(step)
+
+    def _add(self, step: StepTime) -> None:
+        self._device += step.device
+        self._dispatch += step.dispatch
+        self._readback += step.readback
+        self._host += step.host
+        self._collective += step.collective
 
     def record_draft(self, drafted: int, accepted: int) -> None:
         self._drafted += drafted
@@ -111,3 +114,20 @@ class Stopwatch:
             "collective_ms": self._collective / self._tokens / 1e6,
             "zero_dispatch_speedup": e2e / (e2e - dispatch),
         }
+
+
+class InputStopwatch(Stopwatch):
+    """For an input to embed, which makes no tokens. Its per-token figures are for the tokens that it computed."""
+
+    def record(self, step: StepTime, computed: int, tokens: float) -> None:
+        self._scheduled = self._scheduled or step.began
+        self._longest_gap = max(self._longest_gap, step.ended - (self._last or step.began))
+        self._tokens, self._last = self._tokens + computed, step.ended
+        self._add(step)
+
+    def timings(self) -> Timings:
+        if self._scheduled is None:
+            return Timings()
+        fields = self._per_token(self._last - self._scheduled)
+        fields |= {"queue_ms": max(self._scheduled - self._arrived, 0) / 1e6, "prefill_tps": fields["e2e_tsu"]}
+        return Timings(**fields, ttft_ms=(self._last - self._arrived) / 1e6, draft_tokens=0)

@@ -32,6 +32,10 @@ class Detokenizer:
             return ""
         return self._utf8.decode(data if self._started else self._start(data))
 
+    @property
+    def between_characters(self) -> bool:
+        return not self._utf8.getstate()[0]
+
     def flush(self) -> str:
         """A character that the answer never finished is U+FFFD, as in `Tokenizer.decode`."""
         return self._utf8.decode(b"", final=True)

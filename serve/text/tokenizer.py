@@ -104,6 +104,10 @@ class Tokenizer:
         yield from encode_by_parts(text, lambda part: self._long_texts.submit(self._encode, part, False).result())
         yield added.ids[own[-1] + 1 :] if own else []
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """The ids of a short text in the middle of another, so with no space put before it."""
+        return self._encode("\n" + text, False)[len(self._encode("\n", False)) :]
+
     def _encode(self, text: str, special: bool) -> list[int]:
         # The batch call releases the GIL, so a long prompt does not stall other users' tokens.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=special)[0].ids

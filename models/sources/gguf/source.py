@@ -11,10 +11,12 @@ from ....device import RingmillError
 from ...config import Config
 from ...fields import Fields
 from ..checkpoint import Checkpoint, Layout
+from ..pooling import Pooling
 from .config import ROPE_TENSORS, TENSOR_NAMES, config_keys, family_of
 from .container import Container
 from .tokenizer import Vocabulary
 
+_UNSET, _MEAN, _LAST = 0, 1, 3  # kinds of pooling
 _SAMPLING = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -53,6 +55,14 @@ class GgufSource:
 
     def tokenizer(self) -> Tokenizer:
         return self._vocabulary.tokenizer()
+
+    def pooling(self) -> Pooling:
+        key = f"{self._metadata.values.get('general.architecture')}.pooling_type"
+        if (kind := self._metadata.values.get(key, _UNSET)) not in (_UNSET, _MEAN, _LAST):
+            return Pooling(
+                problem=f"{self.path}: {key} is {kind}; only {_MEAN} (mean) and {_LAST} (last) are supported"
+            )
+        return Pooling(kind == _MEAN, self._vocabulary.added_end())
 
     def document(self, name: str) -> Fields:
         values: dict[str, Any] = {}

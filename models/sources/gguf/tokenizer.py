@@ -99,6 +99,9 @@ class Vocabulary:
             "chat_template": {name: self._metadata.text(key) for name, key in keys.items() if self._metadata.given(key)}
         }
 
+    def added_end(self) -> int | None:
+        return self._id("eos") if self._get("add_eos_token") else None
+
     def stop_ids(self) -> list[int]:
         texts = set(_END_TOKENS.split())
         ends = {token: id for id, token in enumerate(self._tokens) if token in texts}

@@ -1,19 +1,31 @@
-"""How each model family writes a tool call. All write a name and arguments as JSON, between different marks."""
+"""How each model family writes a tool call."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
+
+from ..reasoning.channels import CALL, CHANNEL, MESSAGE, uses_channels
+
+
+class Syntax(Enum):
+    JSON = auto()  # {"name": "f", "arguments": {...}}
+    NAMED = auto()  # f[ARGS]{...}
+    XML = auto()  # <function=f><parameter=a>...</parameter></function>, or JSON in place of the parameters
+    CHANNELS = auto()  # a message to the function; the reasoning splitter passes it on as a NAMED call
 
 
 @dataclass(frozen=True)
 class ToolFormat:
     opener: str
     closer: str = ""
+    syntax: Syntax = Syntax.JSON
     arguments_key: str = "arguments"
-    listed: bool = True  # several calls share one opener, as a JSON list
+    listed: bool = False  # several calls share one opener, as a JSON list
     bare: bool = False  # an answer that begins with a call may leave the opener out
     other_opener: str = ""  # what a model may write instead of the one that its template names
+    inner_marks: tuple[str, ...] = ()  # between a name and its arguments
 
     @property
     def openers(self) -> list[str]:
@@ -24,25 +36,56 @@ class ToolFormat:
         return [*self.openers, self.closer] if self.closer else self.openers
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
-        objects = [{"name": name, self.arguments_key: arguments} for name, arguments in calls]
-        bodies = [objects] if self.listed else objects
-        return "\n".join(self.opener + json.dumps(body, ensure_ascii=False) + self.closer for body in bodies)
+        if self.syntax is Syntax.JSON:
+            objects = [{"name": name, self.arguments_key: arguments} for name, arguments in calls]
+            bodies = [_json(objects)[self.opener.endswith("[") :]] if self.listed else list(map(_json, objects))
+            return "\n".join(self.opener + body + self.closer for body in bodies)
+        return ("\n" if self.closer else "").join(self._write_one(*call) for call in calls)
+
+    def _write_one(self, name: str, arguments: dict[str, Any]) -> str:
+        if self.syntax is Syntax.CHANNELS:
+            return f"{CHANNEL}commentary to=functions.{name}{MESSAGE}{_json(arguments)}"
+        if self.syntax is Syntax.NAMED:
+            return f"{self.opener}{name}{self.inner_marks[-1]}{_json(arguments)}{self.closer}"
+        texts = {key: value if isinstance(value, str) else _json(value) for key, value in arguments.items()}
+        parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+        return f"{self.opener}\n<function={name}>\n{parameters}</function>\n{self.closer}"
 
 
+GENERIC = ToolFormat("<tool_call>", "</tool_call>", bare=True)  # which the prompt explains
 TOOL_FORMATS = {
-    "mistral": ToolFormat("[TOOL_CALLS]"),
-    "granite": ToolFormat("<|tool_call|>", other_opener="<tool_call>"),  # Granite 3.1 writes the second
-    "hermes": ToolFormat("<tool_call>", "</tool_call>", listed=False),
-    "llama3": ToolFormat("<|python_tag|>", arguments_key="parameters", listed=False, bare=True),
+    "generic": GENERIC,
+    "hermes": ToolFormat("<tool_call>", "</tool_call>"),
+    "qwen3_coder": ToolFormat("<tool_call>", "</tool_call>", Syntax.XML, other_opener="<function="),
+    "llama3": ToolFormat("<|python_tag|>", arguments_key="parameters", bare=True),
+    "functionary": ToolFormat("<function=", "</function>", Syntax.NAMED, inner_marks=(">",)),
+    "firefunction": ToolFormat("functools[", listed=True),
+    "mistral": ToolFormat("[TOOL_CALLS]", listed=True),
+    "mistral3": ToolFormat("[TOOL_CALLS]", syntax=Syntax.NAMED, inner_marks=("[CALL_ID]", "[ARGS]")),
+    "granite": ToolFormat("<|tool_call|>", listed=True, other_opener="<tool_call>"),  # Granite 3.1 writes the second
+    "phi4": ToolFormat("<|tool_call|>", "<|/tool_call|>", listed=True, other_opener="functools["),
+    "gpt_oss": ToolFormat(CALL, syntax=Syntax.CHANNELS, inner_marks=(MESSAGE,)),
 }
+# The first format whose signs are all in a template is that template's.
+_SIGNS = [
+    ("qwen3_coder", "<function=", "<parameter="),
+    ("functionary", "<function=", "</function>"),
+    ("mistral3", "[TOOL_CALLS]", "[ARGS]"),
+    ("mistral", "[TOOL_CALLS]"),
+    ("phi4", "<|/tool|>"),
+    ("granite", "<|tool_call|>"),
+    ("hermes", "<tool_call>"),
+    ("firefunction", "functools["),
+    ("llama3", "<|python_tag|>"),
+    ("llama3", "ipython", "tools"),  # Llama 3.2 has no opener, but keeps the family's name for a result's role
+]
 
 
-def detect_format(template: str) -> ToolFormat | None:
-    """The format whose marks a chat template contains, if any."""
-    if "<function=" in template:  # Qwen3-Coder has hermes' marks around XML
-        return None
-    for call_format in TOOL_FORMATS.values():
-        if call_format.opener in template:
-            return call_format
-    # Llama 3.2's template has no opener, but keeps the family's name for the role of a tool's result.
-    return TOOL_FORMATS["llama3"] if "ipython" in template and "tools" in template else None
+def detect_format(template: str) -> ToolFormat:
+    if uses_channels(template):
+        return TOOL_FORMATS["gpt_oss"]
+    return next((TOOL_FORMATS[name] for name, *signs in _SIGNS if all(sign in template for sign in signs)), GENERIC)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,67 +1,90 @@
-"""Grammars whose tool calls always name a real tool and fit its schema."""
+"""Grammars whose tool calls always name a real tool, and fit its schema if they have to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ...decoding.grammar import Grammar, literal
 from ...decoding.json_schema import json_rule
 from ...text.tokenizer import Tokenizer
-from .formats import ToolFormat
+from ..marks import ANY_TEXT, either, mark, nested, text_until
+from .formats import Syntax, ToolFormat
 from .tool import Tool
+from .xml import VALUE_RULE, parameters_rules
 
-_LIST = '"[" call (", " call)* "]"'
-
-
-def forced_grammar(tools: Sequence[Tool], call_format: ToolFormat | None, parallel: bool) -> Grammar:
-    """Calls and nothing else, as plain JSON, which any model can write."""
-    start = f"start: {_LIST}" if parallel else "start: call"
-    return Grammar(
-        "\n".join([start, *_call_rules(tools, call_format.arguments_key if call_format else "arguments")]), "tools"
-    )
+_SPACE = r"SPACE: /[ \n]/"
 
 
-def auto_grammar(
-    tools: Sequence[Tool], call_format: ToolFormat, parallel: bool, tokenizer: Tokenizer, answer: Grammar | None
-) -> Grammar:
-    """Calls in the model's own format, or an answer: any text, or what `answer` allows."""
-
-    def mark(text: str) -> str:
-        token = tokenizer.token_id(text)
-        return literal(text) if token is None else f"<[{token}]>"
-
-    opener = _either(map(mark, call_format.openers))
-    one = "SPACE? call" + (f" SPACE? {mark(call_format.closer)}" if call_format.closer else "")
-    if call_format.listed:
-        calls = f"SPACE? {_LIST}" if parallel else 'SPACE? "[" call "]"'
-    else:
-        again = f"SPACE? {opener}" if call_format.closer else '";"'
-        calls = f"{one} ({again} {one})*" if parallel else one
-    rules = [f"calls: {calls}", r"SPACE: /[ \n]/", *_call_rules(tools, call_format.arguments_key)]
-    if answer:  # a grammar of its own, so that its rules' names cannot clash with these
-        rules += [f"start: answer | {opener} calls", f"answer: %lark {{\n{answer.lark}\n}}"]
-    else:
-        # The parser reads text, so an opener written in ordinary tokens opens a call too. `lead` is a lazy rule,
-        # which stops at the first such opener. PROSE is greedy, and would run past it.
-        starts = ["PROSE?", "lead calls"]
-        starts += [f"PROSE? {mark(text)} calls" for text in call_format.openers if tokenizer.token_id(text) is not None]
-        if call_format.bare:
-            starts.append("calls")
-        prose = r"/\s*[^\s{](?s:.*)/" if call_format.bare else "/(?s:.+)/"
-        spelled = _either(map(literal, call_format.openers))
-        rules += [f"start: {_either(starts)}", f"lead[lazy]: PROSE? {spelled}", f"PROSE: {prose}"]
-    return Grammar("\n".join(rules), "tools")
+def arguments_rule(tool: Tool, held: bool) -> str:
+    """A loose tool is `held` to as much of its schema as can be enforced, and otherwise takes any object."""
+    if not (held or tool.strict):
+        return json_rule({"type": "object"}, "tools")
+    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    return json_rule(schema, "tools", strict=tool.strict, closed=True, name=f"the tool {tool.name}")
 
 
-def _either(options: Iterable[str]) -> str:
-    return f"({' | '.join(options)})"
+@dataclass(frozen=True)
+class CallGrammar:
+    tools: Sequence[Tool]
+    format: ToolFormat
+    parallel: bool
+    tokenizer: Tokenizer
 
+    def forced(self) -> Grammar:
+        """Calls and nothing else. Where they need no marks, they are plain JSON, which any model can write."""
+        if self.format.bare:
+            start = 'start: "[" call (", " call)* "]"' if self.parallel else "start: call"
+        else:
+            start = f"start: {self._mark(self.format.opener)} {self._after(self.format.opener)}"
+        return Grammar("\n".join([start, *self._calls(held=True)]), "tools")
 
-def _call_rules(tools: Sequence[Tool], arguments_key: str) -> list[str]:
-    rules, calls = [], []
-    for index, tool in enumerate(tools):
-        schema = {"type": "object", **(tool.parameters or {"properties": {}})}
-        if "properties" in schema:  # a function takes no arguments but its own, unless its schema says so
-            schema.setdefault("additionalProperties", False)
-        rules.append(f"arguments_{index}: {json_rule(schema, 'tools')}")
-        head = f'{{"name": {literal(tool.name)}, "{arguments_key}": '
-        calls.append(f'{literal(head)} arguments_{index} "}}"')
-    return ["call: " + " | ".join(calls), *rules]
+    def auto(self, answer: Grammar | None) -> Grammar:
+        """Calls, or an answer: any text, or what `answer` allows."""
+        openers, rules = self.format.openers, []
+        if answer:
+            rules.append(nested("answer", answer))
+            starts = ["answer", *(f"{self._mark(opener)} {self._after(opener)}" for opener in openers)]
+        else:
+            rules.append("PROSE: " + (r"/\s*[^\s{](?s:.*)/" if self.format.bare else ANY_TEXT))
+            starts = ["PROSE?", *[self._after(self.format.opener)] * self.format.bare]
+            for index, opener in enumerate(openers):
+                rules += text_until(self.tokenizer, f"lead_{index}", opener, "PROSE")
+                starts.append(f"lead_{index} {self._after(opener)}")
+        return Grammar("\n".join([*rules, f"start: {either(starts)}", *self._calls(held=bool(answer))]), "tools")
+
+    def _mark(self, text: str) -> str:
+        return mark(self.tokenizer, text)
+
+    def _after(self, opener: str) -> str:
+        """The calls that follow an opener."""
+        form, closer = self.format, self._mark(self.format.closer) if self.format.closer else ""
+        if form.listed:
+            items = 'call (", " call)* "]"' if self.parallel else 'call "]"'
+            return items if opener.endswith("[") else f'SPACE? "[" {items} {closer}'
+        if form.syntax is Syntax.XML:
+            one = rf'"\n<function=" call "\n" {closer}'
+            first = one if opener == form.opener else rf'call ("\n" {closer})?'
+        elif form.syntax is Syntax.NAMED:
+            first = one = f"call {closer}"
+        else:
+            first = one = f"SPACE? call SPACE? {closer}" if closer else "SPACE? call"
+        again = '";"' if form.syntax is Syntax.JSON and not closer else f"SPACE? {self._mark(form.opener)}"
+        return f"{first} ({again} {one})*" if self.parallel else first
+
+    def _calls(self, held: bool) -> list[str]:
+        form, rules, calls = self.format, [_SPACE], []
+        for index, tool in enumerate(self.tools):
+            arguments = f"arguments_{index}"
+            plain = [f"{arguments}: {arguments_rule(tool, held)}"]
+            if form.syntax is Syntax.XML:
+                calls.append(f'{literal(tool.name + ">")} "\\n" {arguments} "</function>"')
+                rules += parameters_rules(arguments, tool, held) or plain
+                continue
+            if form.syntax is Syntax.NAMED:
+                *identified, last = map(self._mark, form.inner_marks)
+                call_id = f"({identified[0]} /[a-zA-Z0-9]{{9}}/)?" if identified else ""
+                calls.append(f"{literal(tool.name)} {call_id} {last} {arguments}")
+            else:
+                head = f'{{"name": {literal(tool.name)}, "{form.arguments_key}": '
+                calls.append(f'{literal(head)} {arguments} "}}"')
+            rules += plain
+        return ["call: " + " | ".join(calls), *rules, *[VALUE_RULE] * (form.syntax is Syntax.XML)]

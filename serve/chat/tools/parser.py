@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from .formats import ToolFormat
+from ..reasoning.splitter import held_back
+from .formats import Syntax, ToolFormat
 
 # A call that begins like this is announced at once, and its arguments stream. Any other is read when it is whole.
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
-_NAMED_HEAD = re.compile(r"([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?(?=\{)")  # newer Mistral models: name[ARGS]{...}
-_NAMED_HEAD_SO_FAR = re.compile(r"[\w.\[\]-]{1,128}")
+_NAMED_HEAD = re.compile(r"([\w.:-]{1,128})(?:\[CALL_ID\]\w{0,32})?(?:(\[ARGS\]|>|<\|message\|>)\s{0,8})?(?=\{)")
+_NAMED_HEAD_SO_FAR = re.compile(r"[\w.:-]{1,128}(?:[\[<>][\w\[\]|>]{0,48}\s{0,8})?")
 _SEPARATORS = " \t\r\n[],;"
 
 
@@ -21,7 +22,7 @@ class CallDelta:
     arguments: str
 
 
-class _Braces:
+class JsonEnd:
     """Finds where a JSON object ends, looking at each character once."""
 
     def __init__(self, depth: int = 0) -> None:
@@ -45,19 +46,18 @@ class _Braces:
 class ToolParser:
     """A state machine over `_pending`. Each state consumes what it can, and returns False when it needs more text.
 
-    With no format, the answer is known to be calls from its first character. Calls past `most` are dropped.
+    A `forced` answer is known to be calls from its first character. Calls past `most` are dropped.
     """
 
-    def __init__(self, call_format: ToolFormat | None, names: Collection[str], most: int | None = None) -> None:
+    def __init__(self, call_format: ToolFormat, names: Collection[str], most: int | None, forced: bool) -> None:
         self.calls = 0
-        self._format, self._names, self._most = call_format or ToolFormat(""), names, most
-        self._state: Callable[[], bool] = (
-            self._between if call_format is None else self._start if call_format.bare else self._text
-        )
+        self._format, self._names, self._most, self._forced = call_format, names, most, forced
+        self._state: Callable[[], bool] = self._between if forced else self._start if call_format.bare else self._text
+        self._known_marks = call_format.marks
         self._pending = ""
         self._marks = ""  # what was skipped in the belief that a call follows; content again if none does
-        self._after_call = self._in_list = self._wrapped = False
-        self._braces, self._scanned = _Braces(), 0
+        self._after_call = self._in_list = self._wrapped = self._inside = False
+        self._json, self._scanned = JsonEnd(), 0
         self._content: list[str] = []
         self._deltas: list[CallDelta] = []
 
@@ -65,8 +65,9 @@ class ToolParser:
         self._pending += text
         while self._pending and self._state():
             pass
-        if last and (not self.calls or (self._marks + self._pending).strip(_SEPARATORS)):
-            self._content += self._marks, self._pending
+        if last and not self._inside and not self._forced:
+            rest = self._marks + self._pending
+            self._content.append(rest if not self.calls or rest.strip(_SEPARATORS) else "")
         content, deltas = "".join(self._content), self._deltas
         self._content, self._deltas = [], []
         return content, [delta for delta in deltas if self._most is None or delta.index < self._most]
@@ -75,8 +76,8 @@ class ToolParser:
     def cut(self) -> bool:
         """Whether the text so far ends inside a call, or before one that must come."""
         if not self.calls:
-            return not self._format.opener
-        if self._state == self._arguments:
+            return self._forced
+        if self._inside:
             return self._most is None or self.calls <= self._most
         return self._state == self._object
 
@@ -91,40 +92,61 @@ class ToolParser:
         return True
 
     def _text(self) -> bool:
-        openers, pending = self._format.openers, self._pending
-        whole = [pending.find(opener) for opener in openers if opener in pending]
-        begun = [len(pending) - n for opener in openers for n in range(len(opener)) if pending.endswith(opener[:n])]
-        # Space before an opener is not content, so it waits too.
-        self._content.append(self._take(len(pending[: min(whole or begun, default=None)].rstrip())))
+        at = held_back(self._pending, self._format.openers)
+        whole = self._pending.startswith(tuple(self._format.openers), at)
+        self._content.append(self._take(len(self._pending[:at].rstrip())))  # space before an opener is not content
         if whole:
             self._state = self._between
-        return bool(whole)
+        return whole
 
     def _between(self) -> bool:
-        marks, pending = self._format.marks, self._pending
+        marks, pending = self._known_marks, self._pending
         mark = next((mark for mark in marks if pending.startswith(mark)), "")
         if not mark and any(mark.startswith(pending) for mark in marks):
             return False
         if mark or pending[0] in _SEPARATORS:
             self._skip(mark or pending[0])
         elif pending[0] == "{":
-            self._state, self._braces, self._scanned = self._object, _Braces(), 0
-        elif (head := _NAMED_HEAD.match(pending)) and head[1] in self._names:
-            self._announce(head, wrapped=False)
-        elif _NAMED_HEAD_SO_FAR.fullmatch(pending):
-            return False
-        else:
+            self._state, self._json, self._scanned = self._object, JsonEnd(), 0
+        elif pending[0] == "}" and self._after_call:
+            self._take(1)
+            self._marks = ""
+        elif not self._head():
+            if _NAMED_HEAD_SO_FAR.fullmatch(pending):
+                return False
             self._give_back(0)
         return True
+
+    def _head(self) -> bool:
+        """Announces a call that has its name before its arguments, if one begins here."""
+        head = _NAMED_HEAD.match(self._pending)
+        marked = head and head[2] and self._format.syntax is not Syntax.JSON and not self._after_call
+        if head and (head[1] in self._names or marked):
+            self._announce(head, wrapped=False)
+            return True
+        return False
 
     def _skip(self, mark: str) -> None:
         self._marks += self._take(len(mark))
         if mark in self._format.openers:
-            self._after_call = self._in_list = False
+            self._after_call, self._in_list = False, mark.endswith("[")
         elif not self._after_call:
             self._in_list |= mark == "["
-        elif mark == (self._format.closer or ("]" if self._in_list else "")):  # these calls are over
-            self._marks, self._state = "", self._text
+        elif mark == self._format.closer or (mark == "]" and self._in_list):  # these calls are over
+            self._marks, self._state = "", self._debris
+        elif mark == "]" or len(mark) > 1:
+            self._marks = ""
+
+    def _debris(self) -> bool:
+        """Drops closers that close nothing."""
+        rest, closer = self._pending.lstrip(), self._format.closer
+        if stray := next((mark for mark in ("}", "]", closer) if mark and rest.startswith(mark)), ""):
+            self._pending = rest.removeprefix(stray)
+        elif closer.startswith(rest):
+            return False
+        else:
+            self._state = self._text
+        return True
 
     def _give_back(self, count: int) -> None:
         self._content += self._marks, self._take(count)
@@ -134,7 +156,7 @@ class ToolParser:
         if (head := _HEAD.match(self._pending)) and self._is_tool(head[1]):
             self._announce(head, wrapped=True)
             return True
-        end, self._scanned = self._braces.end(self._pending, self._scanned), len(self._pending)
+        end, self._scanned = self._json.end(self._pending, self._scanned), len(self._pending)
         if end is None:
             return False
         try:
@@ -148,7 +170,7 @@ class ToolParser:
         if isinstance(name, str) and self._is_tool(name) and isinstance(arguments, dict | str):
             self._take(end)
             self._open(name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
-            self._state = self._between
+            self._state, self._inside = self._between, False
         else:
             self._give_back(end)
         return True
@@ -160,24 +182,27 @@ class ToolParser:
     def _announce(self, head: re.Match[str], wrapped: bool) -> None:
         self._take(head.end())
         self._open(head[1], "")
-        self._state, self._braces, self._wrapped = self._arguments, _Braces(), wrapped
+        self._state, self._json, self._wrapped = self._arguments, JsonEnd(), wrapped
 
     def _open(self, name: str, arguments: str) -> None:
         self._deltas.append(CallDelta(self.calls, name, arguments))
         self.calls += 1
-        self._marks, self._after_call = "", True
+        self._marks, self._after_call, self._inside = "", True, True
 
     def _arguments(self) -> bool:
-        end = self._braces.end(self._pending)
+        end = self._json.end(self._pending)
         self._deltas.append(CallDelta(self.calls - 1, None, self._take(end or len(self._pending))))
         if end:
-            self._state, self._braces = self._rest if self._wrapped else self._between, _Braces(depth=1)
+            self._state = self._rest if self._wrapped else self._between
+            self._json, self._inside = JsonEnd(depth=1), False
         return True
 
     def _rest(self) -> bool:
         """Whatever follows the arguments inside the call, such as an id."""
-        end = self._braces.end(self._pending)
-        self._take(end or len(self._pending))
-        if end:
+        closer = self._format.closer
+        at = held_back(self._pending, [closer]) if closer else len(self._pending)
+        end = self._json.end(self._pending[:at])
+        self._take(end or at)
+        if end or (closer and self._pending.startswith(closer)):  # the model may have left the last brace out
             self._state = self._between
-        return True
+        return self._state == self._between

@@ -6,16 +6,18 @@ from typing import Any
 from ...decoding.grammar import Grammar
 from ...errors import RequestError, quoted
 from ...text.tokenizer import Tokenizer
-from .formats import TOOL_FORMATS, ToolFormat
-from .grammar import auto_grammar, forced_grammar
+from ..reasoning.channels import channel_grammar
+from .formats import Syntax, ToolFormat
+from .grammar import CallGrammar, arguments_rule
 from .parser import ToolParser
 from .tool import Tool
+from .xml import XmlParser
 
 
 class ToolUse:
     """The tools of a request that may call them."""
 
-    def __init__(self, tools: Sequence[Tool], choice: Any, parallel: bool, call_format: ToolFormat | None) -> None:
+    def __init__(self, tools: Sequence[Tool], choice: Any, parallel: bool, call_format: ToolFormat) -> None:
         if len({tool.name for tool in tools}) < len(tools):
             raise RequestError("two tools have the same name", "tools")
         match choice:
@@ -28,27 +30,25 @@ class ToolUse:
                 raise RequestError(f"tool_choice is {quoted(choice)}; give {options}", "tool_choice")
         if not tools:
             raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
-        if choice == "auto" and call_format is None:
-            raise RequestError(
-                'this model\'s chat template has no known way to call tools; use tool_choice "required" or a named '
-                f"function, or start the server with --tool-format {', '.join(TOOL_FORMATS)}",
-                "tool_choice",
-            )
-        self._tools, self._format, self._auto, self._parallel = tools, call_format, choice == "auto", parallel
+        self._tools, self._format, self._forced, self._parallel = tools, call_format, choice != "auto", parallel
 
     def grammar(self, tokenizer: Tokenizer, answer: Grammar | None) -> Grammar | None:
         """`answer` is the request's own constraint, which applies if the model calls no tool."""
-        if not (self._auto and self._format):
-            return forced_grammar(self._tools, self._format, self._parallel)
-        if answer or any(tool.strict for tool in self._tools):
-            return auto_grammar(self._tools, self._format, self._parallel, tokenizer, answer)
-        return None
+        if not (self._forced or answer or any(tool.strict for tool in self._tools)):
+            return None
+        if self._format.syntax is Syntax.CHANNELS:
+            arguments = {tool.name: arguments_rule(tool, self._forced or bool(answer)) for tool in self._tools}
+            return channel_grammar(tokenizer, arguments, None if self._forced else answer, self._forced, "tools")
+        calls = CallGrammar(self._tools, self._format, self._parallel, tokenizer)
+        return calls.forced() if self._forced else calls.auto(answer)
 
-    def marks(self, tokenizer: Tokenizer) -> list[int]:
-        """Special tokens that the parser has to see."""
-        marks = self._format.marks if self._format else []
-        return [token for token in map(tokenizer.token_id, marks) if token is not None]
+    @property
+    def marks(self) -> list[str]:
+        """What the parser has to see, even if it is a special token."""
+        return [*self._format.marks, *self._format.inner_marks]
 
     def parser(self) -> ToolParser:
-        names = {tool.name for tool in self._tools}
-        return ToolParser(self._format if self._auto else None, names, None if self._parallel else 1)
+        most = None if self._parallel else 1
+        if self._format.syntax is Syntax.XML:
+            return XmlParser(self._format, self._tools, most, self._forced)
+        return ToolParser(self._format, {tool.name for tool in self._tools}, most, self._forced)

@@ -58,6 +58,7 @@ async function ask(content) {
   const conversation = messages;
   const card = $("answer").content.firstElementChild.cloneNode(true);
   const [text, problem, split] = card.children;
+  const reasoning = element("p", "reasoning");
   card.ariaBusy = "true";
   $("log").append(element("p", "question", content), card);
   $("log").scrollTop = $("log").scrollHeight;
@@ -70,6 +71,8 @@ async function ask(content) {
       timings = event.timings ?? timings;
       if (event.choices[0]?.finish_reason === "length") note = "cut at the token limit";
       following(() => {
+        const thought = event.choices[0]?.delta.reasoning;
+        if (thought) card.prepend(reasoning), reasoning.append(thought);
         text.append(event.choices[0]?.delta.content ?? "");
         drawSplit(split, timings);
       });

@@ -18,7 +18,7 @@ from ..transport import Answer
 from .logprobs import ChatToken, chat_token
 from .openai_messages import Messages, Templating, Tool
 from .openai_replies import STREAM, ChoicesWriter, Envelope, error_body
-from .openai_requests import Generation
+from .openai_requests import Generation, ranged
 
 
 class ChatRequest(Templating, Generation):
@@ -27,6 +27,7 @@ class ChatRequest(Templating, Generation):
     messages: Messages
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
+    thinking_token_budget: int | None = ranged("thinking_token_budget")
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
 
@@ -52,6 +53,8 @@ class ToolCall(TypedDict):
 class AssistantMessage(TypedDict, total=False):
     role: Literal["assistant"]
     content: str | None
+    reasoning: str
+    reasoning_content: str  # the same, under its other name
     tool_calls: list[ToolCall]
 
 
@@ -92,7 +95,7 @@ class ChatWriter(ChoicesWriter[ChatDelta]):
     ID, OBJECT, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, service: Service, body: ChatRequest, request: Request[ChatDelta]) -> None:
-        super().__init__(service.adapter(body.model) or service.names[0], body, request)
+        super().__init__(service.reply_name(body.model), body, request)
         self._tokenizer, self._logprobs = service.engine.model.tokenizer, bool(body.logprobs)
         self._has_called: dict[int, bool] = {}  # for each choice that has begun
 
@@ -101,6 +104,10 @@ class ChatWriter(ChoicesWriter[ChatDelta]):
         message: AssistantMessage = {} if event.index in self._has_called else {"role": "assistant"}
         called = self._has_called[event.index] = self._has_called.get(event.index) or bool(event.tool_calls)
         message["content"] = event.text or (None if called else "")
+        if event.reasoning:
+            message["reasoning"] = message["reasoning_content"] = event.reasoning
+            if streamed and not event.text:  # some clients take any content for the end of the reasoning
+                del message["content"]
         if event.tool_calls:
             message["tool_calls"] = [_tool_call(call, streamed) for call in event.tool_calls]
         choice: ChatChoice = {"index": event.index, "logprobs": None, "finish_reason": event.finish_reason}

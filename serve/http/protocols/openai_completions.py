@@ -75,7 +75,7 @@ class CompletionWriter(ChoicesWriter[Delta]):
     ID, OBJECT, CHUNK = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, service: Service, body: CompletionRequest, request: Request[Delta]) -> None:
-        super().__init__(service.adapter(body.model) or service.names[0], body, request)
+        super().__init__(service.reply_name(body.model), body, request)
         self._tokenizer, self._sampling = service.engine.model.tokenizer, request.choices[0].sampling
         self._echoed = body.prompts() if body.echo else ()
         self._offsets: dict[int, int] = {}  # for each choice that has begun: where its next token's text starts

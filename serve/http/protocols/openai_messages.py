@@ -35,6 +35,7 @@ class Message(Body):
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
+    reasoning: Any = Field(None, description="The assistant's earlier reasoning. `reasoning_content` is read too.")
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
@@ -44,7 +45,7 @@ class Function(Body):
     name: str = Field(pattern=TOOL_NAME)
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool | None = Field(None, description="Hold calls to the schema under tool_choice auto too.")
+    strict: bool | None = Field(None, description="Hold this tool's calls to its schema under tool_choice auto too.")
 
 
 class Tool(Body):
@@ -55,6 +56,8 @@ class Tool(Body):
 class Templating(Body):
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = Field(None, description="Go on with the assistant's last message.")
+    reasoning_effort: str | None = Field(None, description='For the chat template. "none" switches thinking off.')
     add_special_tokens: bool | None = Field(None, description="By default only for a plain prompt: templates add BOS.")
     chat_template_kwargs: dict[str, Any] | None = Field(None, description="More variables for the chat template.")
 
@@ -62,5 +65,9 @@ class Templating(Body):
         for index, message in enumerate(messages):
             if message.content is None and message.role != "assistant":
                 raise RequestError(f"messages[{index}] has no content", "messages")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise RequestError(
+                "continue_final_message needs add_generation_prompt to be false", "add_generation_prompt"
+            )
         given = self.model_dump(include=set(Templating.model_fields), exclude_none=True)
         return Conversation([message.model_dump(exclude_none=True) for message in messages], **given, **more)

@@ -26,11 +26,16 @@ class PromptDetails(TypedDict):
     cached_tokens: int
 
 
+class CompletionDetails(TypedDict):
+    reasoning_tokens: int
+
+
 class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: CompletionDetails
 
 
 class Envelope(TypedDict):
@@ -85,8 +90,8 @@ class ChoicesWriter(Writer[Event]):
     def events(self, event: Event) -> list[bytes]:
         options, write = self._options, partial(sse, large=self.is_large(event))
         chunk: dict[str, Any] = self._head | {"choices": [self.choice(event, streamed=True)]}
-        if options.continuous_usage_stats:
-            chunk["usage"] = self._usage()
+        if options.continuous_usage_stats or options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         if not self._request.finished:
             return [write(chunk | self._timings() if event.timings and options.continuous_timings else chunk)]
         chunks = [chunk, self._head | {"choices": [], "usage": self._usage()}] if options.include_usage else [chunk]
@@ -106,4 +111,5 @@ class ChoicesWriter(Writer[Event]):
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }

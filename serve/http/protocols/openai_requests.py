@@ -1,4 +1,4 @@
-"""The request fields that OpenAI's two generating routes share. Types are checked here, and ranges by the engine."""
+"""The request fields that the generating routes share. Types are checked here, and ranges by the engine."""
 
 import dataclasses
 import math
@@ -20,7 +20,6 @@ Strings = Annotated[list[str], Field(fail_fast=True)]
 _OBJECT = {"type": "object"}
 UNSUPPORTED_TEMPLATING: dict[str, tuple[Any, ...]] = {
     "chat_template": (),
-    "continue_final_message": (False,),
     "documents": ([],),
 }
 
@@ -99,6 +98,7 @@ class Generation(Body):
         "allowed_token_ids": (),
         "audio": (),
         "bad_words": ([],),
+        "continue_final_message": (False,),
         "function_call": ("none",),
         "functions": ([],),
         "grammar": ("",),
@@ -108,21 +108,17 @@ class Generation(Body):
         "length_penalty": (1,),
         "logits_processors": ([],),
         "modalities": (["text"],),
-        "prediction": (),
         "prompt_embeds": (),
         "prompt_logprobs": (),
-        "reasoning_effort": ("none",),
         "return_token_ids": (False,),
         "return_tokens_as_token_ids": (False,),
         "spaces_between_special_tokens": (True,),
-        "store": (False,),
         "suffix": ("",),
         "tool_choice": ("none", "auto"),  # these three on /v1/completions
         "tools": ([],),
         "top_logprobs": (0,),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
-        "verbosity": ("medium",),
         "web_search_options": (),
     }
 
@@ -187,7 +183,7 @@ class Generation(Body):
         fields = {
             f.name: getattr(self, f.name)
             for f in dataclasses.fields(SamplingParams)
-            if f.name in Generation.model_fields
+            if f.name in type(self).model_fields and f.name != "logprobs"
         }
         if self.max_completion_tokens is not None:
             if self.max_completion_tokens < 0:
@@ -196,6 +192,14 @@ class Generation(Body):
         fields["model"] = adapter
         fields["logit_bias"] = {_token_id(key): bias for key, bias in (self.logit_bias or {}).items()}
         return fields
+
+
+class OneAnswer(Generation):
+    """For protocols that have no choices. They take vLLM's sampling fields too."""
+
+    n: Literal[1] | None = None
+    thinking_token_budget: int | None = ranged("thinking_token_budget")
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 def _token_id(key: str) -> int:

@@ -8,6 +8,7 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from ...errors import RequestError, blamed_on, check_tokens
+from ...text.tokenizer import Tokenizer
 from ..protocol import Service, WireProtocol
 from ..transport import JsonReply
 from .logprobs import token_text
@@ -54,6 +55,16 @@ class TokenizerInfo(TypedDict):
     model_max_length: int
 
 
+def token_ids(tokenizer: Tokenizer, text: str, param: str, special: bool) -> "array[int]":
+    if len(text) > MAX_CHARACTERS:
+        raise RequestError(f"{param} has {len(text)} characters; this route takes {MAX_CHARACTERS}", param)
+    ids = array("i")  # a tenth of a list's size
+    with blamed_on(param):
+        for part in tokenizer.encode_in_parts(text, special=special, chat=param == "messages"):
+            ids.extend(part)
+    return ids
+
+
 def _routes(service: Service) -> APIRouter:
     router, model = APIRouter(), service.engine.model
     tokenizer, context = model.tokenizer, model.capacity.context
@@ -67,13 +78,8 @@ def _routes(service: Service) -> APIRouter:
             raise RequestError("give either prompt or messages", "prompt")
         param = "messages" if body.messages else "prompt"
         text = model.chat.render(body.conversation(body.messages)) if body.messages else body.prompt or ""
-        if len(text) > MAX_CHARACTERS:
-            raise RequestError(f"{param} has {len(text)} characters; this route takes {MAX_CHARACTERS}", param)
         special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-        ids = array("i")  # a tenth of a list's size
-        with blamed_on(param):
-            for part in tokenizer.encode_in_parts(text, special=special, chat=bool(body.messages)):
-                ids.extend(part)
+        ids = token_ids(tokenizer, text, param, special)
         spelled = (token_text(tokenizer, token) for token in ids) if body.return_token_strs else None
         return JsonReply(lambda: {"tokens": ids, "count": len(ids), "max_model_len": context, "token_strs": spelled})
 

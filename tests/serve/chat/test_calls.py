@@ -5,9 +5,9 @@ import json
 import jsonschema_rs
 import pytest
 
-from ringmill.serve.engine.choice import Choice
+from support import scripted
 from support.server import HELLO, refusal, serving
-from support.tiny import CHAT_TEMPLATE, EOS_ID, VOCAB, write_tiny
+from support.tiny import CHAT_TEMPLATE, write_tiny
 
 SCHEMAS = {
     "weather": {
@@ -25,6 +25,10 @@ CALLS = [("weather", {"city": "Paris"}), ("clock", {})]
 A, B = '{"name": "weather", "arguments": {"city": "Paris"}}', '{"name": "clock", "arguments": {}}'
 LLAMA_A, LLAMA_B = (text.replace("arguments", "parameters") for text in (A, B))
 HERMES = f"<tool_call>\n{A}\n</tool_call>", f"<tool_call>\n{A}\n</tool_call>\n<tool_call>\n{B}\n</tool_call>"
+XML_A = "<tool_call>\n<function=weather>\n<parameter=city>\nParis\n</parameter>\n</function>\n</tool_call>"
+XML_B = "<tool_call>\n<function=clock>\n</function>\n</tool_call>"
+NAMED_A, FUNCTION_A = '[TOOL_CALLS]weather[ARGS]{"city": "Paris"}', '<function=weather>{"city": "Paris"}</function>'
+SIGNS = {"qwen3_coder": "<function= <parameter=", "phi4": "<|/tool|>", "generic": ""}  # where they are not the marks
 
 # marks, whether they are special tokens (None: not tokens at all), one call, two calls
 FAMILIES = {
@@ -35,6 +39,21 @@ FAMILIES = {
     "hermes, special": (["<tool_call>", "</tool_call>"], True, *HERMES),
     "hermes, plain text": (["<tool_call>", "</tool_call>"], None, *HERMES),
     "mistral, ordinary": (["[TOOL_CALLS]"], False, f"[TOOL_CALLS] [{A}]", f"[TOOL_CALLS] [{A}, {B}]"),
+    "qwen3_coder": (["<tool_call>", "</tool_call>"], False, XML_A, f"{XML_A}\n{XML_B}"),
+    "mistral3": (
+        ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"],
+        True,
+        NAMED_A,
+        NAMED_A + "[TOOL_CALLS]clock[CALL_ID]abc123xyz[ARGS]{}",
+    ),
+    "phi4": (
+        ["<|tool_call|>", "<|/tool_call|>"],
+        True,
+        *(f"<|tool_call|>[{each}]<|/tool_call|>" for each in (A, f"{A}, {B}")),
+    ),
+    "functionary": (["<function=", "</function>"], None, FUNCTION_A, FUNCTION_A + "<function=clock>{}</function>"),
+    "firefunction": (["functools["], None, f"functools[{A}]", f"functools[{A}, {B}]"),
+    "generic": (["<tool_call>"], None, *HERMES),
     "llama3, plain text": (["<|python_tag|>"], None, f"<|python_tag|>{LLAMA_A}", f"<|python_tag|>{LLAMA_A}; {LLAMA_B}"),
 }
 
@@ -42,12 +61,8 @@ FAMILIES = {
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, tmp_path_factory):
     marks, special, one, two = FAMILIES[request.param]
-    folder = write_tiny(tmp_path_factory.mktemp("family"), vocab_size=VOCAB + 2, max_position_embeddings=2048)
-    settings = json.loads((path := folder / "tokenizer_config.json").read_text())
-    settings["chat_template"] = f"{CHAT_TEMPLATE}{{# {marks[0]} #}}"
-    if special is not None:
-        settings["added_tokens_decoder"] = {VOCAB + i: {"content": m, "special": special} for i, m in enumerate(marks)}
-    path.write_text(json.dumps(settings))
+    template = f"{CHAT_TEMPLATE}{{# {SIGNS.get(request.param, ' '.join(marks))} #}}"
+    folder = scripted.write_chatty(tmp_path_factory.mktemp("family"), template, marks, special)
     with serving(folder, speculate=0) as server:
         server.opener, server.one, server.two = marks[0], one, two
         yield server
@@ -60,43 +75,12 @@ def plain(tmp_path_factory):
 
 
 def answers(server, messages=HELLO, tools=TOOLS, **fields):
-    """(content, calls, finish reason) of each choice, which are the same when the SDK gathers them from a stream."""
-
-    def read(choice):
-        calls = choice.message.tool_calls or []
-        assert len({call.id for call in calls}) == len(calls) and all(call.type == "function" for call in calls)
-        named = [(call.function.name, json.loads(call.function.arguments)) for call in calls]
-        return choice.message.content or None, named, choice.finish_reason
-
-    fields = {"tools": tools, "seed": 1, **fields}
-    whole = [read(choice) for choice in server.chat(messages, **fields).choices]
-    with server.sdk.chat.completions.stream(model=server.model, messages=messages, extra_body=fields) as stream:
-        assert [read(choice) for choice in stream.get_final_completion().choices] == whole
-    return whole
+    return [answer[1:] for answer in scripted.answers(server, messages, tools=tools, **fields)]
 
 
-def saying(server, *texts, **fields):
-    """The answer of a model that says `texts` and stops, or None if the grammar forbids that."""
-    script = [token for text in texts for token in server.engine.model.tokenizer.encode(text)] + [EOS_ID]
-    accept, forbidden, said = Choice.accept, [], []
-
-    def scripted(choice, position, _, logprobs):
-        token = script[choice.generated]
-        if choice.matcher and not choice.matcher.masks[0][token // 8] >> token % 8 & 1:
-            forbidden.append(token)
-        if forbidden:
-            choice.matcher = None
-        said.append(choice.generated + 1)
-        return accept(choice, position, [token], logprobs)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Choice, "accept", scripted)
-        try:
-            [answer] = answers(server, **fields)
-        except (AssertionError, ValueError):
-            if not forbidden:
-                raise
-    return None if forbidden or said[-1] < len(script) - 1 else answer  # or the grammar ended it early
+def saying(server, *texts, tools=TOOLS, **fields):
+    answer = scripted.answer_when_saying(server, texts, HELLO, tools=tools, **fields)
+    return answer and answer[1:]
 
 
 @pytest.mark.parametrize("tools", [TOOLS, STRICT], ids=["loose", "strict"])
@@ -112,6 +96,11 @@ def test_only_strict_holds_auto_calls_to_their_schema(family):
     assert saying(family, wrong)[1] == [("weather", {"city": "Rome"})]
     for texts in [wrong], ["So: " + wrong], spelled_out, [family.one.replace("weather", "climate")]:
         assert saying(family, *texts, tools=STRICT) is None
+
+
+def test_strictness_is_per_tool(family):
+    wrong = family.one.replace("Paris", "Rome")
+    assert saying(family, wrong, tools=[TOOLS[0], STRICT[1]])[1] == [("weather", {"city": "Rome"})]
 
 
 def test_auto_without_parallel_calls(family):
@@ -181,10 +170,12 @@ def test_none_is_plain_chat(plain):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({}, "tool_choice"),
         ({"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         ({"tool_choice": "required", "tools": TOOLS * 2}, "tools"),
-        ({"tool_choice": "required", "tools": [{"function": {"name": "f", "parameters": {"not": {}}}}]}, "tools"),
+        (
+            {"tool_choice": "required", "tools": [{"function": {"name": "f", "parameters": {"$ref": "#/none"}}}]},
+            "tools",
+        ),
     ],
 )
 def test_refusals(plain, fields, param):

@@ -4,10 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringmill.serve.chat.tools.formats import TOOL_FORMATS, detect_format
-from ringmill.serve.chat.tools.parser import ToolParser
+from ringmill.serve.chat.tools.formats import GENERIC, TOOL_FORMATS, Syntax, detect_format
+from ringmill.serve.chat.tools.tool import read_tools
+from ringmill.serve.chat.tools.use import ToolUse
 
-NAMES = {"weather", "add"}
+TYPES = {"q": {"type": "string"}, "a": {"type": "integer"}, "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
+TOOLS = read_tools([{"function": {"name": name, "parameters": {"properties": TYPES}}} for name in ("weather", "add")])
 TRICKY = {"q": 'a "}" \\', "more": [{"x": "</tool_call> 猫"}]}
 A, B = ("weather", TRICKY), ("add", {})
 
@@ -16,8 +18,18 @@ def call(which, key="arguments"):
     return json.dumps({"name": which[0], key: which[1]}, ensure_ascii=False)
 
 
-def parse(form, pieces, most=None):
-    parser, content, calls = ToolParser(TOOL_FORMATS.get(form), NAMES, most), "", []
+def xml(name, **texts):
+    parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+    return f"<function={name}>\n{parameters}</function>"
+
+
+def new_parser(form, parallel=True):
+    """With no format, the calls are forced."""
+    return ToolUse(TOOLS, "auto" if form else "required", parallel, TOOL_FORMATS.get(form, GENERIC)).parser()
+
+
+def parse(form, pieces, parallel=True):
+    parser, content, calls = new_parser(form, parallel), "", []
     for text, last in [*((piece, False) for piece in pieces), ("", True)]:
         more, deltas = parser.push(text, last)
         content += more
@@ -49,6 +61,26 @@ CASES = [
     ("llama3", f"\n{call(A, 'parameters')}", "", [A]),
     ("llama3", f"{call(B, 'parameters')} [done]", " [done]", [B]),
     ("llama3", '{"type": "function", "name": "add", "parameters": {}}', "", [B]),
+    ("llama3", f"{call(B, 'parameters')}}}]", "", [B]),
+    ("granite", f"<|tool_call|>[{call(B)}}}]}}]\n", "", [B]),
+    ("granite", f"<|tool_call|>[{call(B)}]}}] Done", " Done", [B]),
+    ("hermes", f"<tool_call>{call(B)}}}]\n</tool_call>}}</tool_call>\n<tool_call>{call(A)}", "", [B, A]),
+    ("hermes", f"<tool_call>{call(B)[:-1]}\n</tool_call>So", "So", [B]),
+    ("phi4", f"<|tool_call|>[{call(B)}]<|/tool_call|> functools[{call(A)}]", "", [B, A]),
+    ("mistral3", '[TOOL_CALLS]invented[ARGS] {"a": 1}', "", [("invented", {"a": 1})]),
+    ("functionary", '<function=add>{"a": 1}</function><function=add>{}</function>', "", [("add", {"a": 1}), B]),
+    ("generic", call(B), "", [B]),
+    ("qwen3_coder", f"So\n<tool_call>\n{xml('add')}\n</tool_call>\n{xml('add')}\n</tool_call>", "So", [B, B]),
+    ("qwen3_coder", xml("add", q=' 1 "<b>\\\n', a=2), "", [("add", {"q": ' 1 "<b>\\\n', "a": 2})]),
+    ("qwen3_coder", xml("add", q="null", o="None", a="x"), "", [("add", {"q": "null", "o": None, "a": "x"})]),
+    (
+        "qwen3_coder",
+        xml("add", o=5, b="True", c="[1]", d="NaN"),
+        "",
+        [("add", {"o": "5", "b": True, "c": [1], "d": "NaN"})],
+    ),
+    ("qwen3_coder", '<function=add>\n{"a": 1}</function>', "", [("add", {"a": 1})]),
+    ("qwen3_coder", "<function=add><parameter=q>x</parameter></tool_call>", "", [("add", {"q": "x"})]),
     *[
         (form, text, text, [])
         for form, text in [
@@ -61,6 +93,8 @@ CASES = [
             ("llama3", ' {"name": "Bob", "parameters": {}} '),
             ("llama3", '{"name": "add"}'),
             ("llama3", "<|python_tag|>print({1: 2})"),
+            ("phi4", "import functools\nfunctools[0]"),
+            ("qwen3_coder", "Write <function= and then a name"),
         ]
     ],
 ]
@@ -85,7 +119,10 @@ def cut(text, random):
 
 @pytest.mark.parametrize("form", TOOL_FORMATS)
 @settings(max_examples=200)
-@given(text=soup(call(A), call(B), "add", '{"name": "add"', '{"a": 1}'), random=st.randoms(use_true_random=True))
+@given(
+    text=soup(call(A), call(B), "add", "add>", "<parameter=q>", "</parameter>", '{"name": "add"', '{"a": 1}'),
+    random=st.randoms(use_true_random=True),
+)
 def test_any_text_parses_alike_however_it_is_split(form, text, random):
     assert parse(form, cut(text, random)) == parse(form, list(text)) == parse(form, [text])
 
@@ -94,20 +131,22 @@ def test_any_text_parses_alike_however_it_is_split(form, text, random):
 @settings(max_examples=200)
 @given(text=soup('{"a": 1}'), after_call=st.booleans(), random=st.randoms(use_true_random=True))
 def test_nothing_that_is_not_a_call_is_lost(form, text, after_call, random):
-    text = f" [{text}." if after_call else text
+    text = f" *{text}." if after_call else text
+    after_call &= form != "gpt_oss"  # whose calls the parser gets from the reasoning splitter
     lead = TOOL_FORMATS[form].write([B]) if after_call else ""
     assert parse(form, cut(lead + text, random)) == (text, [["add", "{}"]] * after_call)
 
 
 def test_arguments_stream_before_the_call_ends():
-    _, deltas = ToolParser(TOOL_FORMATS["hermes"], NAMES).push('<tool_call>{"name": "add", "arguments": {"a": 1')
+    _, deltas = new_parser("hermes").push('<tool_call>{"name": "add", "arguments": {"a": 1')
     assert (deltas[0].name, "".join(delta.arguments for delta in deltas)) == ("add", '{"a": 1')
 
 
 def test_calls_past_the_most_are_dropped():
-    assert parse("granite", f"<|tool_call|>[{call(B)}, {call(A)}]", most=1) == ("", [["add", "{}"]])
+    assert parse("granite", f"<|tool_call|>[{call(B)}, {call(A)}]", parallel=False) == ("", [["add", "{}"]])
 
 
 def test_the_format_is_read_from_the_template():
     assert detect_format("{% if tools %}Environment: ipython{% endif %}") is TOOL_FORMATS["llama3"]
-    assert detect_format("{{ messages }}") is detect_format("<tool_call>\n<function={{ name }}>") is None
+    assert detect_format("{{ messages }}") is GENERIC
+    assert detect_format("<tool_call><function={{ name }}><parameter={{ key }}>").syntax is Syntax.XML

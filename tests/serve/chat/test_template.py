@@ -109,16 +109,10 @@ def test_tool_call_arguments_are_encoded_once(make_folder, arguments):
     assert messages == sent
 
 
-def test_null_content_is_empty_for_a_template_that_needs_a_string(load):
-    folder, tokenizer, _ = load("smollm")
-    filled = [message | {"content": message["content"] or ""} for message in calling({})]
-    assert ChatTemplate(folder, tokenizer).render(normalised(calling("{}"))) == theirs(folder, filled)
-
-
 def test_text_parts_are_joined_and_empty_fields_dropped(make_folder):
     folder = make_folder(chat_template=TURNS + "{{ tools is none }}")
     parts = [{"type": "text", "text": "Hello"}, {"type": "text", "text": "world"}]
-    text = template_in(folder).render(normalised([{"role": "user", "content": parts, "tool_calls": []}]), tools=[])
+    text = template_in(folder).render(normalised([{"role": "user", "content": parts, "tool_calls": []}]))
     assert text == theirs(folder, [{"role": "user", "content": "Hello\nworld"}])
 
 
@@ -129,7 +123,7 @@ def test_text_parts_are_joined_and_empty_fields_dropped(make_folder):
         ([{"role": "user", "content": 3}], r"messages\[0\].content is 3"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], r"messages\[0\].content\[0\] is .*image_url"),
         ([{"role": "assistant", "tool_calls": 3}], r"messages\[0\].tool_calls is 3"),
-        (calling('{"city'), r"messages\[1\].tool_calls\[0\].function.arguments is"),
+        ([{"role": "assistant", "tool_calls": [{}]}], r"messages\[0\].tool_calls\[0\] is .*needs a function"),
     ],
 )
 def test_bad_messages_are_named(messages, message):

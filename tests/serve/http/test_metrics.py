@@ -5,7 +5,7 @@ from support.server import held, serving, wait_for
 
 
 def test_counters_and_histograms_match_the_responses(tiny):
-    with serving(tiny()) as server:
+    with serving(tiny(), speculate=0) as server:
         responses = [server.complete([5] * 200, max_tokens=count, ignore_eos=True) for count in (10, 30)]
         metrics = server.metrics()
         assert f'ringmill:prompt_tokens_total{{model_name="{server.model}"}} 400' in server.http.get("/metrics").text

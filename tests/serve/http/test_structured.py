@@ -120,9 +120,9 @@ def test_a_form_that_fails_in_mid_answer_is_the_requests_fault(server, caplog, f
         (
             {
                 "tool_choice": "required",
-                "tools": [{"function": {"name": "f", "parameters": {"properties": {"a": {"format": "colour"}}}}}],
+                "tools": [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": "colour"}}}}}],
             },
-            "enforced: failed to compile JSON schema: Unknown format: colour",
+            "enforced: failed to compile JSON schema: .*colour.*",
         ),
     ],
 )
@@ -155,7 +155,7 @@ def nested(depth):
     [
         ("response_format", {"type": "json_schema", "json_schema": {"schema": {"not": {"type": "string"}}}}),
         ("guided_json", {"type": "array", "uniqueItems": True}),
-        ("guided_json", {"type": "string", "format": "colour"}),
+        ("guided_json", {"type": "string", "pattern": "(?=a)"}),
         ("guided_json", {"type": "wombat"}),
         ("guided_json", {"type": "integer", "minimum": 5, "maximum": 4}),
         ("guided_json", {"$ref": "#/$defs/missing"}),

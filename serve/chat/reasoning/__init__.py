@@ -1,0 +1,1 @@
+"""Reasoning: how model families set their thinking apart from their answer."""

@@ -1,0 +1,96 @@
+"""Reasoning between two tags at the start of an answer, as in <think>...</think>."""
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
+
+from ...decoding.grammar import Grammar
+from ...text.tokenizer import Tokenizer
+from ..marks import mark, nested, text_until
+from .splitter import Reasoning, Splitter, held_back
+
+
+@dataclass(frozen=True)
+class Tags:
+    opener: str
+    closer: str
+    inline: bool = False  # its templates want earlier reasoning inside a message's content
+
+
+THINK = Tags("<think>", "</think>")
+_MISTRAL = Tags("[THINK]", "[/THINK]", inline=True)
+
+
+def detect_tags(template: str) -> Tags | None:
+    return next((tags for tags in (THINK, _MISTRAL) if tags.opener in template or tags.closer in template), None)
+
+
+def plan_tags(
+    tags: Tags | None, prompt: str, begun: str | None, grammar: Grammar | None, tokenizer: Tokenizer
+) -> tuple[Reasoning | None, Grammar | None]:
+    """How the answer thinks, and the grammar that lets it think first. `begun` is a message that it continues.
+
+    A model whose template shows no tags may have been told to use them, but is not offered them under a grammar.
+    """
+    known, tags = tags is not None, tags or THINK
+    if begun:
+        opened = begun.lstrip().startswith(tags.opener) and tags.closer not in begun
+    else:
+        opened = prompt.rstrip().endswith(tags.opener)
+    if not opened and (begun or prompt.rstrip().endswith(tags.closer) or (grammar and not known)):
+        return None, grammar
+    # Under a grammar, any space but the line breaks that it adds here is part of the answer.
+    splitter = partial(TagSplitter, tags, opened, "\n" if grammar else None)
+    reasoning = Reasoning(splitter, (tags.opener, tags.closer), tags.closer)
+    if grammar is None:
+        return reasoning, None
+    thought = r"thought /\n{1,2}/?"
+    rules = [
+        nested("answer", grammar),
+        f"start: {thought if opened else f'(opener {thought})?'} answer",
+        *text_until(tokenizer, "thought", tags.closer),
+        f"opener{'[lazy]' * (tokenizer.token_id(tags.opener) is None)}: {mark(tokenizer, tags.opener)}",
+    ]
+    return reasoning, replace(grammar, lark="\n".join(rules))
+
+
+class _Place(Enum):
+    START = auto()
+    THOUGHT = auto()
+    GAP = auto()
+
+
+class TagSplitter(Splitter):
+    """Space around the reasoning is dropped. `gap` lists the characters to drop after it, or None for any space."""
+
+    def __init__(self, tags: Tags, opened: bool, gap: str | None) -> None:
+        self._tags, self._gap = tags, gap
+        self._place, self.thinking = _Place.THOUGHT if opened else _Place.START, opened
+        self._pending, self._begun = "", False
+
+    def push(self, text: str, last: bool = False) -> tuple[str, str]:
+        if self.answering:
+            return "", text
+        opener, closer, reasoning, pending = self._tags.opener, self._tags.closer, "", self._pending + text
+        if self._place is _Place.START:
+            if (start := pending.lstrip()).startswith(opener):
+                self._place, pending = _Place.THOUGHT, start.removeprefix(opener)
+            else:
+                self.answering = last or not opener.startswith(start)
+        if self._place is _Place.THOUGHT:
+            pending = pending if self._begun else pending.lstrip()
+            if closer in pending:
+                reasoning, _, pending = pending.partition(closer)
+                reasoning, self._place = reasoning.rstrip(), _Place.GAP
+            else:
+                reasoning = pending[: None if last else held_back(pending, [closer])].rstrip()
+                pending, self._begun = pending[len(reasoning) :], self._begun or bool(reasoning)
+        if self._place is _Place.GAP:
+            pending = pending.lstrip(self._gap)
+            self.answering = bool(pending)
+        self.thinking = self._place is _Place.THOUGHT
+        self._pending = "" if self.answering else pending
+        return reasoning, pending if self.answering else ""
+
+    def closing(self) -> str:
+        return self._tags.closer

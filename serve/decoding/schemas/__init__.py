@@ -1,0 +1,1 @@
+"""Rewrites JSON schemas, as libraries write them, into the keywords that llguidance can enforce."""

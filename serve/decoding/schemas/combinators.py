@@ -1,0 +1,113 @@
+"""Writes the combinators that need a negation, such as oneOf and if, with anyOf and allOf.
+
+The result may allow fewer values than the original, and never more.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .walk import Schema, Schemas, listed, named
+
+_DEPENDENCIES = ("dependentRequired", "dependentSchemas", "dependencies")
+_CONDITION = ("if", "then", "else")
+
+
+def with_parts(schema: Schema, parts: list[Schema]) -> Schema:
+    """They go into its own allOf, so that references into the schema still lead where they did."""
+    if not parts or schema is False:
+        return schema
+    own = dict(schema) if isinstance(schema, Mapping) else {}
+    return own | {"allOf": [*listed(own, "allOf"), *parts]}
+
+
+def expanded(schemas: Schemas, schema: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The schema without those combinators, and the ones among them that it does not fully enforce."""
+    base = {key: value for key, value in schema.items() if key not in ("not", *_CONDITION, *_DEPENDENCIES)}
+    context = {key: value for key, value in base.items() if key != "oneOf"}
+    parts: list[Schema] = []
+    missed: list[str] = []
+    if branches := listed(schema, "oneOf"):
+        base["oneOf"], exclusive = _exclusive(schemas, branches, context)
+        missed += [] if exclusive else ["oneOf, whose branches may overlap"]
+    if "not" in schema:
+        if (negation := _negation(schemas, schema["not"], context)) is None:
+            missed.append('"not"')
+        else:
+            parts.append(negation)
+    if "if" in schema:
+        if (negation := _negation(schemas, schema["if"], context)) is None:
+            missed.append('"if"')
+        else:
+            cases = [schema["if"], schema.get("then", True)], [negation, schema.get("else", True)]
+            parts.append({"anyOf": [{"allOf": case} for case in cases]})
+    for name, then in (item for keyword in _DEPENDENCIES for item in named(schema, keyword).items()):
+        needs = {"required": then} if isinstance(then, list) else then
+        parts.append({"anyOf": [_without(name), {"allOf": [{"required": [name]}, needs]}]})
+    return with_parts(base, parts), missed
+
+
+def closed(schemas: Schemas, schema: dict[str, Any]) -> dict[str, Any]:
+    """Allows no properties but those that it mentions. Each branch of a union has its own and the shared ones."""
+    names = schemas.names(schema)
+    if names is None or not (names or "properties" in schema):
+        return schema
+    keyword = next((keyword for keyword in ("oneOf", "anyOf") if listed(schema, keyword)), None)
+    if keyword is None:
+        return with_parts(schema, [_only(names)])  # type: ignore[no-any-return]
+    shared = schemas.names({key: value for key, value in schema.items() if key != keyword}) or []
+    branches = [with_parts(branch, [_only([*shared, *(schemas.names(branch) or ())])]) for branch in schema[keyword]]
+    return schema | {keyword: branches}
+
+
+def _only(names: list[str]) -> Schema:
+    return {"properties": dict.fromkeys(names, True), "additionalProperties": False}
+
+
+def _without(name: str) -> Schema:
+    return {"properties": {name: False}}
+
+
+def _exclusive(schemas: Schemas, branches: list[Schema], context: Schema) -> tuple[list[Schema], bool]:
+    """Keeps each branch from fitting another, by forbidding a property that only the other requires."""
+    result, exclusive = [], True
+    for index, branch in enumerate(branches):
+        own, parts = {"allOf": [context, branch]}, []
+        required, mentioned = schemas.required(own), schemas.names(branch) or ()
+        if required and len(schemas.types(own)) > 1 and not any("type" in part for part in schemas.parts(own)):
+            own["allOf"].append(typed := {"type": "object"})
+            parts.append(typed)
+        for other in (*branches[:index], *branches[index + 1 :]):
+            if schemas.disjoint(own, other):
+                continue
+            spare = [name for name in schemas.required(other) if name not in required]
+            if spare and schemas.types({"allOf": [own, other]}) == {"object"}:
+                parts.append(_without(min(spare, key=mentioned.__contains__)))
+                own["allOf"].append(parts[-1])
+            elif not spare and schemas.keywords(other) == {"required"}:
+                parts.append(False)  # type: ignore[arg-type]
+            else:
+                exclusive = False
+        result.append(with_parts(branch, parts))
+    return result, exclusive
+
+
+def _negation(schemas: Schemas, schema: Schema, context: Schema) -> Schema | None:
+    """For a schema that asks which properties an object has, and which of their listed values. Otherwise None."""
+    keywords = schemas.keywords(schema)
+    if not keywords:
+        return schema is False
+    if keywords == {"anyOf"}:
+        parts = [_negation(schemas, branch, context) for branch in listed(schema, "anyOf")]
+        return None if any(part is None for part in parts) else {"allOf": parts}
+    if not keywords - {"type"} or not keywords <= {"required", "properties", "type"}:
+        return None
+    options = [_without(name) for name in schemas.required(schema)]
+    for name, wanted in named(schema, "properties").items():
+        possible = schemas.values(schemas.property(context, name))
+        if possible is None or not schemas.keywords(wanted) <= {"const", "enum", "type"}:
+            return None
+        if (fitting := schemas.values(wanted)) is None:
+            return None
+        if others := [value for value in possible if value not in fitting]:
+            options.append({"required": [name], "properties": {name: {"enum": others}}})
+    return {"type": "object", "anyOf": options} if options else False

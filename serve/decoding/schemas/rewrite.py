@@ -1,0 +1,97 @@
+"""The walk over a schema that applies every rewrite."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from .combinators import closed, expanded, with_parts
+from .strings import for_format, regular
+from .walk import BY_NAME, LISTED, SINGLE, Schema, Schemas, named
+
+# llguidance reads a schema's numbers as doubles, and an integer's bounds must then fit int64.
+_EXACT, _WIDEST = 2**53, 2**63 - 1
+_INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
+
+
+class Rewriter:
+    """A keyword that cannot be enforced raises ValueError if `strict`, and is otherwise left out."""
+
+    def __init__(self, root: Schema, strict: bool) -> None:
+        self._schemas, self._strict = Schemas(root), strict
+
+    def rewrite(self, given: Schema, close: bool = False) -> Schema:
+        """With `close`, an object gets no properties but those that the schema mentions."""
+        if not isinstance(given, Mapping):
+            return given
+        schema, missed = expanded(self._schemas, given)
+        for keyword in missed:
+            self._cannot(keyword)
+        if schema.get("unevaluatedProperties") is False and self._schemas.names(schema) is not None:
+            close = not schema.pop("unevaluatedProperties")
+        if close:
+            schema = closed(self._schemas, schema)
+        self._name_properties(schema)
+        self._check_strings(schema)
+        if schema.get("uniqueItems") is False:
+            del schema["uniqueItems"]
+        for key, value in schema.items():
+            if key in ("enum", "const"):
+                _check_exact(key, value)
+            elif key in _INWARDS and isinstance(value, int) and abs(value) >= _EXACT:
+                if value * _INWARDS[key] > _WIDEST:
+                    raise ValueError(f"{key} is {value}, which leaves no 64-bit integer")
+                schema[key] = int(math.nextafter(max(-_WIDEST, min(value, _WIDEST)), _INWARDS[key] * math.inf))
+            elif key in BY_NAME and isinstance(value, Mapping):
+                schema[key] = {name: self.rewrite(part) for name, part in value.items()}
+            elif key in LISTED and isinstance(value, list | tuple):
+                schema[key] = [self.rewrite(part) for part in value]
+            elif key in SINGLE:
+                schema[key] = self.rewrite(value)
+        return schema
+
+    def _cannot(self, what: str) -> None:
+        if self._strict:
+            raise ValueError(f"this server cannot enforce its {what}")
+
+    def _check_strings(self, schema: dict[str, Any]) -> None:
+        if "format" in schema:
+            schema.update(for_format(schema.pop("format")) | {key: schema[key] for key in {"pattern"} & schema.keys()})
+        if isinstance(pattern := schema.get("pattern"), str):
+            schema["pattern"] = regular(pattern)
+            if schema["pattern"] is None:
+                self._cannot(f"pattern {pattern!r:.80}, which looks around or refers back")
+                del schema["pattern"]
+        if any(regular(pattern) != pattern for pattern in named(schema, "patternProperties")):
+            self._cannot("patternProperties, which look around or refer back")
+            del schema["patternProperties"]
+            schema.pop("additionalProperties", None)
+
+    def _name_properties(self, schema: dict[str, Any]) -> None:
+        """propertyNames, as zod's records and pydantic's dicts have it."""
+        if (names := schema.pop("propertyNames", None)) is None:
+            return
+        schemas = self._schemas
+        limits = {key: part[key] for part in schemas.parts(names) for key in schemas.keywords(part)}
+        for key in ("type", "$ref", "allOf"):
+            limits.pop(key, None)
+        if limits.pop("format", None) == "uuid":
+            limits = for_format("uuid4") | limits
+        if (allowed := schemas.values(names)) is not None:
+            keys = {"properties": {name: True for name in allowed if isinstance(name, str)}}
+        elif limits.keys() == {"pattern"} and isinstance(limits["pattern"], str) and regular(limits["pattern"]):
+            keys = {"patternProperties": {limits["pattern"]: True}}
+        elif limits and limits.keys() <= {"minLength", "maxLength"}:
+            lengths = f"{limits.get('minLength', 0)},{limits.get('maxLength', '')}"
+            keys = {"patternProperties": {"^.{" + re.sub(r"[^\d,]", "", lengths) + "}$": True}}
+        else:
+            return self._cannot("propertyNames") if limits else None
+        schema.update(with_parts(schema, [keys | {"additionalProperties": False}]))
+
+
+def _check_exact(key: str, value: Any) -> None:
+    if isinstance(value, int) and abs(value) > _EXACT:
+        raise ValueError(f"{key} holds {value}, and integers beyond 2^53 would be rounded; write it as a string")
+    if isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            _check_exact(key, part)

@@ -1,0 +1,86 @@
+"""Small chat templates, each with traits of real ones."""
+
+from support.tiny import CHAT_TEMPLATE
+
+# Qwen3's traits: hermes calls, and reasoning that is kept, switched off or opened by the prompt.
+THINKER = """
+{%- if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}
+{%- for m in messages %}<|im_start|>{{ m.role }}\n
+{%- if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}{{ m.content + '' }}
+{%- for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}
+{%- if reasoning_effort is defined and reasoning_effort != 'none' %}({{ reasoning_effort }}){% endif %}
+{%- if enable_thinking is false %}{{ '<think>\\n\\n</think>\\n\\n' }}{% elif opened %}{{ '<think>\\n' }}{% endif %}
+{%- endif %}"""
+THINKER_MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+
+# gpt-oss's traits: channels, one call in a turn, and a description for every tool.
+CHANNELS = """<|start|>system<|message|>Reasoning: {{ reasoning_effort }}
+{%- for t in tools or [] %}{{ ' // ' + t.function.description + t.function.name }}{% endfor %}<|end|>
+{%- for m in messages %}
+{%- if m.tool_calls %}{% set f = m.tool_calls[0].function %}
+{%- if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif -%}
+<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>
+{%- else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>
+{%- endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"""
+CHANNEL_MARKS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"]
+
+
+def chatml(turn, tools="{{ tools | tojson if tools }}", sign="<tool_call>"):
+    return f"{{# {sign} #}}{tools}{{% for m in messages %}}[{{{{ m.role }}}}]{turn}{{% endfor %}}[assistant]"
+
+
+def fail_if(condition):
+    return f"{{% if {condition} %}}{{{{ raise_exception('not like that') }}}}{{% endif %}}"
+
+
+CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}({{ c.function.arguments | tojson }}){% endfor %}"
+TURN = "{{ m.content }}" + CALLS
+_COUNTED = "{% set n = namespace(turns=0) %}{{ tools | tojson if tools }}"
+TRAITS = {
+    "knows no tools": CHAT_TEMPLATE,
+    "skips unknown roles": chatml("{% if m.role != 'tool' %}" + TURN + "{% endif %}"),
+    "rejects the tool role": chatml(fail_if("m.role == 'tool'") + TURN),
+    "needs content": chatml("{{ m.content + '' }}" + CALLS),
+    "prints None": chatml("{{ m.get('content') }}" + CALLS),
+    "needs null content": chatml(fail_if("m.tool_calls and m.content is not none") + "{{ m.content or '' }}" + CALLS),
+    "drops content beside calls": chatml("{{ m.content if not m.tool_calls }}" + CALLS),
+    "rejects parallel calls": chatml(fail_if("m.tool_calls | length > 1") + TURN),
+    "prints only the first call": chatml(TURN.replace("m.tool_calls", "(m.tool_calls or [])[:1]")),
+    "needs short ids": chatml(
+        "{% for c in m.tool_calls %}"
+        + fail_if("c.id | length != 9")
+        + "{% endfor %}"
+        + fail_if("m.role == 'tool' and m.tool_call_id | length != 9")
+        + TURN
+    ),
+    "needs a result's name": chatml("{{ m.name + '' if m.role == 'tool' }}" + TURN),
+    "needs arguments as text": chatml(TURN.replace("arguments | tojson", "arguments + ''")),
+    "would print Python's dict": chatml(TURN.replace(" | tojson", "")),
+    "needs descriptions": chatml(
+        TURN,
+        "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
+        "{{ t.function.parameters.properties.keys() | list }}{% endfor %}",
+    ),
+    "fails on some schemas": chatml(
+        TURN,
+        "{% for t in tools or [] %}{{ t.function.name }}"
+        "{% for p in t.function.parameters.properties.values() %}{{ p.type + '' }}{% endfor %}{% endfor %}",
+    ),
+    "needs a list of tools": chatml(TURN, "{% for t in tools %}{{ t | tojson }}{% endfor %}"),
+    "takes xml_tools": chatml(TURN, "{{ xml_tools | tojson if xml_tools }}"),
+    "takes tools in the system message": chatml("{{ m.tools }}{{ m.content }}", "", "<|/tool|>"),
+    "has no system role": chatml(fail_if("m.role == 'system'") + TURN),
+    "drops later system messages": chatml("{% if loop.first or m.role != 'system' %}" + TURN + "{% endif %}"),
+    "alternates strictly": chatml(fail_if("(m.role == 'user') != loop.index0 is even") + "{{ m.content }}", "", ""),
+    "alternates outside calls": chatml(
+        "{% if m.role in ('user', 'assistant') and not m.tool_calls %}"
+        + fail_if("(m.role == 'user') != n.turns is even")
+        + "{% set n.turns = n.turns + 1 %}{{ m.content }}{% else %}{{ m.content if not m.tool_calls }}"
+        + CALLS
+        + "{% endif %}",
+        _COUNTED,
+    ),
+    "uses channels": CHANNELS,
+    "thinks": THINKER,
+}
