@@ -22,7 +22,15 @@ from support.tiny import write_tiny
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {page: re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE) for page in PAGES}
-OTHER_CLIENTS = {"lm_eval": "lm-eval[api]", "guidellm": "guidellm", "langchain_openai": "langchain-openai"}
+OTHER_CLIENTS = {
+    "lm_eval": "lm-eval[api]",
+    "guidellm": "guidellm",
+    "langchain_openai": "langchain-openai",
+    "from agents": "openai-agents",
+    "pydantic_ai": "pydantic-ai-slim[openai]",
+    "litellm": "litellm",
+}
+OFFLINE = {"NO_PROXY": "127.0.0.1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
 
 # What cannot run as it is written, and what runs in its place.
 REWRITES = {
@@ -84,7 +92,7 @@ def aimed_at(url, example):
 
 
 def run(command, folder, programs=Path(sys.executable).parent, **environment):
-    environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "NO_PROXY": "127.0.0.1"} | environment
+    environment = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}"} | OFFLINE | environment
     done = subprocess.run(
         command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=900
     )

@@ -59,8 +59,9 @@ class ChannelSplitter(Splitter):
     """A call goes on in the answer's text as <|call|>NAME<|message|>{...}, which the tool parser reads."""
 
     def __init__(self, header: str | None, calls: bool) -> None:
-        self._calls, self._in_body, self._pending, self._closed = calls, False, "", False
-        self._had: set[bool] = set()  # whether an earlier message was reasoning, and whether one was not
+        self._calls, self._pending = calls, ""
+        self._in_body = self._spoke = self._closed = False
+        self._gaps = {True: "", False: ""}  # before the next text of the reasoning, and of the answer
         if header is not None:
             self._open(header)
 
@@ -71,15 +72,17 @@ class ChannelSplitter(Splitter):
                 at = held_back(self._pending, [END])
                 ended = self._pending.startswith(END, at)
                 at = len(self._pending) if last and not ended else at
-                parts[self.thinking] += self._pending[:at]
+                if at:
+                    parts[self.thinking] += self._gaps[self.thinking] + self._pending[:at]
+                    self._gaps[self.thinking], self._spoke = "", True
                 self._pending = self._pending[at:].removeprefix(END)
                 if not ended:
                     break
-                self._in_body = self.thinking = self.answering = False
+                self._gaps[self.thinking] += "\n" * self._spoke
+                self._in_body = self.thinking = self._spoke = False
             elif MESSAGE in self._pending:
                 header, _, self._pending = self._pending.partition(MESSAGE)
-                lead = self._open(header)
-                parts[self.thinking] += lead
+                parts[False] += self._open(header)
             else:
                 if last and "<|" not in self._pending and _HEADER_WORDS.sub("", self._pending):
                     parts[False] += self._pending  # the model wrote no header
@@ -92,11 +95,10 @@ class ChannelSplitter(Splitter):
         return f"{END}{START}assistant" + ("" if may_call else f"{CHANNEL}final{MESSAGE}")
 
     def _open(self, header: str) -> str:
-        """Begin a message, and return what goes before its text."""
+        """Begin a message, and return the head of its call, if it is one."""
         recipient, self._in_body = _RECIPIENT.search(header), True
         if recipient and self._calls:
+            self._gaps[False] = ""
             return f"{CALL}{recipient[1]}{MESSAGE}"
-        self.thinking, self.answering = bool(recipient) or "analysis" in header, "final" in header and not recipient
-        lead = "\n" * (self.thinking in self._had)
-        self._had.add(self.thinking)
-        return lead
+        self.thinking = bool(recipient) or "analysis" in header
+        return ""

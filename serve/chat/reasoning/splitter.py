@@ -9,7 +9,6 @@ class Splitter(ABC):
     """Follows one answer on the engine's thread, because stop strings and the thinking budget depend on where it is."""
 
     thinking = False  # the text so far ends inside reasoning
-    answering = False  # no more reasoning can come
 
     @abstractmethod
     def push(self, text: str, last: bool = False) -> tuple[str, str]:

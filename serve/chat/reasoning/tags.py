@@ -66,17 +66,17 @@ class TagSplitter(Splitter):
     def __init__(self, tags: Tags, opened: bool, gap: str | None) -> None:
         self._tags, self._gap = tags, gap
         self._place, self.thinking = _Place.THOUGHT if opened else _Place.START, opened
-        self._pending, self._begun = "", False
+        self._pending, self._begun, self._answering = "", False, False
 
     def push(self, text: str, last: bool = False) -> tuple[str, str]:
-        if self.answering:
+        if self._answering:
             return "", text
         opener, closer, reasoning, pending = self._tags.opener, self._tags.closer, "", self._pending + text
         if self._place is _Place.START:
             if (start := pending.lstrip()).startswith(opener):
                 self._place, pending = _Place.THOUGHT, start.removeprefix(opener)
             else:
-                self.answering = last or not opener.startswith(start)
+                self._answering = last or not opener.startswith(start)
         if self._place is _Place.THOUGHT:
             pending = pending if self._begun else pending.lstrip()
             if closer in pending:
@@ -87,10 +87,10 @@ class TagSplitter(Splitter):
                 pending, self._begun = pending[len(reasoning) :], self._begun or bool(reasoning)
         if self._place is _Place.GAP:
             pending = pending.lstrip(self._gap)
-            self.answering = bool(pending)
+            self._answering = bool(pending)
         self.thinking = self._place is _Place.THOUGHT
-        self._pending = "" if self.answering else pending
-        return reasoning, pending if self.answering else ""
+        self._pending = "" if self._answering else pending
+        return reasoning, pending if self._answering else ""
 
     def closing(self) -> str:
         return self._tags.closer

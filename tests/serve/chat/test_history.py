@@ -40,20 +40,7 @@ HISTORY = [
     {"role": "assistant", "content": "Done"},
     {"role": "user", "content": "Thanks"},
 ]
-WORDS = [
-    "Rules",
-    "Question",
-    "Preamble",
-    "Rome",
-    "Sunny",
-    "Noon",
-    "Lim",
-    "Unknown",
-    "Again",
-    "Reminder",
-    "Done",
-    "Thanks",
-]
+WORDS = re.findall(r"\w+", "Rules Question Preamble Rome Sunny Noon Lim Unknown Again Reminder Done Thanks")
 
 
 @pytest.fixture(scope="module")

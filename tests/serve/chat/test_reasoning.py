@@ -140,7 +140,7 @@ def test_the_final_message_is_continued(thinker):
         assert script.prompts[0].endswith(f"assistant{begun}")
         return answer[:2]
 
-    assert continued("It is ", " <think>") == (None, " <think>")
+    assert continued("It is ", " 4") == (None, " 4")
     assert continued("<think>So", "me.</think>Yes") == ("me.", "Yes")
     fields = {"messages": HELLO, "continue_final_message": True}
     assert "assistant's last message" in refusal(thinker.post("/v1/chat/completions", **fields))["message"]

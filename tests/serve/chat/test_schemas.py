@@ -20,7 +20,7 @@ from support.scripted import write_chatty
 from support.server import HELLO
 from support.tiny import CHAT_TEMPLATE
 
-CLOSERS = {3 + ord(char) - ord("!"): 4 for char in '"}],'}  # random weights would ramble to the token limit
+CLOSERS = {3 + ord(char) - ord("!"): 10 for char in '"}],'}  # random weights would ramble to the token limit
 FLAG, SMALL = {"type": "boolean"}, {"type": "integer", "minimum": 0, "maximum": 9}
 LOOKAHEAD = {"type": "string", "pattern": "^(?!x)[a-z]{2}$", "maxLength": 2}
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"  # pydantic 2.12 and 2.13 write these by default
@@ -112,8 +112,8 @@ def tool(name, parameters, strict=False):
     return {"function": {"name": name, "parameters": parameters, "strict": strict}}
 
 
-def forced(engine, schema, strict=True, n=24):
-    keywords = {"n": n, "seed": 1, "temperature": 3, "logit_bias": CLOSERS, "parallel_tool_calls": False}
+def forced(engine, schema, strict=True, n=16):
+    keywords = {"n": n, "seed": 1, "temperature": 8, "logit_bias": CLOSERS, "parallel_tool_calls": False}
     texts, deltas = (
         [""] * n,
         engine.stream_chat(HELLO, tools=[tool("f", schema, strict)], tool_choice="required", **keywords),

@@ -1,4 +1,4 @@
-"""Agent frameworks finish a tool loop, with only the base URL changed. The model is scripted, and nothing goes online."""
+"""Agent frameworks finish a tool loop, with only the base URL changed. The model is scripted."""
 
 import asyncio
 import json

@@ -70,7 +70,11 @@ class OutputConfig(Body):
 
 
 class MessageRequest(OneAnswer):
-    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = OneAnswer.UNSUPPORTED | {"container": (), "mcp_servers": ([],)}
+    UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = OneAnswer.UNSUPPORTED | {
+        "compaction": (),
+        "container": (),
+        "mcp_servers": ([],),
+    }
 
     messages: Annotated[list[Turn], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     system: str | ContentBlocks | None = None
@@ -78,6 +82,7 @@ class MessageRequest(OneAnswer):
     tools: Annotated[list[ClientTool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     tool_choice: ToolChoice | None = None
     thinking: ThinkingConfig | None = None
+    thread: dict[str, Any] | None = Field(None, description="No thread is kept, so none can be continued.")
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = Field(None, description="The older name of output_config.format.")
 
@@ -95,6 +100,8 @@ class MessageRequest(OneAnswer):
         return only_one([*own, *filter(None, [super().grammar()])])
 
     def conversation(self) -> Conversation:
+        if self.thread and self.thread.get("type") != "create":  # on this code, the SDK sends its whole history
+            raise RequestError("this server keeps no thread; send the whole conversation", "thread", "thread_not_found")
         system = _text([b for b in _blocks(self.system or []) if not (b.text or "").startswith(_BILLING)], "system")
         messages: list[Message] = [{"role": "system", "content": system}] if system else []
         for role, run in groupby(enumerate(self.messages), lambda each: each[1].role):  # one role's turns are one turn

@@ -34,7 +34,8 @@ def error_body(failure: Failure) -> Json:
     # Clients look for these words to know that they should shorten the history.
     message = "prompt is too long: " * (failure.code == "context_length_exceeded") + failure.message
     kind = _ERROR_TYPES.get(failure.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"details": {"error_code": failure.code}} if failure.code else {}
+    return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
 
 class MessageWriter(Writer[ChatDelta]):
