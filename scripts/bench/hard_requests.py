@@ -8,6 +8,7 @@ COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 _NEAR_THE_LIMIT = 16_000_000  # bytes
 _ESCAPED = "\x7f" * 1000  # JSON need not escape it, and Python does
 _HELLO = [{"role": "user", "content": "Hello"}]
+_RESULT = {"role": "tool", "content": "Yes"}
 
 
 class HardRequest(NamedTuple):
@@ -114,6 +115,23 @@ HARD_REQUESTS = {
     "many parts": _chat(lambda: {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}] * 52_000}]}),
     "lists in a call's arguments": _chat(lambda: {"messages": [_called("[" + "[]," * 5000 + "[]]")] * 1000}),
     "a tool that indents widely": _chat(lambda: _tool({"default": _nested(50, [1] * 2_000_000)})),
+    "many calls and results": _chat(lambda: {"messages": [*_HELLO, *[_called("{}"), _RESULT] * 8000]}),
+    "many branches": _chat(lambda: _tool({"oneOf": [{"required": [f"p{i}"]} for i in range(20_000)]})),
+    "many items": HardRequest("/v1/responses", lambda: {"input": [{"type": "function_call", "name": "f"}] * 50_000}),
+    "a response that repeats its request": HardRequest(
+        "/v1/responses",
+        lambda: {"input": "Hi", "max_output_tokens": 2, "stream": True, "metadata": {"a": [[0.5] * 250] * 1000}},
+        (200,),
+    ),
+    "a long response": HardRequest(
+        "/v1/responses",
+        lambda: {"input": "Hi", "max_output_tokens": 2, "stream": True, "metadata": {"a": _widest_text()}},
+        (200, 400),
+    ),
+    "many blocks": HardRequest(
+        "/v1/messages", lambda: {"messages": [{"role": "user", "content": [{"type": "tool_result"}] * 16_000}] * 5}
+    ),
+    "many inputs to embed": HardRequest("/v1/embeddings", lambda: {"input": [[5, 6]] * 2048}, (200,)),
     "tokenising digits": HardRequest(
         "/tokenize", lambda: {"prompt": "1234567 " * (1 << 19), "return_token_strs": True}, (200,)
     ),

@@ -82,16 +82,15 @@ class Chat:
         if choice != "none" and (tools or choice != "auto"):
             use = ToolUse(tools, choice, conversation.parallel_tool_calls, self._format)
         prompt, begun = self._render(conversation, tools if use else [])
+        if begun is not None and (grammar or (use and use.forced)):
+            param = grammar.param if grammar else "tool_choice"
+            raise RequestError(f"{param} constrains a whole answer, so it cannot continue a message", param)
         reasoning: Reasoning | None
         if not self._channels:
             grammar = use.grammar(tokenizer, grammar) if use else grammar
             reasoning, grammar = plan_tags(self._tags, prompt, begun, grammar, tokenizer)
         else:
             reasoning = plan_channels(prompt, calls=use is not None)
-            if begun is not None and use and choice != "auto":
-                raise RequestError(
-                    "this model cannot both continue a message and be made to call a tool", "tool_choice"
-                )
             if begun is None and use:
                 grammar = use.grammar(tokenizer, grammar)
             elif begun is None and grammar:
@@ -111,6 +110,8 @@ class Chat:
                 prompt = self._prompter.write(messages, tools, variables | {"add_generation_prompt": generating})
             except TypeError as error:  # only a Python caller can send such values
                 raise RequestError(f"tools and tool calls must be JSON values: {error}", "messages") from None
+        if self._format.text_head and prompt.endswith(self._format.opener):  # it is left to the model if it may call
+            prompt = prompt.removesuffix(self._format.opener) if tools else prompt + self._format.text_head
         if begun is not None and _CONTINUE_HERE not in prompt:
             raise RequestError("the chat template changes the last message, so it cannot be continued", "messages")
         return (prompt, None) if begun is None else (prompt.rpartition(_CONTINUE_HERE)[0], begun)

@@ -38,12 +38,13 @@ def normalised(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
 def decoded_arguments(text: str) -> dict[str, Any]:
     """A call that a token limit cut short keeps what it has. Anything else that is not an object is wrapped in one."""
     try:
-        value = json.loads(text.strip() or "{}")
+        value = json.loads(text.strip() or "{}", strict=False)
     except (ValueError, RecursionError):
         try:
             value = from_json(text.encode(errors="replace"), allow_partial="trailing-strings")
         except ValueError:
             value = text
+    value = json.loads(json.dumps(value), parse_constant=str)  # JSON cannot hold an infinity again
     return value if isinstance(value, dict) else {} if value is None else {"input": value}
 
 

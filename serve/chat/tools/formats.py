@@ -26,6 +26,7 @@ class ToolFormat:
     bare: bool = False  # an answer that begins with a call may leave the opener out
     other_opener: str = ""  # what a model may write instead of the one that its template names
     inner_marks: tuple[str, ...] = ()  # between a name and its arguments
+    text_head: str = ""  # after an opener, says that text follows. Such a template's prompt ends with the opener
 
     @property
     def openers(self) -> list[str]:
@@ -59,6 +60,7 @@ TOOL_FORMATS = {
     "qwen3_coder": ToolFormat("<tool_call>", "</tool_call>", Syntax.XML, other_opener="<function="),
     "llama3": ToolFormat("<|python_tag|>", arguments_key="parameters", bare=True),
     "functionary": ToolFormat("<function=", "</function>", Syntax.NAMED, inner_marks=(">",)),
+    "functionary_3.2": ToolFormat(">>>", syntax=Syntax.NAMED, inner_marks=("\n",), text_head="all\n"),
     "firefunction": ToolFormat("functools[", listed=True),
     "mistral": ToolFormat("[TOOL_CALLS]", listed=True),
     "mistral3": ToolFormat("[TOOL_CALLS]", syntax=Syntax.NAMED, inner_marks=("[CALL_ID]", "[ARGS]")),
@@ -70,6 +72,7 @@ TOOL_FORMATS = {
 _SIGNS = [
     ("qwen3_coder", "<function=", "<parameter="),
     ("functionary", "<function=", "</function>"),
+    ("functionary_3.2", ">>>all"),
     ("mistral3", "[TOOL_CALLS]", "[ARGS]"),
     ("mistral", "[TOOL_CALLS]"),
     ("phi4", "<|/tool|>"),

@@ -32,7 +32,7 @@ class CallGrammar:
     def forced(self) -> Grammar:
         """Calls and nothing else. Where they need no marks, they are plain JSON, which any model can write."""
         if self.format.bare:
-            start = 'start: "[" call (", " call)* "]"' if self.parallel else "start: call"
+            start = 'start: call | "[" call (", " call)* "]"' if self.parallel else "start: call"
         else:
             start = f"start: {self._mark(self.format.opener)} {self._after(self.format.opener)}"
         return Grammar("\n".join([start, *self._calls(held=True)]), "tools")
@@ -49,6 +49,8 @@ class CallGrammar:
             for index, opener in enumerate(openers):
                 rules += text_until(self.tokenizer, f"lead_{index}", opener, "PROSE")
                 starts.append(f"lead_{index} {self._after(opener)}")
+            if self.format.text_head:
+                starts.append(f"lead_0 {literal(self.format.text_head)} (PROSE? | lead_0 {self._after(openers[0])})")
         return Grammar("\n".join([*rules, f"start: {either(starts)}", *self._calls(held=bool(answer))]), "tools")
 
     def _mark(self, text: str) -> str:

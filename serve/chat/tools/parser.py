@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ..reasoning.splitter import held_back
-from .formats import Syntax, ToolFormat
+from .formats import ToolFormat
+from .json_reader import JsonReader
 
 # A call that begins like this is announced at once, and its arguments stream. Any other is read when it is whole.
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
-_NAMED_HEAD = re.compile(r"([\w.:-]{1,128})(?:\[CALL_ID\]\w{0,32})?(?:(\[ARGS\]|>|<\|message\|>)\s{0,8})?(?=\{)")
-_NAMED_HEAD_SO_FAR = re.compile(r"[\w.:-]{1,128}(?:[\[<>][\w\[\]|>]{0,48}\s{0,8})?")
+_NAMED_HEAD = re.compile(r"([\w.:-]{1,128})(?:\[CALL_ID\]\w{0,32})?(?:(\[ARGS\]|>|\n|<\|message\|>)\s{0,8})?(?=\{)")
+_NAMED_HEAD_SO_FAR = re.compile(r"[\w.:-]{1,128}(?:[\[<>\n][\w\[\]|>]{0,48}\s{0,8})?")
 _SEPARATORS = " \t\r\n[],;"
 
 
@@ -20,27 +21,6 @@ class CallDelta:
     index: int
     name: str | None  # in a call's first delta
     arguments: str
-
-
-class JsonEnd:
-    """Finds where a JSON object ends, looking at each character once."""
-
-    def __init__(self, depth: int = 0) -> None:
-        self._depth, self._in_string, self._escaped = depth, False, False
-
-    def end(self, text: str, start: int = 0) -> int | None:
-        for at in range(start, len(text)):
-            char = text[at]
-            if self._in_string:
-                self._in_string = self._escaped or char != '"'
-                self._escaped = not self._escaped and char == "\\"
-            elif char == '"':
-                self._in_string = True
-            elif char in "{}":
-                self._depth += 1 if char == "{" else -1
-                if self._depth == 0:
-                    return at + 1
-        return None
 
 
 class ToolParser:
@@ -57,7 +37,7 @@ class ToolParser:
         self._pending = ""
         self._marks = ""  # what was skipped in the belief that a call follows; content again if none does
         self._after_call = self._in_list = self._wrapped = self._inside = False
-        self._json, self._scanned = JsonEnd(), 0
+        self._json, self._scanned = JsonReader(), 0
         self._content: list[str] = []
         self._deltas: list[CallDelta] = []
 
@@ -107,10 +87,13 @@ class ToolParser:
         if mark or pending[0] in _SEPARATORS:
             self._skip(mark or pending[0])
         elif pending[0] == "{":
-            self._state, self._json, self._scanned = self._object, JsonEnd(), 0
+            self._state, self._json, self._scanned = self._object, JsonReader(), 0
         elif pending[0] == "}" and self._after_call:
             self._take(1)
             self._marks = ""
+        elif self._format.text_head and pending.startswith(self._format.text_head):
+            self._take(len(self._format.text_head))
+            self._marks, self._state = "", self._text
         elif not self._head():
             if _NAMED_HEAD_SO_FAR.fullmatch(pending):
                 return False
@@ -120,7 +103,7 @@ class ToolParser:
     def _head(self) -> bool:
         """Announces a call that has its name before its arguments, if one begins here."""
         head = _NAMED_HEAD.match(self._pending)
-        marked = head and head[2] and self._format.syntax is not Syntax.JSON and not self._after_call
+        marked = head and head[2] in self._format.inner_marks and not self._after_call
         if head and (head[1] in self._names or marked):
             self._announce(head, wrapped=False)
             return True
@@ -156,11 +139,11 @@ class ToolParser:
         if (head := _HEAD.match(self._pending)) and self._is_tool(head[1]):
             self._announce(head, wrapped=True)
             return True
-        end, self._scanned = self._json.end(self._pending, self._scanned), len(self._pending)
+        (_, end), self._scanned = self._json.read(self._pending, self._scanned), len(self._pending)
         if end is None:
             return False
         try:
-            call = json.loads(self._pending[:end])
+            call = json.loads(JsonReader().read(self._pending)[0])
         except (ValueError, RecursionError):
             call = {}
         name, arguments = (
@@ -182,7 +165,7 @@ class ToolParser:
     def _announce(self, head: re.Match[str], wrapped: bool) -> None:
         self._take(head.end())
         self._open(head[1], "")
-        self._state, self._json, self._wrapped = self._arguments, JsonEnd(), wrapped
+        self._state, self._json, self._wrapped = self._arguments, JsonReader(), wrapped
 
     def _open(self, name: str, arguments: str) -> None:
         self._deltas.append(CallDelta(self.calls, name, arguments))
@@ -190,19 +173,18 @@ class ToolParser:
         self._marks, self._after_call, self._inside = "", True, True
 
     def _arguments(self) -> bool:
-        end = self._json.end(self._pending)
-        self._deltas.append(CallDelta(self.calls - 1, None, self._take(end or len(self._pending))))
-        if end:
+        arguments, end = self._json.read(self._pending)
+        self._deltas.append(CallDelta(self.calls - 1, None, arguments))
+        self._take(len(self._pending) if end is None else end)
+        if end is not None:
             self._state = self._rest if self._wrapped else self._between
-            self._json, self._inside = JsonEnd(depth=1), False
+            self._json, self._inside = JsonReader(inside=True), False
         return True
 
     def _rest(self) -> bool:
         """Whatever follows the arguments inside the call, such as an id."""
-        closer = self._format.closer
-        at = held_back(self._pending, [closer]) if closer else len(self._pending)
-        end = self._json.end(self._pending[:at])
-        self._take(end or at)
-        if end or (closer and self._pending.startswith(closer)):  # the model may have left the last brace out
+        _, end = self._json.read(self._pending)
+        self._take(len(self._pending) if end is None else end)
+        if end is not None:
             self._state = self._between
-        return self._state == self._between
+        return True

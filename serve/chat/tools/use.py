@@ -1,6 +1,6 @@
 """What a request's `tool_choice` means: which tools may be called, under what grammar, and how calls are read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...decoding.grammar import Grammar
@@ -20,9 +20,14 @@ class ToolUse:
     def __init__(self, tools: Sequence[Tool], choice: Any, parallel: bool, call_format: ToolFormat) -> None:
         if len({tool.name for tool in tools}) < len(tools):
             raise RequestError("two tools have the same name", "tools")
+        self._some = False  # the model sees tools that it may not call
         match choice:
             case {"function": {"name": name}}:
                 tools, parallel = [tool for tool in tools if tool.name == name], False
+            case {"allowed_tools": {"mode": "auto" | "required" as choice, "tools": list(allowed)}}:
+                names = [each.get("function") for each in allowed if isinstance(each, Mapping)]
+                names = [each.get("name") for each in names if isinstance(each, Mapping)]
+                tools, self._some = [tool for tool in tools if tool.name in names], True
             case "auto" | "required":
                 pass
             case _:
@@ -30,17 +35,17 @@ class ToolUse:
                 raise RequestError(f"tool_choice is {quoted(choice)}; give {options}", "tool_choice")
         if not tools:
             raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
-        self._tools, self._format, self._forced, self._parallel = tools, call_format, choice != "auto", parallel
+        self._tools, self._format, self.forced, self._parallel = tools, call_format, choice != "auto", parallel
 
     def grammar(self, tokenizer: Tokenizer, answer: Grammar | None) -> Grammar | None:
         """`answer` is the request's own constraint, which applies if the model calls no tool."""
-        if not (self._forced or answer or any(tool.strict for tool in self._tools)):
+        if not (self.forced or self._some or answer or any(tool.strict for tool in self._tools)):
             return None
         if self._format.syntax is Syntax.CHANNELS:
-            arguments = {tool.name: arguments_rule(tool, self._forced or bool(answer)) for tool in self._tools}
-            return channel_grammar(tokenizer, arguments, None if self._forced else answer, self._forced, "tools")
+            arguments = {tool.name: arguments_rule(tool, self.forced or bool(answer)) for tool in self._tools}
+            return channel_grammar(tokenizer, arguments, None if self.forced else answer, self.forced, "tools")
         calls = CallGrammar(self._tools, self._format, self._parallel, tokenizer)
-        return calls.forced() if self._forced else calls.auto(answer)
+        return calls.forced() if self.forced else calls.auto(answer)
 
     @property
     def marks(self) -> list[str]:
@@ -50,5 +55,5 @@ class ToolUse:
     def parser(self) -> ToolParser:
         most = None if self._parallel else 1
         if self._format.syntax is Syntax.XML:
-            return XmlParser(self._format, self._tools, most, self._forced)
-        return ToolParser(self._format, {tool.name for tool in self._tools}, most, self._forced)
+            return XmlParser(self._format, self._tools, most, self.forced)
+        return ToolParser(self._format, {tool.name for tool in self._tools}, most, self.forced)

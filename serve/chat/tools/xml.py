@@ -18,14 +18,14 @@ from ...decoding.json_schema import json_rule
 from ...decoding.schemas.walk import DEFINITIONS, Schemas, type_of
 from ..reasoning.splitter import held_back
 from .formats import ToolFormat
-from .parser import CallDelta, JsonEnd, ToolParser
+from .json_reader import PYTHONS, JsonReader
+from .parser import CallDelta, ToolParser
 from .tool import Tool
 
 _FUNCTION, _FUNCTION_END, _PARAMETER, _PARAMETER_END = "<function=", "</function>", "<parameter=", "</parameter>"
 _NAME = re.compile(r"([\w.:-]{1,128})>")
 _KEY = re.compile(r"<parameter=([^>\n]*)>")
 _KEY_SO_FAR = re.compile(r"<parameter=[^>\n]*")
-_PYTHONS = {"True": "true", "False": "false", "None": "null"}  # as the template prints earlier calls
 _FLAT = {"type", "properties", "required", "additionalProperties", *DEFINITIONS}
 VALUE_RULE = f"value[lazy]: /(?s:.*)/ {literal(_PARAMETER_END)}"
 
@@ -48,7 +48,9 @@ def parameters_rules(name: str, tool: Tool, held: bool) -> list[str] | None:
         if "string" not in schemas.types(schema):
             rule = json_rule({"allOf": [schema], **definitions}, "tools", strict=tool.strict)
             rules.append(f"{name}_{index}: {rule}")
-            value = f"{name}_{index} {end}"
+            # The template prints earlier calls' booleans as Python does, and the model follows it.
+            pythons = [literal(str(each)) for each in schemas.values(schema) or () if isinstance(each, bool)]
+            value = f"({' | '.join([f'{name}_{index}', *pythons])}) {end}"
         elif (choices := schemas.values(schema)) and all(_is_plain(choice) for choice in choices):
             value = f"({' | '.join(literal(choice or 'null') for choice in choices)}) {end}"
         elif schemas.takes_any_string(schema) and schemas.types(schema) <= {"string", "null"}:
@@ -92,7 +94,7 @@ class XmlParser(ToolParser):
             self._separator, self._state = ", ", self._value_start
             self._types = self._schemas.property_types(key[1])
         elif pending.startswith("{") and self._separator == "{":
-            self._state, self._json, self._wrapped = self._arguments, JsonEnd(), False
+            self._state, self._json, self._wrapped = self._arguments, JsonReader(), False
         elif _KEY_SO_FAR.fullmatch(pending) or any(
             m.startswith(pending) and m != pending for m in (_PARAMETER, _FUNCTION_END)
         ):
@@ -129,7 +131,7 @@ class XmlParser(ToolParser):
         self._take(len(_PARAMETER_END))
         written = _quoted(text)
         with suppress(ValueError, RecursionError):
-            value = json.loads(source := _PYTHONS.get(text.strip(), text.strip()))
+            value = json.loads(source := PYTHONS.get(text.strip(), text.strip()))
             json.dumps(value, allow_nan=False)
             if "string" not in self._types or type_of(value) in self._types - {"string"}:
                 written = source

@@ -27,6 +27,8 @@ def expanded(schemas: Schemas, schema: Mapping[str, Any]) -> tuple[dict[str, Any
     parts: list[Schema] = []
     missed: list[str] = []
     if branches := listed(schema, "oneOf"):
+        if isinstance(tag := named(schema, "discriminator").get("propertyName"), str):  # a tag may have a default
+            branches = [with_parts(branch, [{"required": [tag]}]) for branch in branches]
         base["oneOf"], exclusive = _exclusive(schemas, branches, context)
         missed += [] if exclusive else ["oneOf, whose branches may overlap"]
     if "not" in schema:
@@ -57,6 +59,14 @@ def closed(schemas: Schemas, schema: dict[str, Any]) -> dict[str, Any]:
     shared = schemas.names({key: value for key, value in schema.items() if key != keyword}) or []
     branches = [with_parts(branch, [_only([*shared, *(schemas.names(branch) or ())])]) for branch in schema[keyword]]
     return schema | {keyword: branches}
+
+
+def closes_exactly(schemas: Schemas, schema: dict[str, Any]) -> bool:
+    """Whether `closed` means what unevaluatedProperties does: it has at most one union, and that is its own."""
+    parts = list(schemas.parts(schema, ("anyOf", "oneOf")))
+    choices = [part for part in parts for key in ("anyOf", "oneOf", "if", *_DEPENDENCIES) if key in part]
+    names, declared = schemas.names(schema), {name for part in parts for name in named(part, "properties")}
+    return bool(names) and declared == set(names or ()) and choices in ([], [schema])
 
 
 def _only(names: list[str]) -> Schema:

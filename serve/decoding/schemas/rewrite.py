@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .combinators import closed, expanded, with_parts
-from .strings import for_format, regular
+from .combinators import closed, closes_exactly, expanded, with_parts
+from .strings import UUID, enforceable, for_format, regular
 from .walk import BY_NAME, LISTED, SINGLE, Schema, Schemas, named
 
 # llguidance reads a schema's numbers as doubles, and an integer's bounds must then fit int64.
@@ -27,7 +27,7 @@ class Rewriter:
         schema, missed = expanded(self._schemas, given)
         for keyword in missed:
             self._cannot(keyword)
-        if schema.get("unevaluatedProperties") is False and self._schemas.names(schema) is not None:
+        if schema.get("unevaluatedProperties") is False and closes_exactly(self._schemas, schema):
             close = not schema.pop("unevaluatedProperties")
         if close:
             schema = closed(self._schemas, schema)
@@ -58,14 +58,16 @@ class Rewriter:
         if "format" in schema:
             schema.update(for_format(schema.pop("format")) | {key: schema[key] for key in {"pattern"} & schema.keys()})
         if isinstance(pattern := schema.get("pattern"), str):
-            schema["pattern"] = regular(pattern)
-            if schema["pattern"] is None:
+            if patterns := enforceable(schema.pop("pattern")):
+                schema.update(with_parts(schema, [{"pattern": each} for each in patterns[1:]]), pattern=patterns[0])
+            else:
                 self._cannot(f"pattern {pattern!r:.80}, which looks around or refers back")
-                del schema["pattern"]
-        if any(regular(pattern) != pattern for pattern in named(schema, "patternProperties")):
-            self._cannot("patternProperties, which look around or refer back")
-            del schema["patternProperties"]
-            schema.pop("additionalProperties", None)
+        if by_pattern := named(schema, "patternProperties"):
+            schema["patternProperties"] = {regular(pattern): part for pattern, part in by_pattern.items()}
+            if None in schema["patternProperties"]:
+                self._cannot("patternProperties, which look around or refer back")
+                del schema["patternProperties"]
+                schema.pop("additionalProperties", None)
 
     def _name_properties(self, schema: dict[str, Any]) -> None:
         """propertyNames, as zod's records and pydantic's dicts have it."""
@@ -76,7 +78,7 @@ class Rewriter:
         for key in ("type", "$ref", "allOf"):
             limits.pop(key, None)
         if limits.pop("format", None) == "uuid":
-            limits = for_format("uuid4") | limits
+            limits = {"pattern": UUID} | limits
         if (allowed := schemas.values(names)) is not None:
             keys = {"properties": {name: True for name in allowed if isinstance(name, str)}}
         elif limits.keys() == {"pattern"} and isinstance(limits["pattern"], str) and regular(limits["pattern"]):

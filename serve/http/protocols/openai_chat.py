@@ -16,7 +16,7 @@ from ..encoding import lazy
 from ..protocol import Service, WireProtocol
 from ..transport import Answer
 from .logprobs import ChatToken, chat_token
-from .openai_messages import Messages, Templating, Tool
+from .openai_messages import AllowedTools, Messages, Templating, Tool
 from .openai_replies import STREAM, ChoicesWriter, Envelope, error_body
 from .openai_requests import Generation, ranged
 
@@ -25,7 +25,7 @@ class ChatRequest(Templating, Generation):
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = Generation.UNSUPPORTED | {"echo": (False,)}
 
     messages: Messages
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     thinking_token_budget: int | None = ranged("thinking_token_budget")
     logprobs: bool | None = None

@@ -53,6 +53,11 @@ class Tool(Body):
     function: Function
 
 
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: dict[str, Any]
+
+
 class Templating(Body):
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     add_generation_prompt: bool | None = None

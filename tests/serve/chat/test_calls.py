@@ -28,7 +28,12 @@ HERMES = f"<tool_call>\n{A}\n</tool_call>", f"<tool_call>\n{A}\n</tool_call>\n<t
 XML_A = "<tool_call>\n<function=weather>\n<parameter=city>\nParis\n</parameter>\n</function>\n</tool_call>"
 XML_B = "<tool_call>\n<function=clock>\n</function>\n</tool_call>"
 NAMED_A, FUNCTION_A = '[TOOL_CALLS]weather[ARGS]{"city": "Paris"}', '<function=weather>{"city": "Paris"}</function>'
-SIGNS = {"qwen3_coder": "<function= <parameter=", "phi4": "<|/tool|>", "generic": ""}  # where they are not the marks
+SIGNS = {
+    "qwen3_coder": "<function= <parameter=",
+    "phi4": "<|/tool|>",
+    "generic": "",
+    "functionary_3.2": ">>>all",
+}  # where they are not the marks
 
 # marks, whether they are special tokens (None: not tokens at all), one call, two calls
 FAMILIES = {
@@ -52,6 +57,7 @@ FAMILIES = {
         *(f"<|tool_call|>[{each}]<|/tool_call|>" for each in (A, f"{A}, {B}")),
     ),
     "functionary": (["<function=", "</function>"], None, FUNCTION_A, FUNCTION_A + "<function=clock>{}</function>"),
+    "functionary_3.2": ([">>>"], None, '>>>weather\n{"city": "Paris"}', '>>>weather\n{"city": "Paris"}>>>clock\n{}'),
     "firefunction": (["functools["], None, f"functools[{A}]", f"functools[{A}, {B}]"),
     "generic": (["<tool_call>"], None, *HERMES),
     "llama3, plain text": (["<|python_tag|>"], None, f"<|python_tag|>{LLAMA_A}", f"<|python_tag|>{LLAMA_A}; {LLAMA_B}"),
@@ -101,6 +107,25 @@ def test_only_strict_holds_auto_calls_to_their_schema(family):
 def test_strictness_is_per_tool(family):
     wrong = family.one.replace("Paris", "Rome")
     assert saying(family, wrong, tools=[TOOLS[0], STRICT[1]])[1] == [("weather", {"city": "Rome"})]
+
+
+@pytest.mark.parametrize("family", ["hermes"], indirect=True)
+def test_allowed_tools(family):
+    some = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[:1]}}
+    assert saying(family, family.one, tool_choice=some)[1] == CALLS[:1]
+    assert saying(family, "No", tool_choice=some)[0] == "No"
+    assert saying(family, family.two, tool_choice=some) is None
+    some = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "clock"}]}
+    tools = [{"type": "function", "name": name} for name in SCHEMAS]
+    output = family.sdk.responses.create(model=family.model, input="Hi", tools=tools, tool_choice=some).output
+    assert {item.name for item in output} == {"clock"}
+
+
+@pytest.mark.parametrize("family", ["functionary_3.2"], indirect=True)
+@pytest.mark.parametrize("tools", [TOOLS, STRICT], ids=["loose", "strict"])
+def test_functionary_addresses_its_text_to_all(family, tools):
+    assert saying(family, f">>>all\nSo{family.one}", tools=tools) == ("So", CALLS[:1], "tool_calls")
+    assert saying(family, ">>>all\nSo", tools=tools) == ("So", [], "stop")
 
 
 def test_auto_without_parallel_calls(family):

@@ -55,6 +55,8 @@ COMBINED = {  # each with the keys that some answer must have
     "not": (having(a=FLAG, b=FLAG) | {"not": {"required": ["a", "b"]}}, "ab"),
     "dependentRequired": (having(a=FLAG, b=FLAG) | {"dependentRequired": {"a": ["b"]}}, "ab"),
     "unevaluatedProperties": (SHARED | {"allOf": [having("a", a=FLAG)], "unevaluatedProperties": False}, "a"),
+    "a bracket in a class": (having("a", a={"type": "string", "pattern": "^[a[]{2}$"}), "a"),
+    "zod's email": (having("a", a={"type": "string", "pattern": r"^(?!\.)(?!.*\.\.)[a.]{1,5}a@b$"}), "a"),
     "required alone": (having("a", "b", a=FLAG) | {"allOf": [having(b=FLAG)]}, "ab"),
     **{
         f"record {index}": (
@@ -71,12 +73,12 @@ class Colour(enum.Enum):
 
 
 class Cat(BaseModel):
-    kind: Literal["cat"]
-    lives: int = Field(ge=1, le=9)
+    kind: Literal["cat"] = "cat"
+    lives: int = Field(1, ge=1, le=9)
 
 
 class Dog(BaseModel):
-    kind: Literal["dog"]
+    kind: Literal["dog"] = "dog"
     good: bool = True
 
 
@@ -170,6 +172,8 @@ UNENFORCEABLE = {
     "not": SMALL | {"not": {"const": 3}},
     "oneOf": {"oneOf": [SMALL, SMALL | {"minimum": 5}]},
     "if": SMALL | {"if": {"minimum": 5}, "then": {"multipleOf": 2}},
+    "unevaluatedProperties": KINDS
+    | {"allOf": [{"anyOf": [having(a=FLAG)]}], "unevaluatedProperties": False, "type": "object"},
     "propertyNames": {"type": "object", "propertyNames": LOOKAHEAD, "maxProperties": 0},
 }
 

@@ -34,6 +34,7 @@ ALWAYS = (  # one of each kind; --long sends them all
     "a long name",
     "a long description",
     "many messages",
+    "a long response",
     "tokenising emoji",
     "detokenising",
 )

@@ -95,6 +95,12 @@ def test_a_history_makes_chats_prompt_and_is_counted(thinker):
     assert usages[1].input_tokens <= PAGE
 
 
+def test_a_number_beyond_a_double_is_no_server_error(thinker):
+    with scripted(thinker, CALL.replace('"Paris"', "1e999")):
+        [block] = thinker.post("/v1/messages", messages=HELLO, tools=TOOLS).json()["content"]
+    assert block["input"] == {"city": "Infinity"}
+
+
 def test_stop_reasons(thinker):
     with scripted(thinker, "1, 2; 3"):
         found = [
@@ -140,6 +146,8 @@ def test_forced_calls_and_output_formats(thinker):
         ({"messages": []}, 400, "messages"),
         ({"system": "x" * 5000}, 400, "prompt is too long"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, 400, "tool_choice"),
+        ({"thread": {"type": "continue", "previous_message_id": "a"}}, 400, "thread"),
+        ({"messages": [*HELLO, {"role": "assistant", "content": "{"}], "guided_json": CITY}, 400, "cannot continue"),
         ({"mcp_servers": [{}]}, 400, "mcp_servers"),
         ({"model": "other"}, 404, "other"),
     ],

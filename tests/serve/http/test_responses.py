@@ -156,6 +156,8 @@ def test_a_failure_in_a_stream_raises_in_the_sdk(thinker):
         ({"input": "x" * 5000}, "input", "maximum context"),
         ({"background": True}, "background", "not supported"),
         ({"text": {"format": {"type": "json_schema"}}}, "text", "schema"),
+        ({"metadata": {"a": float("nan")}}, "metadata", "NaN"),
+        ({"metadata": {"a": "x" * (4 << 20)}}, "metadata", "longer than"),
         ({"n": 2}, "n", "1"),
     ],
     ids=lambda value: ascii(value)[:30],

@@ -129,6 +129,8 @@ def _blocks(content: str | list[ContentBlock]) -> list[ContentBlock]:
 def _text(blocks: list[Any], where: str) -> str:
     texts, param = [], where.partition("[")[0]
     for block in (vars(block) if isinstance(block, ContentBlock) else block for block in blocks):
+        if isinstance(block, dict) and block.get("type") == "tool_reference":  # every tool is shown from the start
+            block = {"type": "text", "text": block.get("tool_name")}
         if not isinstance(block, dict) or block.get("type") != "text":
             kind = block.get("type") if isinstance(block, dict) else block
             raise RequestError(f"{where} has a block of type {quoted(kind)}, which this model cannot read there", param)

@@ -9,9 +9,21 @@ from ....chat.conversation import Conversation
 from ....chat.history import Message
 from ....decoding.grammar import Grammar, only_one
 from ....errors import RequestError, quoted
+from ...encoding import json_parts
 from ..openai_messages import MAX_MESSAGES, MAX_TOOLS
 from ..openai_requests import Body, OneAnswer, Strings
 
+MAX_ECHO_BYTES = 4 << 20
+_ECHOED: dict[str, Any] = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "previous_response_id": None,
+    "reasoning": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+}
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 
 
@@ -46,6 +58,17 @@ class FunctionTool(Body):
     strict: bool | None = None
 
 
+class ToolChoice(FunctionTool):
+    mode: Literal["auto", "required"] = "auto"  # these two with the type allowed_tools
+    tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS, fail_fast=True)] = Field([])
+
+    def as_chats(self) -> dict[str, Any]:
+        if self.type != "allowed_tools":
+            return _function(self, "tool_choice", "tool_choice")
+        tools = [_function(tool, "tool_choice", "tool_choice") for tool in self.tools]
+        return {"allowed_tools": {"mode": self.mode, "tools": tools}}
+
+
 class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     schema_: dict[str, Any] | None = Field(None, alias="schema")
@@ -74,7 +97,7 @@ class ResponseRequest(OneAnswer):
     store: bool | None = Field(None, description="By default the response is kept, in memory.")
     max_output_tokens: int | None = Field(None, ge=0)
     tools: Annotated[list[FunctionTool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
-    tool_choice: Literal["none", "auto", "required"] | FunctionTool | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
     text: Text | None = None
     reasoning: Reasoning | None = None
@@ -96,6 +119,21 @@ class ResponseRequest(OneAnswer):
         own = Grammar.of_schema({"type": "object"} if asked.schema_ is None else asked.schema_, "text.format")
         return only_one([own, *filter(None, [super().grammar()])])
 
+    def echo(self) -> dict[str, Any]:
+        """The fields that a response repeats. A stream does so three times, so they have a limit of their own."""
+        given = self.model_dump(include=set(_ECHOED), exclude_none=True, exclude_unset=True, by_alias=True)
+        size = 0
+        for name, value in given.items():
+            try:
+                size += sum(map(len, json_parts(value)))
+            except ValueError:
+                raise RequestError(f"{name} holds NaN or an infinity, which JSON cannot", name) from None
+            if size > MAX_ECHO_BYTES:
+                problem = f"{name} makes the fields that a response repeats longer than {MAX_ECHO_BYTES} bytes"
+                raise RequestError(problem, name)
+        given["tools"] = [{"type": "function"} | tool for tool in given.get("tools", ())]
+        return _ECHOED | given
+
     def items(self) -> list[Item]:
         return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input or []
 
@@ -108,7 +146,7 @@ class ResponseRequest(OneAnswer):
         return Conversation(
             [{"role": "system", "content": system}] * bool(system) + messages[count:],
             [_function(tool, f"tools[{index}]", "tools") for index, tool in enumerate(self.tools or ())],
-            choice if isinstance(choice, str) else _function(choice, "tool_choice", "tool_choice"),
+            choice if isinstance(choice, str) else choice.as_chats(),
             self.parallel_tool_calls is not False,
             chat_template_kwargs=self.chat_template_kwargs or {},
             reasoning_effort=self.reasoning.effort if self.reasoning else None,

@@ -34,10 +34,7 @@ class ResponseWriter(Writer[ChatDelta]):
     ) -> None:
         self._request, self._keep, self._blocks, self._digits = request, keep, Blocks(), uuid.uuid4().hex
         self._numbers, self._begun, sampling = count(), False, request.choices[0].sampling
-        echoed = {"instructions", "max_output_tokens", "metadata", "previous_response_id", "reasoning", "text"}
-        given = body.model_dump(include={*echoed, "tools", "tool_choice"}, exclude_none=True, by_alias=True)
-        defaults: Json = {"tools": [], "tool_choice": "auto", "text": {"format": {"type": "text"}}, "metadata": {}}
-        self._head: Json = (dict.fromkeys(sorted(echoed)) | defaults | given) | {
+        self._head: Json = body.echo() | {
             "id": f"resp_{self._digits}",
             "object": "response",
             "created_at": int(time.time()),
