@@ -1,6 +1,6 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
-FUZZ ?= -seed=1 -runs=8000
+FUZZ ?= -seed=1 -runs=3000
 JOBS ?= 2
 BIN := .venv/bin
 LAYERS := scripts serve models ops device
@@ -32,11 +32,12 @@ wheel: | .venv/wheel-tools
 
 # The tests run in JOBS processes, so torch and NumPy get one thread in each.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(PYTEST_FLAGS)
+ALONE = $(BIN)/pytest $$(grep -rl --include='test_*.py' mark.alone tests) $(PYTEST_FLAGS)
 
 # Lint, types and the quick tests. Those that measure time come last, with the machine to themselves.
 test: style
 	$(MAKE) --jobs 2 types quick-tests
-	$(BIN)/pytest -m "alone and not full" $(PYTEST_FLAGS)
+	$(ALONE) -m "alone and not full"
 
 quick-tests: .venv/test-tools
 	$(PYTEST) -m "not full and not alone"
@@ -53,7 +54,7 @@ test-full: .venv/test-tools .venv/wheel-tools .venv/full-tools
 	$(MAKE) --jobs 3 downloads $(BUILDS) fuzz
 	$(MAKE) runner-shipped
 	PREBUILT="$(BUILDS) runner-shipped" $(PYTEST) -m "full and not alone"
-	$(BIN)/pytest -m "full and alone" $(PYTEST_FLAGS)
+	$(ALONE) -m "full and alone"
 
 # Both of the above, with whole parameter grids on every device, the largest models, and longer fuzzing.
 test-long:

@@ -151,6 +151,7 @@ def test_a_device_without_the_format_names_it(folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.full
+@pytest.mark.long
 def test_a_trained_model_is_served_like_any_other(tmp_path):
     def kind_of(name):
         return "Q8_0" if name.startswith("token") or "attn_v" in name else "Q5_1"

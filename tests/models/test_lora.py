@@ -4,7 +4,6 @@ import json
 import shutil
 
 import numpy as np
-import peft
 import pytest
 import torch
 
@@ -23,6 +22,8 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 def write_adapter(base, folder, seed=0, **settings):
     """Returns PEFT's logits."""
+    import peft  # every process that collects the tests would pay its seconds
+
     model = peft.get_peft_model(
         reference_model(base), peft.LoraConfig(**{"target_modules": "all-linear", "r": 4} | settings)
     )

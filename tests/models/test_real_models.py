@@ -69,7 +69,7 @@ def test_quantised_weights_are_as_good_as_llama_cpps(model, weights, peer_kl, pe
 
 @pytest.mark.full
 @pytest.mark.parametrize("kind", ["exact", pytest.param("q4", marks=pytest.mark.long)])
-@pytest.mark.parametrize("model", [GRANITE, pytest.param(SMOL_1_7B, marks=pytest.mark.long)])
+@pytest.mark.parametrize("model", [SMOL_360M, *(pytest.param(m, marks=pytest.mark.long) for m in (GRANITE, SMOL_1_7B))])
 def test_loading_takes_little_more_memory_than_the_weights(model, kind):
     program = """
 import sys

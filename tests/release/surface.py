@@ -210,7 +210,7 @@ def _replies(client):
         ask(chat, case, messages=HELLO, logprobs=True, top_logprobs=2, **short, **mode)
         ask(chat, f"{case} call", messages=HELLO, tools=[tool], tool_choice=tool, temperature=0, **mode)
     ask(complete, "bad value", prompt="Hello", n=0)
-    ask(complete, "too long", prompt="Hello", max_tokens=100_000)
+    ask(complete, "too long", prompt=[5] * 100_000)
     ask(complete, "other model", prompt="Hello", model="other")
     ask(chat, "bad type", messages=HELLO, max_tokens="9")
     ask("GET /no/such/route")

@@ -26,6 +26,6 @@ def test_kernels_stay_inside_their_memory(long):
     skipped = "not trained and not numpy" + ("" if long else " and not large_models and not mesh")
     flags = "-q", "-p", "support.sanitized", "-p", "no:cacheprovider", "--capture=sys", *["--long"] * long
     command = sys.executable, "-m", "pytest", *flags, "-m", "not full and not alone", "-k", skipped
-    suites = SUITES if long else SUITES[:2]
+    suites = SUITES if long else [SUITES[0], f"{SUITES[1]}::test_drafts_in_a_pool_that_is_too_small"]
     done = subprocess.run([*command, *suites], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-8000:]

@@ -57,7 +57,7 @@ def test_a_reader_that_has_left_causes_no_traceback(tiny):
     assert (done.returncode, done.stderr) == (1, b"")
 
 
-def test_the_default_length_shrinks_to_fit_the_context(command, tiny):
+def test_the_length_shrinks_to_fit_the_context(command, tiny):
     flags = "generate", tiny(), "--prompt", "Hello", "--max-context", 64, "--seed", 1
     assert command("ringmill", *flags).stdout == expected(tiny(), "Hello", max_tokens=59, seed=1)
-    assert "--max-tokens" in command("ringmill", *flags, "--max-tokens", 128).stderr
+    assert command("ringmill", *flags, "--max-tokens", 128).stdout == command("ringmill", *flags).stdout

@@ -1,6 +1,6 @@
 """Compiles every kernel that large models and the ops library launch, for a GPU that is not there.
 
-    python ahead_of_time.py CAPABILITY
+    python ahead_of_time.py CAPABILITY [--long]
 
 Prints a JSON line for each variant, and one for each model's working memory. Triton gets a driver that only names the
 target, so each kernel is specialised on its arguments exactly as on a GPU. Memory is reserved and never touched.
@@ -31,9 +31,11 @@ from ringmill.serve.engine.runner import Runner
 from ringmill.serve.scheduling.capacity import Capacity
 
 MODELS = [
-    *((shape, "bfloat16", weights) for shape in ("llama-3-8b", "mixtral-8x7b") for weights in ("exact", "q8")),
+    ("mixtral-8x7b", "bfloat16", "exact"),
+    ("llama-3-8b", "bfloat16", "q8"),
     ("llama-3-8b", "float16", "exact"),
 ]
+MORE_MODELS = [("llama-3-8b", "bfloat16", "exact"), ("mixtral-8x7b", "bfloat16", "q8")]
 
 
 class Driver:
@@ -123,6 +125,6 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver(int(sys.argv[1])))
     MatrixShape.read = lambda self, expert, start, stop: np.empty((stop - start, self.inputs), self.dtype)
     with CudaDevice(Compiler()) as cuda, tempfile.TemporaryDirectory() as name:
-        for model in MODELS:
+        for model in MODELS + MORE_MODELS * ("--long" in sys.argv):
             record_model(cuda, Path(name), *model)
         record_library(cuda)

@@ -11,7 +11,7 @@ from itertools import islice
 import pytest
 
 SLOW_DEVICES = ("emulated:", "mesh:8", "mpi", "cuda")
-_MOST_SLOW_POINTS = 2  # of one test, under ASan or in Triton's interpreter
+_MOST_SLOW_POINTS = 2  # of one test, in Triton's interpreter
 DEVICE_FIXTURES = ("device", "one_and_three_threads")
 
 # Triton's interpreter takes from seconds to a minute for a case of these tests. The first set numbers the cases that
@@ -28,15 +28,17 @@ INTERPRETED_CASES = {
     # formulas, matmuls and experts
     "test_fusing_never_changes_a_bit": ((), REST),
     "test_every_16_bit_weight_decodes_exactly": ((), {1, 3}),
-    "test_a_tokens_bits_depend_on_no_other_token_and_no_thread": ({1}, REST),
+    "test_a_tokens_bits_depend_on_no_other_token_and_no_thread": ((), REST),
     # sampling
     "test_draws_follow_the_distribution": ((), {0}),
-    "test_a_cut_through_a_tie_keeps_the_lower_tokens": ({1}, {8}),
+    "test_a_cut_through_a_tie_keeps_the_lower_tokens": ((), {1, 8}),
+    "test_top_k_among_weights_that_nearly_tie": ((), REST),
+    "test_masks": ((), REST),
     "test_the_token_is_where_the_keyed_random_number_falls": ({5}, {0, 3, 10, 12, 15}),
     # whole models
     "test_logits_match_transformers": ({3}, REST),
     "test_q8_is_as_near_the_exact_logits_as_on_cpu": ((), REST),
-    "test_the_same_bits_alone_and_in_chunks_among_others": ({1}, REST),
+    "test_the_same_bits_alone_and_in_chunks_among_others": ((), REST),
 }
 
 
@@ -55,7 +57,7 @@ def thin(items, config):
                 if number not in always:
                     item.add_marker(pytest.mark.long if number in longer else pytest.mark.gpu)
         elif device.startswith(SLOW_DEVICES) or (device and config.pluginmanager.has_plugin("support.sanitized")):
-            most = None if device.startswith(SLOW_DEVICES) and not interpreted else _MOST_SLOW_POINTS
+            most = _MOST_SLOW_POINTS if interpreted else None
             for item in set(grid) - set(islice(each_value_once(grid, seed=test + device), most)):
                 item.add_marker(pytest.mark.long)
 

@@ -22,6 +22,7 @@ def write_chatty(folder, template, marks=(), special=True, context=4096):
 class Script:
     def __init__(self):
         self.prompts = []  # the text of each that was answered
+        self.constrained = False
         self.refused = False  # a grammar forbade a token, or ended the answer early
 
 
@@ -40,6 +41,7 @@ def scripted(server, *texts):
             own = [text(prompt) if callable(text) else text for text in texts]
             unsaid[choice] = [token for text in own for token in tokenizer.encode(text)] + [EOS_ID]
         token = tokens[0] if choice.forced_token >= 0 else unsaid[choice].pop(0)
+        script.constrained |= choice.matcher is not None
         if choice.matcher and not choice.matcher.masks[0][token // 8] >> token % 8 & 1:
             script.refused, choice.matcher = True, None
         return accept(choice, position, [token], logprobs)
@@ -54,7 +56,7 @@ def scripted(server, *texts):
         yield script
 
 
-def answers(server, messages, **fields):
+def answers(server, messages, also_streamed=lambda: True, **fields):
     """(reasoning, content, calls, finish reason) of each choice, which the SDK also gathers from a stream."""
 
     def read(choice):
@@ -67,6 +69,8 @@ def answers(server, messages, **fields):
 
     fields = {"seed": 1, **fields}
     whole = [read(choice) for choice in server.chat(messages, **fields).choices]
+    if not also_streamed():
+        return whole
     with server.sdk.chat.completions.stream(model=server.model, messages=messages, extra_body=fields) as stream:
         list(stream)
         assert [read(choice) for choice in stream.current_completion_snapshot.choices] == whole
@@ -74,10 +78,10 @@ def answers(server, messages, **fields):
 
 
 def answer_when_saying(server, texts, messages, **fields):
-    """None if a grammar does not let the model say that."""
+    """None if a grammar does not let the model say that. A grammar does not change how a text streams."""
     with scripted(server, *texts) as script:
         try:
-            [answer] = answers(server, messages, **fields)
+            [answer] = answers(server, messages, lambda: not script.constrained, **fields)
         except (AssertionError, ValueError):
             if not script.refused:
                 raise

@@ -124,8 +124,8 @@ def printed(output, key):
 
 @pytest.mark.full
 @pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.long), 90])
-def test_every_kernel_compiles_at_true_shapes_and_has_enough_working_memory(capability):
-    output = python(TESTS / "support/ahead_of_time.py", capability, interpret=False)
+def test_every_kernel_compiles_at_true_shapes_and_has_enough_working_memory(capability, long):
+    output = python(TESTS / "support/ahead_of_time.py", capability, *["--long"] * long, interpret=False)
     models, variants = printed(output, "model"), printed(output, "kernel")
     assert models and all(model["working"] < model["set aside"] for model in models), models
     assert {variant["kernel"].lstrip("_") for variant in variants} == KERNELS

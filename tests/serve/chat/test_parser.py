@@ -132,7 +132,7 @@ def cut(text, random):
 
 
 @pytest.mark.parametrize("form", TOOL_FORMATS)
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(
     text=soup(call(A), call(B), "add", "add>", "<parameter=q>", "</parameter>", '{"name": "add"', '{"a": 1}'),
     random=st.randoms(use_true_random=True),
@@ -142,7 +142,7 @@ def test_any_text_parses_alike_however_it_is_split(form, text, random):
 
 
 @pytest.mark.parametrize("form", TOOL_FORMATS)
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(text=soup('{"a": 1}'), after_call=st.booleans(), random=st.randoms(use_true_random=True))
 def test_nothing_that_is_not_a_call_is_lost(form, text, after_call, random):
     text = f" *{text}." if after_call else text

@@ -87,7 +87,7 @@ def test_a_stream_joins_to_the_whole_answer(engine):
         ([5, 1.5], "1.5"),
         (None, "text or a list"),
         ("\ud800", "surrogate"),
-        ([5] * 509, "509 tokens.* 4 more.* 512 .*--max-context"),
+        ([5] * 512, "512 tokens.* 1 more.* 512 .*--max-context"),
         ("x" * 10**6, "1000000 characters.* 512 "),
     ],
     ids=lambda value: ascii(value)[:20],
@@ -165,8 +165,9 @@ def test_a_request_may_fill_the_pool_but_not_exceed_it(tiny):
     with Engine(tiny(), kv_memory=2 * TINY_PAGE_BYTES) as engine:
         assert len(tokens(engine.generate(random_tokens(44), n=3, **SEEDED))) == 60
         assert engine.logits(random_tokens(64)).shape == (64, VOCAB)
+        assert len(tokens(engine.generate(random_tokens(45), **SEEDED))) == 19
         with pytest.raises(RequestError, match=r"45 tokens.* 20 more.* 64 "):
-            engine.generate(random_tokens(45), **SEEDED)
+            engine.generate(random_tokens(45), min_tokens=20, **SEEDED)
 
 
 def test_leaving_a_stream_stops_its_work_and_frees_its_pages(tiny, monkeypatch, slow_steps):

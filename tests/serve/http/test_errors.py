@@ -5,7 +5,7 @@ import pytest
 
 from ringmill.serve.http.protocols.openai_chat import ChatRequest
 from ringmill.serve.http.protocols.openai_completions import CompletionRequest
-from support.server import HELLO, held, refusal, serving
+from support.server import HELLO, events, held, refusal, serving
 
 ANYWHERE = [
     *[("temperature", value) for value in (-1, "hot", math.nan, math.inf, True, 10**400)],
@@ -51,7 +51,7 @@ CHAT = [
     *[("messages", value) for value in (None, [], "Hello", [{"role": "user"}], [{"role": "cat", "content": "a"}])],
     ("messages", [{"role": "user", "content": "\udc00"}]),
     ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]),
-    ("messages", [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]),
+    ("messages", [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}]),
     ("top_logprobs", 21),
     ("top_logprobs", 2),
     ("echo", True),
@@ -70,13 +70,27 @@ def test_a_bad_field_is_a_400_that_names_it(server, route, field, value):
     assert error["param"] == field and field in error["message"]
 
 
-@pytest.mark.parametrize(("field", "value"), [("chat_template", "{{ 1 }}"), ("continue_final_message", True)])
+@pytest.mark.parametrize(("field", "value"), [("chat_template", "{{ 1 }}"), ("documents", [{}])])
 def test_tokenize_refuses_what_chat_refuses(server, field, value):
     assert refusal(server.post("/tokenize", messages=HELLO, **{field: value}))["param"] == field
 
 
 def test_values_that_ask_for_nothing_pass(server):
     assert server.post(prompt="Hello", priority=0, spaces_between_special_tokens=True, tool_choice="none").is_success
+
+
+def test_hints_change_nothing(server):
+    plain = {"seed": 1, "max_tokens": 8}
+    hints = {"store": True, "reasoning_effort": "high", "verbosity": "low", "metadata": {"a": "b"}}
+    hints["prediction"] = {"type": "content", "content": "Hi"}
+    assert server.chat(**plain, **hints).choices == server.chat(**plain).choices
+
+
+def test_with_include_usage_the_earlier_chunks_have_a_null_one(server):
+    text = server.post(
+        prompt="Hi", max_tokens=2, ignore_eos=True, stream=True, stream_options={"include_usage": True}
+    ).text
+    assert [event["usage"] is None for event in events(text)] == [True, True, False]
 
 
 def test_a_body_that_is_not_utf8_says_so(server):
@@ -128,8 +142,11 @@ def test_bad_requests_leave_a_stream_alone(server):
 @pytest.mark.parametrize(("settings", "context"), [({}, 512), ({"kv_memory": 128 * 256}, 128)])
 def test_a_prompt_past_the_context_or_the_pool_is_refused_with_both_numbers(tiny, settings, context):
     with serving(tiny(), **settings) as server:
-        for length, more in (context + 7, 1), (context - 7, 8):
-            error = refusal(server.post(prompt=[5] * length, max_tokens=more))
+        for length, more in (context + 7, 1), (context, 0), (context - 7, 8):
+            error = refusal(server.post(prompt=[5] * length, min_tokens=more))
             assert error["code"] == "context_length_exceeded"
             assert f"{length} tokens" in error["message"] and f"{context} tokens" in error["message"]
         assert server.complete([5] * (context - 7), ignore_eos=True).usage.total_tokens == context
+        for ask in server.complete, server.chat:
+            response = ask(max_tokens=100_000, ignore_eos=True)
+            assert (response.usage.total_tokens, response.choices[0].finish_reason) == (context, "length")

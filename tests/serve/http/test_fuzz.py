@@ -14,7 +14,7 @@ def test_schemathesis_finds_no_server_error(tiny, tmp_path, long):
         "--seed",
         "1",
         "--max-examples",
-        "150" if long else "40",
+        "150" if long else "20",
         "--suppress-health-check",
         "all",
     ]

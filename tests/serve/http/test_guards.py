@@ -40,7 +40,7 @@ def test_a_key_of_any_length_is_compared_in_constant_time(locked, monkeypatch):
     monkeypatch.setattr(hmac, "compare_digest", lambda a, b: lengths.append((len(a), len(b))) or compare(a, b))
     for key in "s", "sesame" * 20:
         refusal(locked.http.get("/v1/models", headers={"authorization": f"Bearer {key}"}), 401)
-    assert lengths == [(32, 32)] * 2
+    assert lengths == [(32, 32)] * 4  # one for each header that may hold the key
 
 
 def test_the_sdk_sends_the_key(locked):

@@ -35,7 +35,7 @@ ALWAYS = (  # one of each kind; --long sends them all
     "a long description",
     "many messages",
     "a long response",
-    "tokenising emoji",
+    "tokenising one word",
     "detokenising",
 )
 
@@ -117,6 +117,7 @@ def test_more_idle_connections_than_descriptors(tiny):
     assert "64 connections are open" in line
 
 
+@pytest.mark.long
 @pytest.mark.alone
 def test_writing_the_largest_profile_stalls_nobody(tiny, tmp_path):
     with command(tiny(), "--profile", tmp_path, "--speculate", "0", before=CAPPED) as server:

@@ -2,22 +2,26 @@
 
 from itertools import groupby
 
-import anthropic
 import pydantic
 import pytest
-from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 
 from ringmill.ops import PAGE
 from ringmill.serve.http.app import Options
 from support.scripted import scripted
 from support.server import HELLO, serving
 
-EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
 TOOLS = [{"name": "weather", "input_schema": CITY, "cache_control": {"type": "ephemeral"}}]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Paris"}}\n</tool_call>'
 ALL = f"<think>Hm.</think>\n\nLooking.\n{CALL}\n{CALL}"
 OFF = {"thinking": {"type": "disabled"}}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _import_the_sdk():
+    """Every process that collects the tests would pay its seconds."""
+    global anthropic
+    import anthropic
 
 
 def client(server, key="none"):
@@ -28,7 +32,7 @@ def client(server, key="none"):
 def create(server, messages=HELLO, **fields):
     """The message, which is the same when the SDK gathers it from a stream."""
     fields = {"model": server.model, "messages": messages, "max_tokens": 500} | fields
-    whole = Message.model_validate(server.post("/v1/messages", seed=1, **fields).json(), strict=True)
+    whole = anthropic.types.Message.model_validate(server.post("/v1/messages", seed=1, **fields).json(), strict=True)
     with client(server) as sdk, sdk.messages.stream(extra_body={"seed": 1}, **fields) as stream:
         gathered = stream.get_final_message()
     assert (said(gathered), gathered.stop_reason, gathered.stop_sequence) == (
@@ -49,9 +53,9 @@ def test_blocks_and_their_events(thinker):
         message = create(thinker, tools=TOOLS)
         text = thinker.post("/v1/messages", messages=HELLO, tools=TOOLS, stream=True).text
     assert (said(message), message.stop_reason) == (["Hm.", "Looking.", *[{"city": "Paris"}] * 2], "tool_use")
-    names, events = [], []
+    names, events, adapter = [], [], pydantic.TypeAdapter(anthropic.types.RawMessageStreamEvent)
     for name, data in (each.split("\n") for each in text.removesuffix("\n\n").split("\n\n")):
-        events.append(event := EVENT.validate_json(data.removeprefix("data: "), strict=True))
+        events.append(event := adapter.validate_json(data.removeprefix("data: "), strict=True))
         assert name == f"event: {event.type}"
         names.append(event.delta.type if event.type == "content_block_delta" else event.type)
     blocks = [["thinking_delta", "signature_delta"], ["text_delta"], ["input_json_delta"], ["input_json_delta"]]
@@ -155,7 +159,7 @@ def test_forced_calls_and_output_formats(thinker):
 )
 def test_errors_have_anthropics_shape(thinker, fields, status, named):
     response = thinker.post("/v1/messages", **{"messages": HELLO} | fields)
-    error = ErrorResponse.model_validate(response.json(), strict=True).error
+    error = anthropic.types.ErrorResponse.model_validate(response.json(), strict=True).error
     assert response.status_code == status and named in error.message
     assert error.type == {400: "invalid_request_error", 404: "not_found_error"}[status]
 
