@@ -117,10 +117,10 @@ HARD_REQUESTS = {
     "a tool that indents widely": _chat(lambda: _tool({"default": _nested(50, [1] * 2_000_000)})),
     "many calls and results": _chat(lambda: {"messages": [*_HELLO, *[_called("{}"), _RESULT] * 8000]}),
     "many branches": _chat(lambda: _tool({"oneOf": [{"required": [f"p{i}"]} for i in range(20_000)]})),
-    "many items": HardRequest("/v1/responses", lambda: {"input": [{"type": "function_call", "name": "f"}] * 50_000}),
+    "many items": HardRequest("/v1/responses", lambda: {"input": [{"type": "function_call", "name": "f"}] * 32_000}),
     "a response that repeats its request": HardRequest(
         "/v1/responses",
-        lambda: {"input": "Hi", "max_output_tokens": 2, "stream": True, "metadata": {"a": [[0.5] * 250] * 1000}},
+        lambda: {"input": "Hi", "max_output_tokens": 2, "stream": True, "metadata": {"a": [[0.5] * 250] * 250}},
         (200,),
     ),
     "a long response": HardRequest(
@@ -129,7 +129,7 @@ HARD_REQUESTS = {
         (200, 400),
     ),
     "many blocks": HardRequest(
-        "/v1/messages", lambda: {"messages": [{"role": "user", "content": [{"type": "tool_result"}] * 16_000}] * 5}
+        "/v1/messages", lambda: {"messages": [{"role": "user", "content": [{"type": "tool_result"}] * 16_000}]}
     ),
     "many inputs to embed": HardRequest("/v1/embeddings", lambda: {"input": [[5, 6]] * 2048}, (200,)),
     "tokenising digits": HardRequest(

@@ -81,20 +81,19 @@ class Chat:
         use = None
         if choice != "none" and (tools or choice != "auto"):
             use = ToolUse(tools, choice, conversation.parallel_tool_calls, self._format)
-        prompt, begun = self._render(conversation, tools if use else [])
-        if begun is not None and (grammar or (use and use.forced)):
+        if conversation.continue_final_message and (grammar or (use and use.forced)):
             param = grammar.param if grammar else "tool_choice"
             raise RequestError(f"{param} constrains a whole answer, so it cannot continue a message", param)
+        if use and not (self._channels and conversation.continue_final_message):  # a final message has no calls
+            grammar = use.grammar(tokenizer, grammar)
+        elif grammar and self._channels:
+            grammar = channel_grammar(tokenizer, {}, grammar, False, grammar.param)
+        prompt, begun = self._render(conversation, tools if use else [])
         reasoning: Reasoning | None
-        if not self._channels:
-            grammar = use.grammar(tokenizer, grammar) if use else grammar
-            reasoning, grammar = plan_tags(self._tags, prompt, begun, grammar, tokenizer)
-        else:
+        if self._channels:
             reasoning = plan_channels(prompt, calls=use is not None)
-            if begun is None and use:
-                grammar = use.grammar(tokenizer, grammar)
-            elif begun is None and grammar:
-                grammar = channel_grammar(tokenizer, {}, grammar, False, grammar.param)
+        else:
+            reasoning, grammar = plan_tags(self._tags, prompt, begun, grammar, tokenizer)
         marks = [*(use.marks if use else ()), *(reasoning.marks if reasoning else ())]
         kept = [token for token in map(tokenizer.token_id, marks) if token is not None]
         return ChatPlan(prompt, grammar, kept, ChatReader(use.parser if use else None), reasoning)

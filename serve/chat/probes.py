@@ -24,7 +24,7 @@ _KEY, _VALUE = "city", "Oslo"
 _ARGUMENT = re.compile(rf'"{_KEY}": ?"{_VALUE}"|={_KEY}>\s*{_VALUE}')  # not as Python prints it, nor encoded twice
 _QUESTION: list[Message] = [{"role": "user", "content": _MARK(0)}]
 _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string"}}}
-_TOOL = {"type": "function", "function": {"name": _MARK(1), "description": "Finds it.", "parameters": _PARAMETERS}}
+PROBE_TOOL = {"type": "function", "function": {"name": _MARK(1), "description": "Finds it.", "parameters": _PARAMETERS}}
 
 
 def _in_system_message(messages: list[Message], tools: Definitions) -> tuple[list[Message], Variables]:
@@ -152,7 +152,7 @@ class _Prober:
     template: ChatTemplate
     variables: Variables
 
-    def render(self, messages: list[Message], carrier: Carrier | None = None, tool: dict[str, Any] = _TOOL) -> str:
+    def render(self, messages: list[Message], carrier: Carrier | None = None, tool: dict[str, Any] = PROBE_TOOL) -> str:
         """Empty if the template fails."""
         messages, variables = carrier(messages, [tool]) if carrier else (messages, {})
         try:

@@ -1,16 +1,27 @@
 """Writes a conversation's prompt, in a shape that the template can take. No message is ever dropped silently."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import product
+from typing import Any, NamedTuple
 
 from ...device import RingmillError
 from . import history
 from .history import Change, Message
-from .probes import RESHAPES, Carrier, Definitions, as_text, changed, first_dropped, marked, probe
-from .template import ChatTemplate
+from .probes import PROBE_TOOL, RESHAPES, Carrier, Definitions, as_text, changed, first_dropped, marked, probe
+from .template import ChatTemplate, TemplateFailed
 from .tools.formats import ToolFormat
 from .tools.tool import Tool
+
+Shape = tuple[Sequence[Change], Sequence[Change]]  # the changes to calls and results, and then those to roles
+
+
+class Offer(NamedTuple):
+    """The tools, and how the template takes them. With no carrier, a note lists them."""
+
+    carrier: Carrier | None
+    definitions: Definitions
 
 
 class Prompter:
@@ -19,65 +30,60 @@ class Prompter:
         self._abilities = probe(template, call_format)
 
     def write(self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
-        """Each shape is first tried with marks in place of the texts, which shows whether the template prints them all.
+        """Templates that write schemas in a syntax of their own fail on some. Those tools are listed in a note."""
+        messages, carrier = history.in_call_order(messages), self._abilities.carrier
+        definitions, variables = [tool.definition for tool in tools], self._abilities.variables | dict(variables)
+        if tools and carrier:
+            changes = self._shape(messages, Offer(carrier, [PROBE_TOOL]), variables)
+            filled = list(map(_described, definitions)) if self._abilities.needs_descriptions else definitions
+            for plainer in False, True:
+                offer = Offer(carrier, _with_text_defaults(filled) if plainer else filled)
+                with suppress(TemplateFailed):
+                    return self._render(messages, changes, offer, variables)
+        changes = self._shape(messages, Offer(None, [PROBE_TOOL] * bool(tools)), variables)
+        return self._render(messages, changes, Offer(None, definitions), variables)
+
+    def _shape(self, messages: list[Message], offer: Offer, variables: Mapping[str, Any]) -> Shape:
+        """Each shape is tried with marks in place of the texts, which shows whether the template prints them all.
 
         A template may reject a plain chat, as for roles that do not alternate. An agent's user cannot reorder its
         history, so a conversation with tools is reshaped until it is taken.
         """
-        variables = self._abilities.variables | dict(variables)
-        agent = bool(tools) or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-        messages = history.in_call_order(messages)
-        carrier, definitions = self._offer(tools, variables)
-        note = [] if carrier or not tools else [lambda each: history.with_note(each, self._note(definitions))]
-
-        def render(messages: list[Message], changes: Sequence[Change]) -> str:
-            messages = changed(messages, changes)
-            messages, carried = carrier(messages, definitions) if carrier else (messages, {})
-            return self._template.render(messages, **{**variables, **carried})
-
-        skeleton, marks = marked(messages)
-        dropped = None
-        for changes in self._shapes(note) if self._abilities.shows_messages else ():
+        agent = offer.definitions or any(each["role"] == "tool" or "tool_calls" in each for each in messages)
+        (skeleton, marks), dropped = marked(messages), None
+        shapes = product((self._abilities.changes, as_text(self._format)), RESHAPES)
+        for shape in shapes if self._abilities.shows_messages else ():
             try:
-                dropped = first_dropped(render(skeleton, changes), marks)
+                dropped = first_dropped(self._render(skeleton, shape, offer, variables), marks)
             except RingmillError:
                 if agent or dropped is not None:
                     continue
                 break
             if dropped is None:
-                return render(messages, changes)
+                return shape
         if dropped is not None:
             raise RingmillError(
                 f"the chat template leaves messages[{dropped}] out of the prompt; remove that message, or give a "
                 "template that takes it (--chat-template)"
             )
         # The real texts give the template's error its real words, or may be what it was looking for.
-        return render(messages, [*self._abilities.changes, *note])
+        return self._abilities.changes, ()
 
-    def _shapes(self, note: list[Any]) -> Iterator[list[Change]]:
-        for calls in self._abilities.changes, as_text(self._format):
-            for reshape in RESHAPES:
-                yield [*calls, *note, *reshape]
-
-    def _offer(self, tools: Sequence[Tool], variables: Mapping[str, Any]) -> tuple[Carrier | None, Definitions]:
-        """Templates that write schemas in a syntax of their own fail on some. Those tools are listed in a note."""
-        definitions, carrier = [tool.definition for tool in tools], self._abilities.carrier
-        if not (tools and carrier):
-            return None, definitions
-        filled = list(map(_described, definitions)) if self._abilities.needs_descriptions else definitions
-        for offered in filled, _with_text_defaults(filled):
-            messages, carried = carrier([{"role": "user", "content": "Hello"}], offered)
-            try:
-                self._template.render(messages, **{**variables, **carried})
-            except RingmillError:
-                continue
-            return carrier, offered
-        return None, definitions
+    def _render(self, messages: list[Message], shape: Shape, offer: Offer, variables: Mapping[str, Any]) -> str:
+        messages = changed(messages, shape[0])
+        if offer.definitions and not offer.carrier:
+            messages = history.with_note(messages, self._note(offer.definitions))
+        messages = changed(messages, shape[1])
+        messages, carried = offer.carrier(messages, offer.definitions) if offer.carrier else (messages, {})
+        return self._template.render(messages, **{**variables, **carried})
 
     def _note(self, definitions: Definitions) -> str:
         listing = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in definitions)
-        example = self._format.write([("NAME", {"PARAMETER": "VALUE"})])
-        return f"You can call these functions:\n{listing}\nTo call one, answer with {example}"
+        example = self._format.write([("function_name", {"argument1": "value1", "argument2": "value2"})])
+        return (
+            f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\nIf no function is needed, or you have its "
+            f"result, answer in plain words. To call one, answer in this form:\n{example}"
+        )
 
 
 def _described(definition: dict[str, Any]) -> dict[str, Any]:

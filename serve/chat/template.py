@@ -25,6 +25,10 @@ MAX_PROMPT_CHARACTERS = 20 << 20
 _WAY_OUT = "give a working one with --chat-template, or send a plain prompt to /v1/completions"
 
 
+class TemplateFailed(RingmillError):
+    """The template broke on its input, and did not reject it on purpose."""
+
+
 class ChatTemplate:
     """A model's chat template, or else `override`: a file, or the template itself.
 
@@ -75,7 +79,7 @@ class ChatTemplate:
         except SecurityError as error:
             raise RingmillError(f"the sandbox refused the chat template ({_one_line(error)}); {_WAY_OUT}") from None
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RingmillError(
+            raise TemplateFailed(
                 f"the chat template failed ({type(error).__name__}: {_one_line(error)}); "
                 "check that the model takes these roles and fields"
             ) from None

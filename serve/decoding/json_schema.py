@@ -16,7 +16,7 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 
 
 def too_long(param: str, characters: int) -> RequestError:
-    return RequestError(f"{param} has {characters} characters; the limit is {MAX_GRAMMAR_CHARACTERS}", param)
+    return RequestError(f"{param} has {characters} characters or more; the limit is {MAX_GRAMMAR_CHARACTERS}", param)
 
 
 def json_rule(
@@ -31,8 +31,6 @@ def json_rule(
         raise too_long(param, len(schema))
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
-        if _depth(parsed) > MAX_SCHEMA_DEPTH:
-            raise ValueError(f"it nests deeper than this server's limit of {MAX_SCHEMA_DEPTH} levels")
         if (characters := _characters(parsed)) <= MAX_GRAMMAR_CHARACTERS:
             # The rewriter has made sure that no two branches of a oneOf overlap.
             options = _JSON_STYLE | {"coerce_one_of": True, "lenient": not strict}
@@ -50,13 +48,19 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, allow_nan=False).replace("\x7f", "\\u007f")
 
 
-def _characters(value: Any) -> int:
-    """Of all its strings. Escapes can make their JSON six times as long."""
-    if isinstance(value, Mapping):
-        return sum(map(_characters, value)) + sum(map(_characters, value.values()))
-    return sum(map(_characters, value)) if isinstance(value, list) else len(value) if isinstance(value, str) else 1
-
-
-def _depth(value: Any) -> int:
-    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else None
-    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
+def _characters(schema: Any) -> int:
+    """At most the length of its JSON, counted level by level until it passes the limit. It checks the depth too."""
+    level, count = [schema], 0
+    for _ in range(MAX_SCHEMA_DEPTH + 1):
+        inner: list[Any] = []
+        for value in level:
+            count += len(value) if isinstance(value, str | list | Mapping) else 0
+            if count > MAX_GRAMMAR_CHARACTERS:
+                return count
+            inner += (
+                [*value, *value.values()] if isinstance(value, Mapping) else value if isinstance(value, list) else ()
+            )
+        if not any(isinstance(value, list | Mapping) for value in level):
+            return count
+        level = inner
+    raise ValueError(f"it nests deeper than this server's limit of {MAX_SCHEMA_DEPTH} levels")

@@ -74,5 +74,7 @@ class Templating(Body):
             raise RequestError(
                 "continue_final_message needs add_generation_prompt to be false", "add_generation_prompt"
             )
-        given = self.model_dump(include=set(Templating.model_fields), exclude_none=True)
+        # Not dumped, which would copy the largest schema while it holds the GIL.
+        given = {name: value for name in Templating.model_fields if (value := getattr(self, name)) is not None}
+        given["tools"] = [dict(tool) | {"function": dict(tool.function)} for tool in self.tools or ()]
         return Conversation([message.model_dump(exclude_none=True) for message in messages], **given, **more)

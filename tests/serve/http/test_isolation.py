@@ -34,7 +34,7 @@ ALWAYS = (  # one of each kind; --long sends them all
     "a long name",
     "a long description",
     "many messages",
-    "a long response",
+    "many blocks",
     "tokenising one word",
     "detokenising",
 )

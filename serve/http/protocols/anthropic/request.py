@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from ....chat.conversation import Conversation
 from ....chat.history import Message
@@ -85,6 +85,14 @@ class MessageRequest(OneAnswer):
     thread: dict[str, Any] | None = Field(None, description="No thread is kept, so none can be continued.")
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = Field(None, description="The older name of output_config.format.")
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _few_blocks(cls, given: Any) -> Any:
+        contents = [turn.get("content") for turn in given if isinstance(turn, dict)] if isinstance(given, list) else []
+        if (count := sum(len(content) for content in contents if isinstance(content, list))) > MAX_MESSAGES:
+            raise ValueError(f"it has {count} blocks; this server takes {MAX_MESSAGES}")
+        return given
 
     def sampling(self, adapter: str | None) -> dict[str, Any]:
         budget = self.thinking and (0 if self.thinking.type == "disabled" else self.thinking.budget_tokens)

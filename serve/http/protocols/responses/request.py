@@ -1,5 +1,6 @@
 """A Responses request, and the Conversation that it stands for."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -9,11 +10,10 @@ from ....chat.conversation import Conversation
 from ....chat.history import Message
 from ....decoding.grammar import Grammar, only_one
 from ....errors import RequestError, quoted
-from ...encoding import json_parts
 from ..openai_messages import MAX_MESSAGES, MAX_TOOLS
 from ..openai_requests import Body, OneAnswer, Strings
 
-MAX_ECHO_BYTES = 4 << 20
+MAX_ECHO_CHARACTERS, MAX_ECHO_VALUES = 2 << 20, 1 << 16
 _ECHOED: dict[str, Any] = {
     "instructions": None,
     "max_output_tokens": None,
@@ -91,7 +91,7 @@ class ResponseRequest(OneAnswer):
         "prompt": (),
     }
 
-    input: str | Annotated[list[Item], Field(max_length=4 * MAX_MESSAGES, fail_fast=True)] | None = None
+    input: str | Annotated[list[Item], Field(max_length=2 * MAX_MESSAGES, fail_fast=True)] | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = Field(None, description="By default the response is kept, in memory.")
@@ -122,15 +122,21 @@ class ResponseRequest(OneAnswer):
     def echo(self) -> dict[str, Any]:
         """The fields that a response repeats. A stream does so three times, so they have a limit of their own."""
         given = self.model_dump(include=set(_ECHOED), exclude_none=True, exclude_unset=True, by_alias=True)
-        size = 0
-        for name, value in given.items():
-            try:
-                size += sum(map(len, json_parts(value)))
-            except ValueError:
-                raise RequestError(f"{name} holds NaN or an infinity, which JSON cannot", name) from None
-            if size > MAX_ECHO_BYTES:
-                problem = f"{name} makes the fields that a response repeats longer than {MAX_ECHO_BYTES} bytes"
-                raise RequestError(problem, name)
+        values = characters = 0
+        for name, field in given.items():
+            unread = [field]
+            while unread:
+                value = unread.pop()
+                if isinstance(value, float) and not math.isfinite(value):
+                    raise RequestError(f"{name} holds NaN or an infinity, which JSON cannot", name)
+                inner = (
+                    [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
+                )
+                values, characters = values + len(inner), characters + (len(value) if isinstance(value, str) else 0)
+                if values > MAX_ECHO_VALUES or characters > MAX_ECHO_CHARACTERS:
+                    most = f"{MAX_ECHO_CHARACTERS} characters or {MAX_ECHO_VALUES} values"
+                    raise RequestError(f"{name} makes the fields that a response repeats longer than {most}", name)
+                unread += inner
         given["tools"] = [{"type": "function"} | tool for tool in given.get("tools", ())]
         return _ECHOED | given
 
