@@ -8,6 +8,7 @@ NATIVE := $(shell find device tests -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml device/cpu/CMakeLists.txt $(filter device/%,$(NATIVE))
 CMAKE := $(BIN)/cmake -G Ninja --log-level=WARNING -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN)/ninja)
 TREE := build/tree
+LONG = $(findstring --long,$(PYTEST_FLAGS))
 GPU_TESTS := tests/ops tests/device/test_traces.py tests/device/cuda/test_models.py \
 	tests/models/test_logits.py tests/models/test_true_widths.py tests/serve/test_same_bits.py
 
@@ -43,7 +44,7 @@ quick-tests: .venv/test-tools
 	$(PYTEST) -m "not full and not alone"
 
 # The slow checks. They need the system packages that .ci/run installs. The builds come first, beside the downloads.
-BUILDS := wheel asan-$(if $(findstring --long,$(PYTEST_FLAGS)),runnable,best) runner-tsan
+BUILDS := wheel asan-$(if $(LONG),runnable,best) runner-tsan
 ifeq ($(shell uname -m),x86_64)
 BUILDS += runner-arm runner-simde
 endif
@@ -112,9 +113,9 @@ format: .venv/test-tools
 	@$(BIN)/clang-format -i $(NATIVE)
 	$(BIN)/ruff check --fix .
 
-# Builds of tests/support/emulator, which runs the kernels in a process of its own.
+# Builds of tests/support/emulator, which runs the kernels in a process of its own. -O1 halves their time.
 RUNNER_arm := -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DRINGMILL_KERNEL_SETS=neondot,neon \
-	-DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LINKER_FLAGS=-static
+	-DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE=$(if $(LONG),-O3,-O1) -DCMAKE_EXE_LINKER_FLAGS=-static
 # SIMDe splits an AVX-512 vector into two AVX2 halves, so a multiply-add still rounds once.
 RUNNER_simde := -DRINGMILL_KERNEL_SETS=avx512,avx512f -DCMAKE_CXX_FLAGS="-O1 -mavx2 -mfma -mf16c -DRINGMILL_EMULATE_X86"
 RUNNER_tsan := -DRINGMILL_KERNEL_SETS=portable -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=thread"
@@ -130,7 +131,7 @@ runner-%: always | .venv/build-tools
 asan-%: always | .venv/build-tools
 	$(CMAKE) -S device/cpu -B build/asan -DSKBUILD=ON -DRINGMILL_KERNEL_SETS=$* \
 		-DPython_EXECUTABLE=$(abspath $(BIN)/python) -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir) \
-		-DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+		-DCMAKE_CXX_FLAGS="-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 	$(BIN)/cmake --build build/asan
 
 $(BIN)/pip:

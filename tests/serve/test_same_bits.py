@@ -96,9 +96,12 @@ def test_a_gguf_file(tmp_path, model_type, monkeypatch):
     check_company_and_history(path, TINY_PAGE_BYTES, SEEDED, monkeypatch, {})
 
 
-def test_logits_of_a_trained_model():
+def test_logits_of_a_trained_model(long):
     whole = logit_bits(SMOL_135M)
-    for split in ({"max_step_tokens": 37, "threads": 3, "trace": False}, {"max_step_tokens": 1, "threads": 2}):
+    for split in (
+        {"max_step_tokens": 37, "threads": 3, "trace": False},
+        {"max_step_tokens": 1 if long else 6, "threads": 2},
+    ):
         assert np.array_equal(logit_bits(SMOL_135M, **split), whole), split
 
 
@@ -114,9 +117,8 @@ def test_coding_a_trained_models_weights_changes_no_bit(monkeypatch):
     assert np.array_equal(plain, coded)
 
 
-def test_answers_of_a_trained_model(monkeypatch, loaded, long):
-    if loaded["weights"] != "q4" and not long:
-        pytest.skip("needs --long")
+@pytest.mark.long
+def test_answers_of_a_trained_model(monkeypatch, loaded):
     check_company_and_history(SMOL_135M, 2 * 30 * 3 * 64 * PAGE * 2, SEEDED, monkeypatch, loaded)
 
 

@@ -11,7 +11,7 @@ from itertools import islice
 import pytest
 
 SLOW_DEVICES = ("emulated:", "mesh:8", "mpi", "cuda")
-_MOST_SLOW_POINTS = 2  # of one test, in Triton's interpreter
+_MOST_SLOW_POINTS = 1  # of one test, in Triton's interpreter
 DEVICE_FIXTURES = ("device", "one_and_three_threads")
 
 # Triton's interpreter takes from seconds to a minute for a case of these tests. The first set numbers the cases that
@@ -20,7 +20,7 @@ REST = range(1000)
 INTERPRETED_CASES = {
     # attention
     "test_head_shapes": ({1}, REST),
-    "test_decode_at_every_edge": ({4}, {0}),
+    "test_decode_at_every_edge": ((), {0, 4}),
     "test_prefill": ({5}, {8, 12}),
     "test_several_users_mix_prefill_and_decode": ({1}, REST),
     "test_bits_do_not_depend_on_chunks_or_threads": ((), {2}),
@@ -33,10 +33,12 @@ INTERPRETED_CASES = {
     "test_draws_follow_the_distribution": ((), {0}),
     "test_a_cut_through_a_tie_keeps_the_lower_tokens": ((), {1, 8}),
     "test_top_k_among_weights_that_nearly_tie": ((), REST),
+    "test_scores_far_beyond_the_exponentials_range": ((), REST),
     "test_masks": ((), REST),
     "test_the_token_is_where_the_keyed_random_number_falls": ({5}, {0, 3, 10, 12, 15}),
     # whole models
     "test_logits_match_transformers": ({3}, REST),
+    "test_the_split_and_the_dump_agree": ((), REST),
     "test_q8_is_as_near_the_exact_logits_as_on_cpu": ((), REST),
     "test_the_same_bits_alone_and_in_chunks_among_others": ((), REST),
 }

@@ -39,10 +39,11 @@ def test_biases_one_kv_head_and_a_router_wider_than_a_tile(tmp_path):
         assert results(model, "mesh:4") == results(model, "cpu")
 
 
-@pytest.mark.parametrize("model", [SMOL_135M, pytest.param(GRANITE, marks=[pytest.mark.full, pytest.mark.long])])
-def test_trained_models_too(model, long):
+@pytest.mark.long  # test_mpi.py has one that always runs
+@pytest.mark.parametrize("model", [SMOL_135M, pytest.param(GRANITE, marks=pytest.mark.full)])
+def test_trained_models_too(model):
     expected = results(model, "cpu")
-    for device in ("mesh:2", "mesh:3", "mesh:8") if long else ("mesh:3",):
+    for device in ("mesh:2", "mesh:3", "mesh:8"):
         assert results(model, device) == expected, device
 
 

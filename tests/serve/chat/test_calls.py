@@ -222,13 +222,13 @@ def test_tools_and_earlier_calls_reach_a_template_that_would_drop_them(family):
 
 
 @pytest.mark.full
-def test_granite_calls_a_tool_and_uses_its_result():
+def test_granite_calls_a_tool_and_uses_its_result(long):
     parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     function = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": parameters}
     messages = [{"role": "user", "content": "What is the weather in Paris right now?"}]
     fields = {"temperature": 0, "max_tokens": 80}
     with serving("ibm-granite/granite-3.1-1b-a400m-instruct", threads=None, kv_memory="128MiB") as server:
-        for strict in False, True:
+        for strict in (False, True) if long else (False,):
             tools = [{"type": "function", "function": function | {"strict": strict}}]
             found = answers(server, messages, tools, **fields)
             assert found == [(None, [("get_weather", {"city": "Paris"})], "tool_calls")]

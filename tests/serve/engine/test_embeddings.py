@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from ringmill.serve import Engine
 from ringmill.serve.errors import RequestError
+from support.gguf_files import write_gguf
 from support.models import SMOL_135M, TINY_PAGE_BYTES, random_tokens, scheduler_of, watch_steps
 from support.server import refusal, serving
 
@@ -127,3 +128,12 @@ def test_the_route(tiny):
             assert refusal(server.post("/v1/embeddings", input=bad))["param"] == "input"
         for bad in 0, 73:
             assert refusal(server.post("/v1/embeddings", input="a", dimensions=bad))["param"] == "dimensions"
+
+
+def test_a_gguf_file_says_how_to_pool_and_to_end_a_text(tiny, tmp_path):
+    def change(writer):
+        writer.add_uint32("llama.pooling_type", 1)
+        writer.add_add_eos_token(True)
+
+    with Engine(write_gguf(tiny(), tmp_path / "a.gguf", lambda name: "F32", change=change)) as engine:
+        check(engine.embed(TEXTS), theirs(tiny(), [f"{text}<|im_end|>" for text in TEXTS], mean=True))

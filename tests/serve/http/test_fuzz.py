@@ -17,6 +17,7 @@ def test_schemathesis_finds_no_server_error(tiny, tmp_path, long):
         "150" if long else "20",
         "--suppress-health-check",
         "all",
+        *([] if long else ["--phases", "fuzzing"]),
     ]
     with serving(tiny(), max_context=64) as server:
         arguments = [RINGMILL.with_name("schemathesis"), "run", f"{server.url}/openapi.json", *flags]
