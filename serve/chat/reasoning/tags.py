@@ -14,11 +14,12 @@ from .splitter import Reasoning, Splitter, held_back
 class Tags:
     opener: str
     closer: str
+    closing: str  # the closer as the model would write it. Without its line breaks, a small model starts again
     inline: bool = False  # its templates want earlier reasoning inside a message's content
 
 
-THINK = Tags("<think>", "</think>")
-_MISTRAL = Tags("[THINK]", "[/THINK]", inline=True)
+THINK = Tags("<think>", "</think>", "\n</think>\n\n")
+_MISTRAL = Tags("[THINK]", "[/THINK]", "[/THINK]", inline=True)
 
 
 def detect_tags(template: str) -> Tags | None:
@@ -93,4 +94,4 @@ class TagSplitter(Splitter):
         return reasoning, pending if self._answering else ""
 
     def closing(self) -> str:
-        return self._tags.closer
+        return self._tags.closing

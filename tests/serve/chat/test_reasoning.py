@@ -110,6 +110,8 @@ def test_a_budget_closes_the_thinking(thinker):
     assert saying(thinker, "1世" + PARIS, thinking_token_budget=2, **OPENED, **FORMAT) == ("1世", PARIS, [], "stop")
     with scripted(thinker, "123Yes"):
         usage = thinker.chat(thinking_token_budget=3, **OPENED).usage
+        ids = thinker.engine.chat(HELLO, thinking_token_budget=3, **OPENED).token_ids
+    assert thinker.engine.model.tokenizer.decode(ids[:-1], skip_special=False) == "123\n</think>\n\nYes"
     assert usage.completion_tokens_details.reasoning_tokens == 3
 
 
