@@ -146,7 +146,7 @@ $(BIN)/pip:
 
 # $(call install,KERNEL_SETS,REQUIREMENT). Only with --verbose does pip show the compiler's progress.
 define install
-	@echo "== Compiling the kernels ($(1)), which takes about half a minute for each set, and installing ringmill"
+	@echo "== Compiling the kernels ($(1)), which takes a minute or two for each set, and installing ringmill"
 	RINGMILL_KERNEL_SETS=$(1) $(BIN)/pip install --verbose --no-compile --no-build-isolation --editable $(2)
 	@touch .venv/installed
 endef

@@ -7,7 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
-# Each kernel set takes about half a minute to compile, so a build for one machine can leave some out.
+# Each kernel set takes a minute or two to compile, so a build for one machine can leave some out.
 set(RINGMILL_KERNEL_SETS all CACHE STRING
     "all: every set of this processor family; runnable: those that this machine runs; best: its fastest; or a list")
 if(RINGMILL_KERNEL_SETS MATCHES "^(runnable|best)$")
