@@ -7,10 +7,11 @@ from typing import Any
 
 from .combinators import closed, closes_exactly, expanded, with_parts
 from .strings import UUID, enforceable, for_format, regular
-from .walk import BY_NAME, LISTED, SINGLE, Schema, Schemas, named
+from .walk import BY_NAME, LISTED, Schema, Schemas, named
 
 # llguidance reads a schema's numbers as doubles, and an integer's bounds must then fit int64.
 _EXACT, _WIDEST = 2**53, 2**63 - 1
+_NOT_SCHEMAS = ("default", "examples", "discriminator")
 _INWARDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 
 
@@ -46,7 +47,7 @@ class Rewriter:
                 schema[key] = {name: self.rewrite(part) for name, part in value.items()}
             elif key in LISTED and isinstance(value, list | tuple):
                 schema[key] = [self.rewrite(part) for part in value]
-            elif key in SINGLE:
+            elif key not in _NOT_SCHEMAS and isinstance(value, Mapping):  # a $ref may lead anywhere, as in OpenAPI
                 schema[key] = self.rewrite(value)
         return schema
 

@@ -187,6 +187,12 @@ def test_what_cannot_be_enforced_is_refused_only_in_a_strict_tool(engine, keywor
     assert engine.chat(HELLO, tools=[tool("f", schema), tool("g", SHARED, strict=True)], max_tokens=1).token_ids
 
 
+@pytest.mark.parametrize(("schema", "named"), [(UNENFORCEABLE["oneOf"], "oneOf"), ({"const": 2**53 + 1}, "const")])
+def test_a_schema_outside_the_definitions_is_checked_too(engine, schema, named):
+    with pytest.raises(RequestError, match=named):
+        forced(engine, having("a", a={"$ref": "#/components/schemas/A"}) | {"components": {"schemas": {"A": schema}}})
+
+
 def test_a_pattern_that_only_looks_irregular_is_kept():
     assert all(regular(pattern) == pattern for pattern in (r"\(?=", r"[(?=]", r"\\1", r"(?:a)(?<name>b)"))
 
