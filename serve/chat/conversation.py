@@ -19,6 +19,7 @@ from .tools.formats import TOOL_FORMATS, Syntax, detect_format
 from .tools.tool import Tool, read_tools
 from .tools.use import ToolUse
 
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # each template reads one of these
 _CONTINUE_HERE = "5190CONTINUE7342"
 _RESERVED = {"self", "messages", "tools", "add_generation_prompt"}
 
@@ -119,7 +120,7 @@ class Chat:
         """Most templates have only a switch, under one of two names."""
         if effort is None:
             return {}
-        switches = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+        switches = dict.fromkeys(THINKING_SWITCHES, effort != "none")
         return switches | {"reasoning_effort": EFFORTS.get(effort, effort) if self._channels else effort}
 
     def _with_reasoning(self, message: Message) -> Message:

@@ -39,16 +39,16 @@ class ToolFormat:
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
         if self.syntax is Syntax.JSON:
             objects = [{"name": name, self.arguments_key: arguments} for name, arguments in calls]
-            bodies = [_json(objects)[self.opener.endswith("[") :]] if self.listed else list(map(_json, objects))
+            bodies = [json_text(objects)[self.opener.endswith("[") :]] if self.listed else list(map(json_text, objects))
             return "\n".join(self.opener + body + self.closer for body in bodies)
         return ("\n" if self.closer else "").join(self._write_one(*call) for call in calls)
 
     def _write_one(self, name: str, arguments: dict[str, Any]) -> str:
         if self.syntax is Syntax.CHANNELS:
-            return f"{CHANNEL}commentary to=functions.{name}{MESSAGE}{_json(arguments)}"
+            return f"{CHANNEL}commentary to=functions.{name}{MESSAGE}{json_text(arguments)}"
         if self.syntax is Syntax.NAMED:
-            return f"{self.opener}{name}{self.inner_marks[-1]}{_json(arguments)}{self.closer}"
-        texts = {key: value if isinstance(value, str) else _json(value) for key, value in arguments.items()}
+            return f"{self.opener}{name}{self.inner_marks[-1]}{json_text(arguments)}{self.closer}"
+        texts = {key: value if isinstance(value, str) else json_text(value) for key, value in arguments.items()}
         parameters = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
         return f"{self.opener}\n<function={name}>\n{parameters}</function>\n{self.closer}"
 
@@ -90,5 +90,5 @@ def detect_format(template: str) -> ToolFormat:
     return next((TOOL_FORMATS[name] for name, *signs in _SIGNS if all(sign in template for sign in signs)), GENERIC)
 
 
-def _json(value: Any) -> str:
+def json_text(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -17,7 +17,7 @@ from ...decoding.grammar import literal
 from ...decoding.json_schema import json_rule
 from ...decoding.schemas.walk import DEFINITIONS, Schemas, type_of
 from ..reasoning.splitter import held_back
-from .formats import ToolFormat
+from .formats import ToolFormat, json_text
 from .json_reader import PYTHONS, JsonReader
 from .parser import CallDelta, ToolParser
 from .tool import Tool
@@ -41,9 +41,9 @@ def parameters_rules(name: str, tool: Tool, held: bool) -> list[str] | None:
     if not schemas.keywords(root) <= _FLAT or not all(isinstance(key, str) and key in properties for key in required):
         return None
     definitions, rules, parts = {key: root[key] for key in DEFINITIONS if key in root}, [], []
+    end, definitions_refer_outside = literal(f"\n{_PARAMETER_END}"), schemas.refers_outside_definitions(definitions)
     for index, (key, schema) in enumerate(properties.items()):
-        end = literal(f"\n{_PARAMETER_END}")
-        if ">" in key or "\n" in key or schemas.refers_outside_definitions([schema, definitions]):
+        if ">" in key or "\n" in key or definitions_refer_outside or schemas.refers_outside_definitions(schema):
             return None
         if "string" not in schemas.types(schema):
             rule = json_rule({"allOf": [schema], **definitions}, "tools", strict=tool.strict)
@@ -90,7 +90,7 @@ class XmlParser(ToolParser):
         pending = self._pending = self._pending.lstrip()
         if key := _KEY.match(pending):
             self._take(key.end())
-            self._write(f"{self._separator}{_quoted(key[1])}: ")
+            self._write(f"{self._separator}{json_text(key[1])}: ")
             self._separator, self._state = ", ", self._value_start
             self._types = self._schemas.property_types(key[1])
         elif pending.startswith("{") and self._separator == "{":
@@ -114,7 +114,7 @@ class XmlParser(ToolParser):
 
     def _string(self) -> bool:
         at = held_back(self._pending, [f"\n{_PARAMETER_END}", _PARAMETER_END])
-        self._write(_quoted(self._take(at))[1:-1])
+        self._write(json_text(self._take(at))[1:-1])
         if not self._pending.removeprefix("\n").startswith(_PARAMETER_END):
             return False
         self._pending = self._pending.partition(_PARAMETER_END)[2]
@@ -129,7 +129,7 @@ class XmlParser(ToolParser):
             return False
         text = self._take(at).removesuffix("\n")
         self._take(len(_PARAMETER_END))
-        written = _quoted(text)
+        written = json_text(text)
         with suppress(ValueError, RecursionError):
             value = json.loads(source := PYTHONS.get(text.strip(), text.strip()))
             json.dumps(value, allow_nan=False)
@@ -138,7 +138,3 @@ class XmlParser(ToolParser):
         self._write(written)
         self._state = self._parameter
         return True
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

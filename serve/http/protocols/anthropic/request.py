@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from ....chat.conversation import Conversation
+from ....chat.conversation import THINKING_SWITCHES, Conversation
 from ....chat.history import Message
 from ....decoding.grammar import Grammar, only_one
 from ....errors import RequestError, quoted
@@ -118,7 +118,7 @@ class MessageRequest(OneAnswer):
         if not 0 < len(messages) <= MAX_MESSAGES:
             raise RequestError(f"messages make {len(messages)} turns and results; give 1 to {MAX_MESSAGES}", "messages")
         choice, switch = self.tool_choice or ToolChoice(type="auto"), self.thinking and self.thinking.type != "disabled"
-        switches = dict.fromkeys(("enable_thinking", "thinking"), True) if switch else {}
+        switches = dict.fromkeys(THINKING_SWITCHES, True) if switch else {}
         return Conversation(
             messages,
             [_function(tool, f"tools[{index}]") for index, tool in enumerate(self.tools or ())],
