@@ -27,6 +27,8 @@ class MpiLink(Link):
 
 class Program:
     def __init__(self, kernel_set: str, calls: Sequence[Call], link: Link | None) -> None: ...
+    def rehearse(self, workers: int, /) -> list[tuple[int, int, list[int], list[int]]]:
+        """For each phase: its kernel, the nanoseconds that planning it took, and its items' nanoseconds and bytes."""
 
 class Pool:
     def __init__(self, workers: int, /) -> None: ...

@@ -67,8 +67,8 @@ class CpuDevice(HostDevice):
         panel = np.ascontiguousarray(matrix.read(matrix.experts // 2, first, min(first + TILE, matrix.outputs)))
         return math.ceil(compressed_bytes_per_weight(panel) * matrix.inputs * matrix.outputs)
 
-    def program(self, ops: Sequence[Op], link: _kernels.Link) -> _kernels.Program:
-        """The kernels of a mesh's member, for its `pool` to run."""
+    def program(self, ops: Sequence[Op], link: _kernels.Link | None = None) -> _kernels.Program:
+        """The ops' kernels, for a mesh to run on its member's `pool`, or for a rehearsal."""
         return self._kernels_for([lower(op) for op in ops], link)
 
     def close(self) -> None:

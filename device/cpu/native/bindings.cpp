@@ -10,6 +10,7 @@
 #include "mesh/all_gather.h"
 #include "mesh/team.h"
 #include "processor.h"
+#include "rehearsal.h"
 
 namespace nb = nanobind;
 using namespace ringmill;
@@ -74,7 +75,14 @@ NB_MODULE(_kernels, module) {
 
   nb::class_<BoundProgram>(module, "Program")
       .def(nb::init<const std::string&, const std::vector<RawCall>&, Link*>(), nb::arg("kernel_set"), nb::arg("calls"),
-           nb::arg("link").none());
+           nb::arg("link").none())
+      .def("rehearse", [](const BoundProgram& program, int workers) {
+        std::vector<std::tuple<Index, Index, std::vector<Index>, std::vector<Index>>> phases;
+        for (const auto& [kernel, planning_ns, item_ns, item_bytes] : rehearse(program.kernels, workers)) {
+          phases.emplace_back(kernel, planning_ns, item_ns, item_bytes);
+        }
+        return phases;
+      });
 
   nb::class_<Pool>(module, "Pool")
       .def(nb::init<int>())

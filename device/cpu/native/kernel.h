@@ -38,6 +38,8 @@ class Kernel {
   // finished, so it may read device data.
   virtual Index plan(int phase, int workers) = 0;
   virtual void run(int phase, Index item, const Context& context) const = 0;
+  // The weights or cached keys and values that an item reads from memory. Only a rehearsal asks.
+  virtual Index streamed_bytes(int, Index, const Context&) const { return 0; }
 
   int phases = 1;  // every item of one phase finishes before the next phase starts
   Index shared_bytes = 0;

@@ -32,7 +32,6 @@ class Pool {
   void reserve(const Program& program);
   int workers() const { return count_; }
 
- private:
   class Buffer {
    public:
     void reserve(Index bytes);
@@ -43,6 +42,7 @@ class Pool {
     Index bytes_ = 0;
   };
 
+ private:
   // Each worker starts on a run of neighbouring items, so that it reads weights as one stream.
   struct alignas(2 * kCacheLine) Worker {
     std::atomic<std::uint64_t> unclaimed{0};  // end << 32 | next

@@ -87,6 +87,13 @@ class Attention final : public Kernel {
     }
   }
 
+  Index streamed_bytes(int phase, Index item, const Context&) const override {
+    if (phase) return 0;
+    const Tile& tile = tiles_[item / split_ % tiles_.size()];
+    const Index seen = tile.last() + 1;
+    return 4 * dim_ * (split_ > 1 ? std::clamp<Index>(seen - item % split_ * kSpan, 0, kSpan) : seen);
+  }
+
  private:
   static constexpr Index kPage = kPanel;
   static constexpr Index kSpanPages = kBurstLines, kSpan = kSpanPages * kPage;

@@ -79,6 +79,14 @@ class Matmul final : public Kernel {
     }
   }
 
+  Index streamed_bytes(int phase, Index item, const Context&) const override {
+    if (phase == 0) return 0;
+    const Index expert = blocks_[item / shards_].expert;
+    const Index first = item % shards_ * shard_panels_, end = std::min(first + shard_panels_, panels_);
+    const auto bytes = [&](const View& w) { return w ? panel_at(w, expert, end) - panel_at(w, expert, first) : 0; };
+    return bytes(w_.weights) + bytes(gate_.weights);
+  }
+
  private:
   enum class Activation { kNone, kSilu, kRelu, kGelu, kClampedSilu };  // in the order of ACTIVATIONS in workload.py
   static constexpr Index kGatherRows = 4;
