@@ -4,7 +4,7 @@ FUZZ ?= -seed=1 -runs=3000
 JOBS ?= 2
 BIN := .venv/bin
 LAYERS := scripts serve models ops device
-NATIVE := $(shell find device tests -name '*.cpp' -o -name '*.h')
+NATIVE := $(shell find device scripts tests -name '*.cpp' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml device/cpu/CMakeLists.txt $(filter device/%,$(NATIVE))
 CMAKE := $(BIN)/cmake -G Ninja --log-level=WARNING -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN)/ninja)
 TREE := build/tree

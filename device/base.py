@@ -10,10 +10,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from .arrays import FLOAT16, FLOAT32, FLOATS, INT32, TILE, Array, Shape, ceil_div, dense_strides
+from .arrays import FLOAT16, FLOAT32, FLOATS, INT8, INT32, TILE, Array, Shape, ceil_div, dense_strides
 from .errors import RingmillError
 from .features import Feature
-from .formats import EXACT, GROUPED, QUANTISED, Format
+from .formats import EXACT, GROUPED, KV_FORMATS, QUANTISED, Format, KvFormat
 from .formula import fuse
 from .matrix import Matrix
 from .tensor import ShardSpec, Storage, Tensor
@@ -29,6 +29,7 @@ class Device(ABC):
     threads: int
     members = 1  # the devices in a mesh
     formats: tuple[Format, ...] = (*EXACT.values(), *QUANTISED, *GROUPED.values())  # that its matmul reads
+    kv_formats: tuple[KvFormat, ...] = tuple(KV_FORMATS.values())
     features = frozenset(Feature)
     memory_name = "memory"
     row_bytes = 0  # working memory that the device reserves for each row and each output of a step
@@ -51,6 +52,11 @@ class Device(ABC):
     def require(self, feature: Feature) -> None:
         if feature not in self.features:
             raise RingmillError(f"{self.name} has no kernel for this model's {feature}; use cpu (--device)")
+
+    def require_kv(self, format: KvFormat, dim: int) -> None:
+        if format not in self.kv_formats:
+            raise RingmillError(f"{self.name} has no kernels for a {format.name} KV cache; use f16 (--kv-cache)")
+        format.check(dim)
 
     def _counted_threads(self) -> str:
         return f"{self.threads} thread{'s' * (self.threads > 1)}"
@@ -89,9 +95,9 @@ class Device(ABC):
         """The member whose kernels a timeline describes."""
         return self
 
-    def cache(self, shape: Shape) -> Tensor:
-        """Allocate float16 [pages, heads, ...]. A mesh shards it by head."""
-        return self.empty(shape, FLOAT16)
+    def cache(self, shape: Shape, dtype: np.dtype[Any] = FLOAT16) -> Tensor:
+        """Allocate [pages, heads, ...]. A mesh shards it by head."""
+        return self.empty(shape, dtype)
 
     def largest_share(self, count: int) -> float:
         """When this many heads, experts or tiles are sharded, the fraction that must fit in `free_memory`."""
@@ -134,7 +140,7 @@ class Device(ABC):
         self._check_open()
         dtype = np.dtype(dtype)
         sizes = isinstance(shape, Sequence) and all(isinstance(size, int | np.integer) and size >= 0 for size in shape)
-        if dtype not in (*FLOATS, INT32) or not (sizes and shape):
+        if dtype not in (*FLOATS, INT32, INT8) or not (sizes and shape):
             raise RingmillError(f"a tensor cannot have shape {shape} and hold {dtype}")
         spec = None if shards is None else ShardSpec.of(shape, shards)
         stored = (*shape[:-1], spec.padded_width) if spec else shape

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from ..device import Device, RingmillError, Tensor
-from ..device.arrays import FLOAT16, INT32, TILE
+from ..device.arrays import FLOAT32, INT32, TILE
 from ..device.features import Feature
+from ..device.formats import KV_F16, KV_Q8, KvFormat
 from .launch import expect, launch, like
 from .reshuffle import scatter
 
@@ -15,21 +16,29 @@ PAGE = TILE  # tokens to a page
 class Pages:
     """One layer's cache. Keys are stored transposed, so that both of attention's products read rows."""
 
-    keys: Tensor  # float16 [pages, kv_heads, dim, PAGE]
-    values: Tensor  # float16 [pages, kv_heads, PAGE, dim]
+    keys: Tensor  # float16 or int8 [pages, kv_heads, dim, PAGE]
+    values: Tensor  # the same, [pages, kv_heads, PAGE, dim]
+    key_scales: Tensor | None = None  # with int8: [pages, kv_heads, PAGE]
+    value_scales: Tensor | None = None
 
     @classmethod
-    def allocate(cls, device: Device, pages: int, kv_heads: int, dim: int) -> "Pages":
-        return cls(device.cache((pages, kv_heads, dim, PAGE)), device.cache((pages, kv_heads, PAGE, dim)))
+    def allocate(cls, device: Device, pages: int, kv_heads: int, dim: int, format: KvFormat = KV_F16) -> "Pages":
+        device.require_kv(format, dim)
+        halves = (device.cache((pages, kv_heads, *shape), format.dtype) for shape in ((dim, PAGE), (PAGE, dim)))
+        scales = (device.cache((pages, kv_heads, PAGE), FLOAT32) for _ in range(2 * format.scaled))
+        return cls(*halves, *scales)
 
 
 def update_cache(cache: Pages, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     """Write each token's [kv_heads * dim] keys and values to slot `page * PAGE + offset`. A slot of -1 is masked.
 
-    A number beyond float16's range is stored as NaN, so that whatever attends to it fails instead of being wrong.
+    A number beyond the cache's range is stored as NaN, so that whatever attends to it fails instead of being wrong.
     """
-    scatter("UpdateCache", keys, slots, cache.keys.permute(0, 3, 1, 2), "replace", saturate=False)
-    scatter("UpdateCache", values, slots, cache.values.permute(0, 2, 1, 3), "replace", saturate=False)
+    _check_cache("update_cache", cache)
+    halves = (keys, cache.keys.permute(0, 3, 1, 2)), (values, cache.values.permute(0, 2, 1, 3))
+    for (source, into), scales in zip(halves, (cache.key_scales, cache.value_scales), strict=True):
+        scales = scales and scales.permute(0, 2, 1)
+        scatter("UpdateCache", source, slots, into, "replace", saturate=False, into_scales=scales)
 
 
 def attention(
@@ -47,9 +56,8 @@ def attention(
     Row i sees the last `window` positions up to `positions[i]`, in the pages that `page_table[users[i]]` lists.
     `sinks` gives each head one more score, which takes its share of the softmax and has no value.
     """
-    expect("attention: keys", cache.keys, [None, None, None, PAGE], [FLOAT16])
-    pages, kv_heads, dim, _ = cache.keys.shape
-    expect("attention: values", cache.values, [pages, kv_heads, PAGE, dim], [FLOAT16])
+    _check_cache("attention", cache)
+    _, kv_heads, dim, _ = cache.keys.shape
     expect("attention: q", q, [None, None])
     expect("attention: positions", positions, q.shape[:1], [INT32])
     expect("attention: users", users, q.shape[:1], [INT32])
@@ -62,5 +70,16 @@ def attention(
     out = like(q)
     tensors: dict[str, Tensor | None] = {"q": q, "keys": cache.keys, "values": cache.values, "out": out}
     tensors |= {"positions": positions, "users": users, "page_table": page_table, "sinks": sinks}
+    tensors |= {"key_scales": cache.key_scales, "value_scales": cache.value_scales}
     launch("attention", "Attention", q, tensors, scale=scale, window=window or 0)
     return out
+
+
+def _check_cache(op: str, cache: Pages) -> None:
+    format = KV_Q8 if cache.key_scales or cache.value_scales else KV_F16
+    expect(f"{op}: keys", cache.keys, [None, None, None, PAGE], [format.dtype])
+    pages, kv_heads, dim, _ = cache.keys.shape
+    expect(f"{op}: values", cache.values, [pages, kv_heads, PAGE, dim], [format.dtype])
+    format.check(dim)
+    for name in ("key_scales", "value_scales") if format.scaled else ():
+        expect(f"{op}: {name}", getattr(cache, name), [pages, kv_heads, PAGE])

@@ -3,7 +3,7 @@
 from numbers import Integral
 
 from ..device import RingmillError, Tensor
-from ..device.arrays import FLOATS, INT32
+from ..device.arrays import FLOATS, INT8, INT32
 from ..device.workload import REDUCTIONS
 from .formula import clear
 from .launch import expect, launch
@@ -58,14 +58,17 @@ def scatter(
     reduce: str,
     scale: Tensor | None = None,
     saturate: bool = True,
+    into_scales: Tensor | None = None,
 ) -> None:
     """Reshuffle into a view [blocks, rows, groups, columns]: two axes number its rows, and two its columns.
 
-    Without `saturate`, a value that is too large for a float16 `into` becomes NaN.
+    Without `saturate`, a value that is too large for a float16 `into` becomes NaN. With `into_scales`
+    [blocks, rows, groups], `into` is a q8 KV cache, and each group of a row replaces its codes and its scale.
     """
     if reduce not in REDUCTIONS:
         raise RingmillError(f"{code}: reduce is {reduce!r}; choose one of {', '.join(REDUCTIONS)}")
-    expect(f"{code}: into", into, [None] * 4, FLOATS, strided=True)
+    expect(f"{code}: into", into, [None] * 4, [INT8] if into_scales else FLOATS, strided=True)
+    expect(f"{code}: into_scales", into_scales, into.shape[:3], strided=True, optional=True)
     expect(f"{code}: source", source, [None, into.shape[2] * into.shape[3]], FLOATS, strided=True)
     expect(f"{code}: index", index, source.shape[:1], [INT32])
     expect(f"{code}: scale", scale, source.shape[:1], optional=True)
@@ -73,7 +76,7 @@ def scatter(
         raise RingmillError(f"{code}: into shares its memory with another argument; give it a tensor of its own")
     if into.is_broadcast:
         raise RingmillError(f"{code}: into is a broadcast, whose elements share memory; give it a tensor of its own")
-    tensors = {"source": source, "index": index, "into": into, "scale": scale}
+    tensors = {"source": source, "index": index, "into": into, "scale": scale, "into_scales": into_scales}
     launch("reshuffle", code, source, tensors, reduce=REDUCTIONS.index(reduce), saturate=int(saturate))
 
 

@@ -39,6 +39,7 @@ _MODEL_FLAGS = {
     "max_users": _flag(int, "ANSWERS", "How many are in progress at once; more wait their turn."),
     "max_context": _flag(int | None, "TOKENS", "The length of a prompt and its answer together.", "the model's"),
     "max_step_tokens": _flag(int, "TOKENS", "How many run in one step; longer prompts are fed in chunks."),
+    "kv_cache": _flag(str, "FORMAT", "f16, or q8, which holds nearly twice the tokens and reads half the bytes."),
     "kv_memory": _flag(str | None, "SIZE", "The KV cache, as in 512MiB.", "half the memory left"),
     "speculate": _flag(
         int | None, "TOKENS", "The most to draft by prompt lookup; 0 is off.", f"{DEFAULT_SPECULATE}; 0 in benchmarks"

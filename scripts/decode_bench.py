@@ -79,6 +79,7 @@ def _time(engine: Engine, cases: list[tuple[int, int]], new_tokens: int, as_json
         check_case(model.capacity, users, prompt_tokens, new_tokens)
     if not as_json:
         weights = f"{format_size(model.weight_bytes)} of {model.weights} weights"
+        weights += f", a {settings.kv_cache} KV cache" if model.capacity.kv_format.scaled else ""
         print(f"{model.name} on {device}, {weights}\n")
     profiler = engine.profiler(profile) if profile else None
     engine.batch(1, min(cases[0][0], settings.max_step_tokens), 2).run()  # touches the buffers for the first time
@@ -142,7 +143,7 @@ def _compare(settings: Settings, as_json: bool) -> None:
     context = settings.max_context or source.config().max_positions
     tokens = Tokenizer(source).encode(sample_text())[:context]
     logits, names = [], []
-    for each in (settings, replace(settings, device="numpy", weights="exact")):
+    for each in (settings, replace(settings, device="numpy", weights="exact", kv_cache="f16")):
         with open_engine(each, progress=True) as engine:
             logits.append(engine.logits(tokens))
             names.append(engine.model.device.name)
@@ -156,7 +157,7 @@ def _compare(settings: Settings, as_json: bool) -> None:
 
 def _print_json(settings: Settings, fields: dict[str, Any]) -> None:
     head = {"format_version": FORMAT_VERSION, "model": settings.model, "weights": settings.weights}
-    print(json.dumps(head | fields), flush=True)
+    print(json.dumps(head | {"kv_cache": settings.kv_cache} | fields), flush=True)
 
 
 def main() -> None:

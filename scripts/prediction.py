@@ -70,11 +70,15 @@ def predictions(
         raise RingmillError(f"the mock predicts plain decode, for up to {_MOST_USERS} users (--speculate, --users)")
     shapes = WeightShapes(resolve_config(settings.model, revision=settings.revision))
     hardware = hardware_flags.hardware(settings, members)
-    found = [predict(shapes, settings.weights, members, hardware, users, tokens, new_tokens) for tokens, users in cases]
+    found = [
+        predict(shapes, settings.weights, members, hardware, users, tokens, new_tokens, settings.kv_cache)
+        for tokens, users in cases
+    ]
     if not as_json:
         link = f", joined by {hardware.link / 1e9:.3g} GB/s at {hardware.link_latency * 1e6:g} µs" * (members > 1)
         print(f"A PREDICTION, not a measurement: {settings.model} with {settings.weights} weights")
         rates = f"{hardware.bandwidth / 1e9:.1f} GB/s and {hardware.multiply_rate / 1e9:.0f} GFLOP/s"
+        rates += f", shared by {hardware.workers} threads" * (hardware.workers > 1)
         print(f"on {members} member{'s' * (members > 1)} of {rates}{link}\n")
     for (prompt_tokens, users), prediction in zip(cases, found, strict=True):
         if not as_json:

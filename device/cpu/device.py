@@ -8,12 +8,14 @@ import numpy as np
 from ..arrays import BFLOAT16, TILE, Array, ceil_div
 from ..errors import RingmillError
 from ..formats import EXACT, Format
+from ..host import numa
 from ..host.cores import physical_cores
 from ..host.device import HostDevice
 from ..matrix import Matrix, read_slices
 from ..tensor import Storage, Tensor
 from ..workload import Bound, Op, Timeline
 from . import _kernels, memory
+from .joining import join
 from .lower import Call, lower, plain_view
 from .packing import NATIVE_TYPES, Layout, compressed_bytes_per_weight
 
@@ -32,11 +34,17 @@ class CpuDevice(HostDevice):
             self.pool = _kernels.Pool(self.threads)
         except RuntimeError as error:
             raise RingmillError(f"could not start {self.threads} threads: {error} (--threads)") from None
+        self._places = numa.worker_places(self.threads, numa.nodes())
+        for worker, place in enumerate(self._places[1:], 1):  # worker 0 is the caller, which is pinned while it runs
+            self.pool.pin(worker, sorted(place.cpus or ()))
 
     def _pack(self, matrix: Matrix, format: Format) -> Tensor:
         shape = (max(matrix.experts, 1), matrix.inputs, matrix.outputs)
         layout = Layout.of(shape, format)
         block = self._allocate_weights(layout.most_bytes)
+        if self._places:  # any worker may read any expert
+            nbytes = shape[0] * format.expected_bytes(matrix.inputs, matrix.outputs)
+            numa.place_memory(block[:nbytes], self._places, interleave=shape[0] > 1)
         offsets = block[: layout.table_bytes].view(np.int64)
         offsets[:1] = layout.table_bytes
         unused = Timeline.starting(1)
@@ -69,7 +77,7 @@ class CpuDevice(HostDevice):
 
     def program(self, ops: Sequence[Op], link: _kernels.Link | None = None) -> _kernels.Program:
         """The ops' kernels, for a mesh to run on its member's `pool`, or for a rehearsal."""
-        return self._kernels_for([lower(op) for op in ops], link)
+        return self._kernels_for(join([lower(op) for op in ops]), link)
 
     def close(self) -> None:
         if not self._closed:
@@ -87,11 +95,16 @@ class CpuDevice(HostDevice):
         return self._heap.take(nbytes)
 
     def _bind(self, ops: Sequence[Op]) -> Bound:
-        return self._program([lower(op) for op in ops])
+        return self._program(join([lower(op) for op in ops]))
 
     def _program(self, calls: Sequence[Call]) -> Bound:
         program = self._kernels_for(calls, None)
-        return lambda spans, workers: self.pool.run(program, spans, workers)
+
+        def run_pinned(spans: Array, workers: Array) -> None:
+            with self._places[0].pinned():
+                self.pool.run(program, spans, workers)
+
+        return run_pinned if self._places else lambda spans, workers: self.pool.run(program, spans, workers)
 
     def _kernels_for(self, calls: Sequence[Call], link: _kernels.Link | None) -> _kernels.Program:
         try:

@@ -8,8 +8,8 @@ import numpy as np
 from ..arrays import Array, round_up
 from ..base import ALIGNMENT
 from ..errors import RingmillError
+from ..host.numa import HUGE_PAGE
 
-HUGE_PAGE = 2 << 20
 SLACK = 128  # kernels read whole panels, also where a row ends inside one
 _HEAP_BYTES = 256 << 20
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, TILE, Array, Shape, ceil_div, round_up
+from ..arrays import BFLOAT16, FLOAT16, FLOAT32, INT8, INT32, TILE, Array, Shape, ceil_div, round_up
 from ..base import ALIGNMENT
 from ..formats import EXACT, Format
 from . import _kernels
 
 _TYPES = {name: number for number, name in enumerate(_kernels.type_names())}
-NATIVE_TYPES = {dtype: _TYPES[dtype.name] for dtype in (FLOAT32, FLOAT16, BFLOAT16, INT32)}
+NATIVE_TYPES = {dtype: _TYPES[dtype.name] for dtype in (FLOAT32, FLOAT16, BFLOAT16, INT32, INT8)}
 _BF16_PAIR = _TYPES["bfloat16_pairs"]
 
 

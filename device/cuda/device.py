@@ -9,7 +9,7 @@ import numpy as np
 from ..arrays import Array, round_up
 from ..base import Device
 from ..errors import RingmillError
-from ..formats import EXACT, Q8, Format
+from ..formats import EXACT, KV_F16, Q8, Format
 from ..matrix import Matrix, read_slices
 from ..tensor import Storage, Tensor
 from ..workload import Bound, Op
@@ -27,6 +27,7 @@ _READERS = 4
 class CudaDevice(Device):
     threads = 1
     formats = (*EXACT.values(), Q8)
+    kv_formats = (KV_F16,)
     features = frozenset()
     memory_name = "GPU memory"
     row_bytes = 1 << 20  # mostly the parts of attention's and the matmuls' sums; Mixtral 8x7B takes two thirds of it

@@ -1,10 +1,25 @@
-"""Weight formats. Each is one object that knows its size and defines its values; devices only lay out and decode it."""
+"""Weight and KV formats. Each is one object that knows its size and defines its values; devices lay it out."""
 
 from .base import Format
 from .exact import EXACT
 from .grouped import GROUPED, Grouped
 from .hadamard import Q4, Q5, Q6, Q8
+from .kv import KV_F16, KV_FORMATS, KV_Q8, KvFormat
 
 QUANTISED: tuple[Format, ...] = (Q4, Q5, Q6, Q8)
 
-__all__ = ["EXACT", "GROUPED", "Q4", "Q5", "Q6", "Q8", "QUANTISED", "Format", "Grouped"]
+__all__ = [
+    "EXACT",
+    "GROUPED",
+    "KV_F16",
+    "KV_FORMATS",
+    "KV_Q8",
+    "Q4",
+    "Q5",
+    "Q6",
+    "Q8",
+    "QUANTISED",
+    "Format",
+    "Grouped",
+    "KvFormat",
+]

@@ -1,5 +1,6 @@
-"""Places a mesh's members on NUMA nodes."""
+"""Places workers, weights and a mesh's members on NUMA nodes."""
 
+import mmap
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -8,15 +9,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ..arrays import Array
 from .cores import physical_cores
 from .procfs import ROOT, read_text
 
+HUGE_PAGE = 2 << 20
 _LEAST_FREE = 1 / 8  # of the roomiest node's free memory
 
 
 @dataclass(frozen=True)
 class Place:
-    """Where a mesh's member runs."""
+    """Where a worker or a mesh's member runs."""
 
     cpus: frozenset[int] | None  # those of one NUMA node; None where there is no choice to make
     cores: int  # its share of them
@@ -64,6 +67,33 @@ def places(members: int, among: Sequence[Node], root: Path = ROOT) -> list[Place
     usable = [node for node in roomiest if (node.free or 0) >= (roomiest[0].free or 0) * _LEAST_FREE]
     homes = sorted((usable[member % len(usable)].cpus for member in range(members)), key=min)
     return [Place(home, max(cores * len(home) // len(allowed) // homes.count(home), 1)) for home in homes]
+
+
+def worker_places(workers: int, among: Sequence[Node]) -> list[Place]:
+    """A node for each worker, in proportion to the nodes' CPUs, or nothing where there is no choice to make.
+
+    Neighbouring workers share a node, since they read neighbouring weights and steal from each other first.
+    """
+    if workers == 1 or len(among) < 2:
+        return []
+    homes = [Place(node.cpus, 1) for node in among for _ in node.cpus]
+    return [homes[(2 * worker + 1) * len(homes) // (2 * workers)] for worker in range(workers)]
+
+
+def place_memory(block: Array, workers: Sequence[Place], interleave: bool) -> None:
+    """Put each worker's even share of an unwritten block on that worker's node, or else interleave the nodes.
+
+    Linux places a page on the node of the thread that first writes it. Unlike mbind, that is allowed in a container.
+    """
+    nodes = list(dict.fromkeys(workers))
+    starts: dict[Place, list[int]] = {place: [] for place in nodes}
+    for start in range(-block.ctypes.data % HUGE_PAGE, len(block), HUGE_PAGE):
+        reader = min((start + HUGE_PAGE // 2) * len(workers) // len(block), len(workers) - 1)
+        starts[nodes[start // HUGE_PAGE % len(nodes)] if interleave else workers[reader]].append(start)
+    for place, own in starts.items():
+        with place.pinned():
+            for start in own:
+                block[start : start + HUGE_PAGE : mmap.PAGESIZE] = 0
 
 
 def free_per_member(cpus: Sequence[Collection[int] | None], among: Sequence[Node]) -> int | None:

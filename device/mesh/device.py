@@ -73,13 +73,13 @@ class Mesh(Device):
     def packed_bytes(self, matrix: Matrix, format: Format) -> int:
         return self.reporter.packed_bytes(matrix, format)
 
-    def cache(self, shape: Shape) -> Tensor:
+    def cache(self, shape: Shape, dtype: np.dtype[Any] = FLOAT16) -> Tensor:
         self._check_host_access("allocation")
         (pages, heads, *rest), bounds = shape, cut(shape[1], self.members)
         owns = [(device, bounds[member + 1] - bounds[member]) for member, device in self._here.items()]
-        shards = Shards([device.cache((pages, own, *rest)) if own else None for device, own in owns], heads)
-        storage = Storage(math.prod(shape) * FLOAT16.itemsize, shards)
-        return Tensor(self, storage, shape, FLOAT16, dense_strides(shape, FLOAT16))
+        shards = Shards([device.cache((pages, own, *rest), dtype) if own else None for device, own in owns], heads)
+        storage = Storage(math.prod(shape) * dtype.itemsize, shards)
+        return Tensor(self, storage, shape, dtype, dense_strides(shape, dtype))
 
     def close(self) -> None:
         super().close()

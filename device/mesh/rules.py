@@ -63,7 +63,8 @@ def _attention(op: Op, members: int) -> Division:
     """By KV head, each with its group of query heads."""
     heads = op.tensors["keys"].shape[1]
     bounds, width = cut(heads, members), op.tensors["q"].shape[1] // heads
-    cuts = {"keys": Cut(1), "values": Cut(1), "q": Cut(1, width), "out": Cut(1, width)}
+    cuts = dict.fromkeys(("keys", "values", "key_scales", "value_scales"), Cut(1))
+    cuts["q"] = cuts["out"] = Cut(1, width)
     cuts["sinks"] = Cut(0, width // op.tensors["keys"].shape[2])
     return Division(bounds, cuts, _gather(op, tuple(bound * width for bound in bounds)))
 
@@ -73,7 +74,8 @@ def _reshuffle(op: Op, members: int) -> Division | None:
     into = op.tensors["into"]
     if not isinstance(into.storage.memory, Shards):
         return None
-    return Division(cut(into.shape[2], members), {"into": Cut(2), "source": Cut(1, into.shape[3])})
+    cuts = {"into": Cut(2), "into_scales": Cut(2), "source": Cut(1, into.shape[3])}
+    return Division(cut(into.shape[2], members), cuts)
 
 
 _RULES: dict[str, Callable[[Op, int], Division | None]] = {

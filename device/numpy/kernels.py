@@ -6,6 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from ..arrays import FLOAT16, FLOAT32, Array
+from ..formats.kv import quantise_heads, restore_heads
 from ..workload import ACTIVATIONS, REDUCTIONS, Term
 from .sample import sample
 
@@ -72,7 +73,15 @@ def low_rank(
             out[row, columns] += narrow @ up[adapter, :rank, columns].astype(FLOAT32)
 
 
-def reshuffle(source: Array, index: Array, into: Array, reduce: int, saturate: int, scale: Array | None = None) -> None:
+def reshuffle(
+    source: Array,
+    index: Array,
+    into: Array,
+    reduce: int,
+    saturate: int,
+    scale: Array | None = None,
+    into_scales: Array | None = None,
+) -> None:
     blocks, rows, groups, columns = into.shape
     combiners: dict[str, Callable[[Array, Array], Array]] = {"sum": np.add, "max": np.maximum, "prod": np.multiply}
     combine = combiners.get(REDUCTIONS[reduce], lambda _, new: new)
@@ -81,7 +90,9 @@ def reshuffle(source: Array, index: Array, into: Array, reduce: int, saturate: i
             target = into[divmod(row, rows)]
             new = source[i].astype(FLOAT32).reshape(groups, columns) * (1 if scale is None else scale[i])
             value = combine(target.astype(FLOAT32), new)
-            if into.dtype == FLOAT16:
+            if into_scales is not None:
+                value, into_scales[divmod(row, rows)] = quantise_heads(value)
+            elif into.dtype == FLOAT16:
                 value = np.clip(value, -65504, 65504) if saturate else np.where(abs(value) > 65504, np.nan, value)
             target[:] = value
 
@@ -121,17 +132,20 @@ def attention(
     scale: float,
     window: int,
     sinks: Array | None = None,  # [heads]
+    key_scales: Array | None = None,  # [pages, kv_heads, page], of a q8 cache
+    value_scales: Array | None = None,
 ) -> None:
     _, kv_heads, dim, page = keys.shape
     for row, (position, user) in enumerate(zip(positions, users, strict=True)):
         seen = np.arange(max(position - window + 1, 0) if window else 0, position + 1)
         pages, within = page_table[user, seen // page], seen % page
-        k = keys[pages, :, :, within].astype(FLOAT32).transpose(1, 2, 0)  # [kv_heads, dim, seen]
-        v = values[pages, :, within].astype(FLOAT32).transpose(1, 0, 2)  # [kv_heads, seen, dim]
-        scores = q[row].reshape(kv_heads, -1, dim) @ k * scale
+        k, v = keys[pages, :, :, within].astype(FLOAT32), values[pages, :, within].astype(FLOAT32)  # [seen, heads, dim]
+        if key_scales is not None and value_scales is not None:
+            k, v = restore_heads(k, key_scales[pages, :, within]), restore_heads(v, value_scales[pages, :, within])
+        scores = q[row].reshape(kv_heads, -1, dim) @ k.transpose(1, 2, 0) * scale
         if sinks is not None:
             scores = np.concatenate([scores, sinks.reshape(kv_heads, -1, 1)], axis=2)
-        out[row] = (_softmax(scores)[..., : len(seen)] @ v).ravel()
+        out[row] = (_softmax(scores)[..., : len(seen)] @ v.transpose(1, 0, 2)).ravel()
 
 
 def embedding(ids: Array, w: Array, out: Array, first: int, vocab: int, scale: float) -> None:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..arrays import Array
-from ..formats import EXACT, Format
+from ..arrays import TILE, Array, ceil_div
+from ..formats import EXACT, KV_F16, KV_Q8, Format
 from ..tensor import Tensor
 from ..workload import Op
 
@@ -68,6 +68,23 @@ def cost_of(op: Op, values: Callable[[Tensor], Array]) -> Cost:
         )
         seen = np.minimum(seen, int(op.numbers["window"])) if op.numbers["window"] else seen
         cached = int(seen[np.diff(users, append=-1) != 0].sum())  # a user's rows are together, and its last sees most
-        read = cached * 2 * kv_heads * dim * tensors["keys"].dtype.itemsize
+        read = cached * 2 * kv_heads * (KV_Q8 if "key_scales" in tensors else KV_F16).head_bytes(dim)
         return Cost(rows, moved + read, 4 * int(seen.sum()) * tensors["q"].shape[1], "float32")
     return Cost(rows, moved, 0, "float32")
+
+
+def work_items(op: Op, values: Callable[[Tensor], Array], workers: int) -> int:
+    """About how many pieces the cpu device cuts a decode step's op into. Each kernel's `plan` has the exact rule."""
+    tensors, rows = op.tensors, cost_of(op, values).rows
+    if op.kind == "matmul":
+        _, depth, width = tensors["w"].shape
+        counts = np.diff(values(tensors["offsets"])) if "offsets" in tensors else np.array([rows])
+        panels = ceil_div(width, TILE)
+        tiles = panels * int(np.ceil(counts / np.clip(rows * panels // (4 * workers), 8, 128)).sum())
+        items = tiles * ceil_div(depth, 1024) if counts.max() <= 4 and tiles < 4 * workers else tiles
+    elif op.kind == "attention":
+        heads, spans = rows * tensors["keys"].shape[1], int(values(tensors["positions"]).max()) // 256 + 1
+        items = heads * spans if heads < 8 * workers else heads
+    else:
+        items = rows if op.kind == "sample" else tensors["into"].shape[2] if op.kind == "reshuffle" else rows // 4
+    return max(items, 1)

@@ -4,10 +4,12 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
-from ..arrays import INT32, TILE, Array, round_up
+from ..arrays import FLOAT16, INT32, TILE, Array, round_up
 from ..base import Device
 from ..errors import RingmillError
 from ..formats import Format
@@ -15,9 +17,11 @@ from ..matrix import Matrix
 from ..mesh.device import Mesh, MeshOp, T
 from ..tensor import Storage, Tensor
 from ..workload import ALL_GATHER, Bound, Op, Workload
-from .costs import cost_of
+from .costs import cost_of, work_items
+from .simulation import Machine, Phase, simulate
 
 _KERNEL_SECONDS = 6e-6  # opening a kernel, and bringing its stream of weights up to speed
+_CORE_BANDWIDTH = 12e9  # what one core can read, if the others leave it that much
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Hardware:
     multiply_rate: float  # what a matmul of many rows sustains, two operations to a multiply-add
     link: float
     link_latency: float  # seconds
+    workers: int = 1  # that share the first two rates
 
 
 @dataclass(frozen=True)
@@ -107,13 +112,12 @@ class MockMesh(Mesh):
                 cost = cost_of(op, mock.values)
                 flops[member] += cost.flops
                 read[member] += cost.nbytes
-                # Reading and multiplying overlap, though not fully where they take about as long.
-                seconds = math.hypot(cost.nbytes / hardware.bandwidth, cost.flops / hardware.multiply_rate)
-                clocks[member] += _KERNEL_SECONDS + seconds
+                items = work_items(op, mock.values, hardware.workers)
+                clocks[member] += _seconds(items, cost.nbytes, cost.flops, hardware)
         return Forecast(float(clocks.max()), float(collective), flops.tolist(), read.tolist(), sent.tolist())
 
-    def cache(self, shape: tuple[int, ...]) -> Tensor:
-        return _counted(super().cache(shape), self.cache_bytes)
+    def cache(self, shape: tuple[int, ...], dtype: np.dtype[Any] = FLOAT16) -> Tensor:
+        return _counted(super().cache(shape, dtype), self.cache_bytes)
 
     def _pack(self, matrix: Matrix, format: Format) -> Tensor:
         return _counted(super()._pack(matrix, format), self.weight_bytes)
@@ -142,6 +146,18 @@ class MockMesh(Mesh):
         else:
             edges = bounds * rows
         return np.diff(edges * tensors["data"].dtype.itemsize)
+
+
+@lru_cache(1024)
+def _seconds(items: int, nbytes: int, flops: int, hardware: Hardware) -> float:
+    """Of an op whose work items are all alike."""
+    workers, bandwidth = hardware.workers, hardware.bandwidth
+    reading = nbytes / max(bandwidth / workers, min(bandwidth, _CORE_BANDWIDTH))
+    # Reading and multiplying overlap, though not fully where they take about as long.
+    alone = math.hypot(reading, flops * workers / hardware.multiply_rate)
+    items = 1 if workers == 1 else min(items, 32 * workers)  # any more would share out no better
+    phase = Phase(0, _KERNEL_SECONDS, [alone / items] * items, [nbytes // items] * items)
+    return simulate(phase, Machine.typical(workers, bandwidth))
 
 
 def _counted(tensor: Tensor, totals: Array) -> Tensor:

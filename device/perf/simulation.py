@@ -1,9 +1,10 @@
 """What a step would take on more cores than this machine has: its work items are timed here, and replayed there."""
 
 import heapq
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ..cpu import CpuDevice
 from ..errors import RingmillError
 from ..workload import Workload
 
-BARRIER_SECONDS = 5e-6  # assumed of a large server: to start a phase, hand over its inputs, and learn that it is done
+BARRIER_SECONDS = 5e-6  # assumed of 64 cores: to start a phase, hand over its inputs, and learn that it is done
 
 
 class Phase(NamedTuple):
@@ -28,7 +29,12 @@ class Phase(NamedTuple):
 class Machine:
     workers: int
     bandwidth: float  # bytes per second, for all of them together
-    barrier: float = BARRIER_SECONDS
+    barrier: float  # seconds
+
+    @classmethod
+    def typical(cls, workers: int, bandwidth: float) -> Self:
+        """Fewer cores lie closer together, so their barrier is shorter."""
+        return cls(workers, bandwidth, BARRIER_SECONDS * math.log(workers, 64))
 
 
 def rehearse(device: Device, workload: Workload, workers: int, repeats: int = 1) -> list[Phase]:

@@ -1,4 +1,4 @@
-"""ringmill beside llama.cpp and OpenVINO. The engines take turns, because a machine's speed drifts within minutes."""
+"""ringmill beside llama.cpp, ik_llama.cpp and OpenVINO. They take turns, because a machine's speed drifts."""
 
 import statistics
 import time
@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from ...device import RingmillError
 from ...device.perf.limits import Limits
 from ...models.precision import main_format
 from ...models.sources.hub import resolve
@@ -17,7 +18,7 @@ from ...serve.engine.settings import Settings
 from ..command import loads_model, open_engine, run
 from ..flags import LlamaCpp, PromptTokens, Rounds, Steps, Users, counts, option
 from .figures import spread
-from .peers import Peer
+from .peers import KV_TYPES, Peer
 
 OURS = "ringmill"
 
@@ -74,30 +75,31 @@ class Ours:
 def compare(
     settings: Settings,
     llamacpp: LlamaCpp = None,
+    ik: Annotated[Path | None, option("PROGRAM", "peers/ik.cpp, compiled. It needs --llamacpp too.", "none")] = None,
     openvino: Annotated[Path | None, option("PYTHON", "A Python that has openvino-genai.", "none")] = None,
     users: Users = "1,8,32",
     prompt_tokens: PromptTokens = 128,
     rounds: Rounds = 5,
     steps: Steps = 6,
 ) -> None:
-    """Print each engine's median rate, and the median over the rounds of ringmill / the faster peer.
+    """Print each engine's median rate, and the median over the rounds of ringmill / the fastest peer.
 
     Then come ringmill's weight bytes and matmul operations per second, as shares of the machine's measured limits.
     """
+    if ik and not llamacpp:
+        raise RingmillError("ik_llama.cpp runs the GGUF file that llama.cpp has made; add --llamacpp")
     with ExitStack() as stack:
         ours = stack.enter_context(closing(Ours(settings)))
         device = ours.engine.model.device
         engines: dict[str, Ours | Peer] = {OURS: ours}
+        model = str(resolve(settings.model) if ours.engine.model.file_formats else settings.model)
         for name, python in {"llamacpp": llamacpp, "ovgenai": openvino}.items():
             if python:
-                peer = Peer(
-                    name,
-                    python,
-                    str(resolve(settings.model) if ours.engine.model.file_formats else settings.model),
-                    settings.weights,
-                    device.threads,
-                )
+                peer = Peer.in_python(name, python, model, settings.weights, device.threads, settings.kv_cache)
                 engines[name] = stack.enter_context(closing(peer))
+                if ik and name == "llamacpp":
+                    peer = Peer("ik", ik, peer.ask("file"), device.threads, KV_TYPES[settings.kv_cache])
+                    engines["ik"] = stack.enter_context(closing(peer))
         sizes = ", ".join(f"{name} {engine.weight_bytes / 1e6:.0f} MB" for name, engine in engines.items())
         print(f"{settings.model}, {ours.engine.model.weights}, {device.name}, {device.threads} threads; {sizes}")
         print(f"  {ours.limits.bandwidth() / 1e9:.1f} GB/s, {ours.limits.flops() / 1e9:.0f} GFLOP/s on exact weights")
@@ -126,9 +128,9 @@ def report(case: str, tokens: int, seconds: dict[str, list[float]], shares: list
     rates = {name: tokens / statistics.median(each) for name, each in seconds.items()}
     line = f"  {case:25}" + "".join(f"{name} {rate:7.2f}   " for name, rate in rates.items())
     if peers := rates.keys() - {OURS}:
-        faster = max(peers, key=rates.__getitem__)
-        ratios = [theirs / own for own, theirs in zip(seconds[OURS], seconds[faster], strict=True)]
-        line += f"ratio {spread(ratios)}"
+        fastest = max(peers, key=rates.__getitem__)
+        ratios = [theirs / own for own, theirs in zip(seconds[OURS], seconds[fastest], strict=True)]
+        line += f"ratio {spread(ratios)} to {fastest}"
     memory, multiplies = map(statistics.median, zip(*shares, strict=True))
     print(f"{line}   {memory:.0%} of bandwidth, {multiplies:.0%} of multiplies", flush=True)
 

@@ -26,7 +26,14 @@ def prediction(settings: Settings, users: Users = "1,32", rounds: Rounds = 5, st
             batch, rates, ratios = engine.batch(count, 128, new_tokens), [], []
             for _ in range(rounds):
                 guess = predict(
-                    shapes, settings.weights, members, hardware_for(settings, members), count, 128, new_tokens
+                    shapes,
+                    settings.weights,
+                    members,
+                    hardware_for(settings, members),
+                    count,
+                    128,
+                    new_tokens,
+                    settings.kv_cache,
                 )
                 for _ in range(steps):
                     batch.step()

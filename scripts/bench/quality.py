@@ -1,4 +1,4 @@
-"""What each --weights costs in accuracy, beside llama.cpp's formats."""
+"""What each --weights and --kv-cache costs in accuracy, beside llama.cpp's formats."""
 
 import tempfile
 from contextlib import closing
@@ -17,7 +17,7 @@ from ...serve.text.tokenizer import Tokenizer
 from ..accuracy import agreement, sample_text
 from ..command import run
 from ..flags import LlamaCpp, Model, option
-from .peers import FORMATS, Peer
+from .peers import FORMATS, KV_TYPES, Peer
 
 app = typer.Typer(add_completion=False)
 
@@ -42,19 +42,20 @@ def quality(
     def report(name: str, logits: Array, weight_bytes: int) -> None:
         result = agreement(reference, logits)
         print(
-            f"  {name:18} KL {result.mean_kl:.2e}   top-1 {result.top1:6.1%}   {weight_bytes / 1e6:6.0f} MB", flush=True
+            f"  {name:26} KL {result.mean_kl:.2e}   top-1 {result.top1:6.1%}   {weight_bytes / 1e6:6.0f} MB", flush=True
         )
 
     print(f"{model}, {len(tokens)} tokens")
-    for weights in ["exact"] if gguf else WEIGHTS:
-        with Engine(model, device=device, weights=weights) as engine:
-            report("ringmill" if gguf else f"ringmill {weights}", engine.logits(tokens), engine.model.weight_bytes)
+    for weights, kv_cache in [*((each, "f16") for each in (["exact"] if gguf else WEIGHTS)), ("exact", "q8")]:
+        with Engine(model, device=device, weights=weights, kv_cache=kv_cache) as engine:
+            name = f"ringmill {'' if gguf else weights}, KV {kv_cache}"
+            report(name, engine.logits(tokens), engine.model.weight_bytes)
             threads = engine.model.device.threads
         if llamacpp:
-            peer = Peer("llamacpp", llamacpp, str(folder) if gguf else model, weights, threads)
+            peer = Peer.in_python("llamacpp", llamacpp, str(folder) if gguf else model, weights, threads, kv_cache)
             with closing(peer), tempfile.NamedTemporaryFile(suffix=".npy") as file:
                 peer.ask("logits", tokens, file.name)
-                name = "llama.cpp" if gguf else f"llama.cpp {FORMATS['llamacpp'][weights]}"
+                name = f"llama.cpp {'' if gguf else FORMATS['llamacpp'][weights]}, KV {KV_TYPES[kv_cache]}"
                 report(name, np.load(file.name), peer.weight_bytes)
 
 

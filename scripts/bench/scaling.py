@@ -21,8 +21,6 @@ from ..flags import PromptTokens, Rounds, counts, option
 from .figures import spread
 from .shapes import SHAPES, write_checkpoint
 
-_LOCAL_BARRIER_SECONDS = 1e-6  # between the few cores of one chip
-
 app = typer.Typer(add_completion=False)
 
 
@@ -91,7 +89,7 @@ def _case(
     """The workload's inputs are still on the device, so it runs the same step again."""
     trace, limits, ratios = device.compile(workload), Limits(device), []
     for _ in range(rounds):
-        here = Machine(device.threads, limits.bandwidth(), _LOCAL_BARRIER_SECONDS)
+        here = Machine.typical(device.threads, limits.bandwidth())
         simulated = sum(simulate(phase, here) for phase in rehearse(device, workload, here.workers))
         timeline = trace.launch()
         ratios.append(simulated * 1e9 / (timeline.finished - timeline.submitted))

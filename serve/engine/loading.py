@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn
 from ...device import Device, RingmillError, open_device
 from ...device.arrays import Array
 from ...device.features import Feature
+from ...device.formats import KV_FORMATS
 from ...models.config import Config
 from ...models.decoder import Decoder
 from ...models.loader import Loader
@@ -112,10 +113,14 @@ def _check_device(device: Device, weights: str) -> None:
 
 
 def _plan(settings: Settings, config: Config, device: Device, weight_bytes: int) -> Capacity:
+    kv_format = KV_FORMATS[settings.kv_cache]
+    device.require_kv(kv_format, config.head_dim)
     kv_share = device.largest_share(config.kv_heads)
     memory = Memory(device.free_memory(), weight_bytes, kv_share, device.row_bytes, device.memory_name)
     kv_memory = None if settings.kv_memory is None else parse_size(settings.kv_memory)
-    return plan_capacity(config, memory, settings.max_users, settings.max_step_tokens, settings.max_context, kv_memory)
+    return plan_capacity(
+        config, memory, settings.max_users, settings.max_step_tokens, settings.max_context, kv_memory, kv_format
+    )
 
 
 def _progress_bar(shown: bool) -> Progress:

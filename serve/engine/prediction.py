@@ -8,6 +8,7 @@ import numpy as np
 from ... import ops
 from ...device import RingmillError, open_device
 from ...device.arrays import ceil_div
+from ...device.formats import KV_FORMATS
 from ...device.perf.limits import Limits
 from ...device.perf.mock import Forecast, Hardware, MockMesh
 from ...models.decoder import Decoder
@@ -43,19 +44,21 @@ def hardware_for(
     link: float | None = None,
     link_latency: float | None = None,
 ) -> Hardware:
-    """The rates are one host's, and this machine's if not given. With no link, the members share one host."""
+    """The rates are one host's, and this machine's if not given. With no link, the members share one host.
+
+    `threads` are one host's too. Without them, rates that are given are taken to be shared out perfectly.
+    """
+    threads = settings.threads or 1
     if bandwidth is None or multiply_rate is None:
         with open_device("cpu", settings.threads) as device:
-            limits = Limits(device)
+            limits, threads = Limits(device), device.threads
             readings = [(limits.bandwidth(), limits.sustained_flops(main_format(settings.weights))) for _ in range(15)]
         measured = [statistics.median(column) for column in zip(*readings, strict=True)]
         bandwidth, multiply_rate = bandwidth or measured[0], multiply_rate or measured[1]
     if link is None:
-        share = bandwidth / members
-        return Hardware(
-            share, multiply_rate / members, share, _MEMORY_LATENCY if link_latency is None else link_latency
-        )
-    return Hardware(bandwidth, multiply_rate, link, NETWORK_LATENCY if link_latency is None else link_latency)
+        share, latency = bandwidth / members, _MEMORY_LATENCY if link_latency is None else link_latency
+        return Hardware(share, multiply_rate / members, share, latency, max(threads // members, 1))
+    return Hardware(bandwidth, multiply_rate, link, NETWORK_LATENCY if link_latency is None else link_latency, threads)
 
 
 def predict(
@@ -66,6 +69,7 @@ def predict(
     users: int,
     prompt_tokens: int,
     new_tokens: int,
+    kv_cache: str = "f16",
 ) -> Prediction:
     config, length = shapes.config, prompt_tokens + new_tokens
     if length > config.max_positions:
@@ -75,7 +79,11 @@ def predict(
         decoder, pages = Decoder(config, loader), ceil_div(length, PAGE)
         cache = [
             ops.Pages.allocate(
-                device, users * pages_for(decoder.kv.windows, length, 1), config.kv_heads, config.head_dim
+                device,
+                users * pages_for(decoder.kv.windows, length, 1),
+                config.kv_heads,
+                config.head_dim,
+                KV_FORMATS[kv_cache],
             )
             for _ in range(decoder.kv.depth)
         ]

@@ -81,7 +81,7 @@ class Runner:
         config, self._groups, self._adapters = decoder.config, len(decoder.kv.windows), adapters
         self._device, self._decoder, self._capacity = device, decoder, capacity
         self.cache = [
-            ops.Pages.allocate(device, capacity.pages, config.kv_heads, config.head_dim)
+            ops.Pages.allocate(device, capacity.pages, config.kv_heads, config.head_dim, capacity.kv_format)
             for _ in range(decoder.kv.depth)
         ]
         self._page_tables = [

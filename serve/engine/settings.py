@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...device import RingmillError
+from ...device.formats import KV_FORMATS
 from ...models.precision import WEIGHTS
 from ..chat.tools.formats import TOOL_FORMATS
 from ..sizes import parse_size
@@ -43,6 +44,7 @@ class Settings:
     max_step_ms: int = 0  # feed prompts in chunks that take about this long; 0 leaves it to max_step_tokens
     max_queue: int | None = None  # answers that may wait; by default any number
     lora: Mapping[str, str | os.PathLike[str]] | Sequence[str] | None = None  # folders by name, or texts NAME=FOLDER
+    kv_cache: str = "f16"
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -51,6 +53,8 @@ class Settings:
             raise RingmillError(f'device is {self.device!r:.40}; give a name such as "cpu"')
         if self.weights not in tuple(WEIGHTS):
             raise RingmillError(f"weights is {self.weights!r}; choose one of {', '.join(WEIGHTS)} (--weights)")
+        if self.kv_cache not in tuple(KV_FORMATS):
+            raise RingmillError(f"kv_cache is {self.kv_cache!r}; choose {' or '.join(KV_FORMATS)} (--kv-cache)")
         if self.tool_format not in (None, *TOOL_FORMATS):
             raise RingmillError(
                 f"tool_format is {self.tool_format!r}; choose one of {', '.join(TOOL_FORMATS)} (--tool-format)"

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from ...device import RingmillError
-from ...device.arrays import FLOAT16, ceil_div
+from ...device.arrays import ceil_div
+from ...device.formats import KV_F16, KvFormat
 from ...models.config import Config
 from ...models.kv_layout import KvLayout, pages_for
 from ...ops import PAGE
@@ -23,6 +24,7 @@ class Capacity:
     step_tokens: int
     outputs: int  # rows of logits in one step
     windows: tuple[int | None, ...] = (None,)  # of each group of layers that has its own pages
+    kv_format: KvFormat = KV_F16
 
     def pages_for(self, tokens: int) -> int:
         return pages_for(self.windows, tokens, self.step_tokens)
@@ -40,12 +42,20 @@ class Memory:
 
 
 def plan_capacity(
-    config: Config, memory: Memory, users: int, step_tokens: int, max_context: int | None, kv_memory: int | None
+    config: Config,
+    memory: Memory,
+    users: int,
+    step_tokens: int,
+    max_context: int | None,
+    kv_memory: int | None,
+    kv_format: KvFormat = KV_F16,
 ) -> Capacity:
     """By default the KV pool takes half of what the weights leave, and the context is as long as the pool allows."""
     free, weight_bytes, layout = memory.free, memory.weights, KvLayout.of(config)
     needs = partial(pages_for, layout.windows, step_tokens=step_tokens)
-    page_bytes = 2 * layout.depth * round(config.kv_heads * memory.kv_share) * config.head_dim * PAGE * FLOAT16.itemsize
+    page_bytes = (
+        2 * layout.depth * round(config.kv_heads * memory.kv_share) * PAGE * kv_format.head_bytes(config.head_dim)
+    )
     left = free - weight_bytes
     if left < 2 * needs(1) * page_bytes:
         raise RingmillError(
@@ -77,7 +87,7 @@ def plan_capacity(
             f"a KV cache of {format_size(kv_bytes)} holds {_longest(needs, pages)} tokens, "
             f"less than a context of {context}; {_way_out(context, needs, page_bytes, left)}"
         )
-    return Capacity(pages, context, users, step_tokens, outputs, layout.windows)
+    return Capacity(pages, context, users, step_tokens, outputs, layout.windows, kv_format)
 
 
 def _longest(needs: Callable[[int], int], pages: int) -> int:

@@ -2,9 +2,11 @@
 
 import os
 
+import numpy as np
 import pytest
 
 from ringmill.device import open_device
+from ringmill.device.host import numa
 from ringmill.device.host.cores import physical_cores
 from ringmill.device.host.memory import free_memory
 
@@ -84,3 +86,27 @@ def test_default_threads_follow_the_real_affinity():
             assert (default.threads, chosen.threads) == (1, 3)
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+NODES = [numa.Node(frozenset(range(4)), None), numa.Node(frozenset(range(4, 16)), None)]
+
+
+@pytest.mark.parametrize(("workers", "homes"), [(1, []), (4, [0, 4, 4, 4]), (16, [0] * 4 + [4] * 12)])
+def test_workers_follow_the_nodes_cpus(workers, homes):
+    assert [min(place.cpus) for place in numa.worker_places(workers, NODES)] == homes
+    assert numa.worker_places(workers, NODES[:1]) == []
+
+
+@pytest.mark.parametrize(("interleave", "homes"), [(False, [0, 0, 4, 4, 4, 4, 4, 4]), (True, [0, 4] * 4)])
+def test_each_page_is_first_written_on_its_readers_node(monkeypatch, interleave, homes):
+    memory = np.ones(9 * numa.HUGE_PAGE, np.uint8)
+    block = memory[-memory.ctypes.data % numa.HUGE_PAGE :][: 8 * numa.HUGE_PAGE]
+    small_pages, written_on, pinned = block[::4096], np.full(len(block) // 4096, -1), [{-1}]
+
+    def pin(_, cpus):
+        written_on[(small_pages == 0) & (written_on < 0)] = min(pinned[-1])
+        pinned.append(cpus)
+
+    monkeypatch.setattr(os, "sched_setaffinity", pin)
+    numa.place_memory(block, numa.worker_places(4, NODES), interleave)
+    assert written_on.tolist() == np.repeat(homes, 512).tolist()

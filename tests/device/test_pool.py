@@ -10,8 +10,9 @@ import pytest
 
 from ringmill import ops
 from ringmill.device import open_device
+from ringmill.device.host import numa
 from ringmill.device.workload import Op
-from support.devices import assert_same_bits
+from support.devices import ArrayMatrix, assert_same_bits
 from support.models import wait_until
 
 
@@ -71,7 +72,7 @@ def test_the_caller_is_one_worker_and_closing_ends_the_others(threads):
     wait_until(lambda: not workers & thread_ids())
 
 
-@pytest.mark.parametrize("threads", [2, 3, 4 * os.cpu_count() + 1], ids=["two", "three", "more than the cores"])
+@pytest.mark.parametrize("threads", [2, 3, 9, 70])
 def test_many_quick_runs_give_one_threads_bits(threads):
     with open_device("cpu", 1) as alone, open_device("cpu", threads) as device:
         expected, run = [*map(chain(alone), INPUTS)], chain(device)
@@ -79,6 +80,29 @@ def test_many_quick_runs_give_one_threads_bits(threads):
             assert_same_bits(run(INPUTS[turn % 3]), expected[turn % 3])
             if turn % 50 == 0:
                 time.sleep(0.005)  # the workers fall asleep, and the next run has to wake them
+
+
+@pytest.mark.parametrize("threads", [2, 67])
+def test_more_items_than_a_queue_can_number(threads):
+    x = np.random.default_rng(0).standard_normal((4 * 70_001 + 1, 2), np.float32)  # an item is four rows
+    with open_device("cpu", threads) as device:
+        normed = ops.rms_norm(device.tensor(x), device.tensor([1.0, 1.0]), 0).numpy()
+    np.testing.assert_allclose(normed, x / np.sqrt((x * x).mean(axis=1, keepdims=True)), rtol=1e-6)
+
+
+def test_workers_and_weights_are_placed_by_numa_node(monkeypatch):
+    cpus = sorted(os.sched_getaffinity(0))
+    if len(cpus) < 2:
+        pytest.skip("it takes a CPU for each of two nodes")
+    monkeypatch.setattr(numa, "nodes", lambda: [numa.Node(frozenset({cpu}), None) for cpu in cpus[:2]])
+    placed, w = [], np.random.default_rng(0).standard_normal((2, 256, 64), np.float32)
+    monkeypatch.setattr(numa, "place_memory", lambda block, _, interleave: placed.append((len(block), interleave)))
+    with with_workers(4) as (device, workers), open_device("cpu", 1) as alone:
+        assert sorted(tuple(os.sched_getaffinity(int(each))) for each in workers) == [(cpus[0],), *[(cpus[1],)] * 2]
+        assert_same_bits(chain(device)(INPUTS[0]), chain(alone)(INPUTS[0]))
+        device.weights(ArrayMatrix(w[0])), device.weights(ArrayMatrix(w))
+    assert placed == [(w[0].nbytes, False), (w.nbytes, True)]
+    assert os.sched_getaffinity(0) == set(cpus)
 
 
 def test_python_runs_during_a_replay():

@@ -55,6 +55,14 @@ def whole_numbers(rng, rows, inputs):
     return x * 2.0 ** rng.integers(-3, 3, (rows, inputs // 32)).repeat(32, axis=1).astype(np.float32)
 
 
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0", "int4_128"])
+def test_a_k_of_several_sections(one_and_three_threads, rng, kind):
+    (records, values), x = made(rng, kind, 40, 2304), whole_numbers(rng, 2, 2304)
+    one, three = (ops.matmul(d.tensor(x), loaded(d, kind, records)).numpy() for d in one_and_three_threads)
+    assert_within(one, x @ values, 1e-5 * abs(x) @ abs(values))
+    assert_same_bits(three, one)
+
+
 @pytest.mark.parametrize("kind", UNPACK)
 def test_the_values_are_the_files_own_in_about_its_bytes(rng, kind):
     rows, expected = made(rng, kind, 5, 512)

@@ -219,3 +219,25 @@ def test_a_long_k_with_every_extra_keeps_its_bits(one_and_three_threads, normal,
         assert_same_bits(run(three, slice(17, 19), normed), (whole := run(one, slice(None), normed))[17:19])
     if not bits:
         assert_within(whole, *swiglu(one, x, gate, up, True, bias, bias))
+
+
+@pytest.mark.parametrize("bits", [None, 4, 8])
+@pytest.mark.parametrize("depth", [1025, 3072])
+def test_sections_of_k_give_the_same_bits_as_items_of_their_own(
+    one_and_three_threads, not_on_cuda, normal, bits, depth
+):
+    """Three threads split K for up to four rows. One thread never does."""
+    one, three = one_and_three_threads
+    x, w, residual = normal(40, depth), normal(depth, 70, dtype=BFLOAT16), normal(40, 70)
+    w[::97, ::5] *= 2**20  # escapes of the 12-bit coding, in every section
+
+    def run(device, rows):
+        weights = device.weights(ArrayMatrix(w), bits)
+        return ops.matmul(device.tensor(x[rows]), weights, residual=device.tensor(residual[rows])).numpy()
+
+    whole = run(one, slice(None))
+    for rows in (1, 2, 3, 4, 5, 40):
+        assert_same_bits(run(three, slice(rows)), whole[:rows])
+    if not bits:
+        expected, bound = product(one, x, w, True)
+        assert_within(whole, expected + residual, bound + ROUNDING * abs(expected + residual))

@@ -38,6 +38,17 @@ def test_llama_3_70b_on_one_host(predicted):
     assert (case["per_member"]["sent_bytes"], case["collective_ms"]) == ([0], 0)
 
 
+def test_many_threads_pay_for_barriers(predicted):
+    flags = "--bandwidth", 300, "--multiply-rate", 8000, "--weights", "q4"
+    ideal, many = (predicted("llama-3-8b", "mock", *flags, "--threads", threads) for threads in (1, 64))
+    assert 32 * 5 * 0.005 < many["device_ms"] - ideal["device_ms"] < 0.2 * ideal["device_ms"]
+
+
+def test_a_q8_cache_takes_a_byte_for_each_number_and_four_for_each_head(predicted):
+    case = predicted("llama-3-8b", "mock", *HOST, "--kv-cache", "q8")
+    assert case["per_member"]["kv_bytes"] == [2 * 32 * 8 * (128 + 4) * (128 + 64)]
+
+
 def test_eight_hosts_pay_for_every_hop_and_byte(predicted):
     link = "--link", 1, "--link-latency", 50
     case = predicted("llama-3-70b", "mock:8", *HOST, *link, num_hidden_layers=4)

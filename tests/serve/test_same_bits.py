@@ -24,6 +24,8 @@ SPLITS = [
     {"max_step_tokens": 5, "threads": 3, "trace": False},
     {"max_step_tokens": 1},
     {"max_step_tokens": 1, "threads": 2},
+    {"max_step_tokens": 3, "threads": 16},
+    {"max_step_tokens": 256, "threads": 16},
 ]
 
 
@@ -77,6 +79,25 @@ def test_logits_however_the_work_is_split(tiny, model_type, loaded):
 @pytest.mark.parametrize("model_type", MODELS)
 def test_alone_cached_among_others_and_preempted(tiny, model_type, sampling, monkeypatch, loaded):
     check_company_and_history(tiny(model_type), TINY_PAGE_BYTES, sampling, monkeypatch, loaded)
+
+
+@pytest.mark.parametrize("weights", ["exact", "q4"])
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_model_wide_enough_for_its_sums_to_be_split(tmp_path, model_type, weights):
+    folder = write_tiny(tmp_path, model_type, hidden_size=1104, intermediate_size=2100, num_hidden_layers=1)
+    whole = logit_bits(folder, weights=weights)
+    for threads, rows in [(2, 1), (3, 4), (16, 2), (16, 37)]:
+        assert np.array_equal(logit_bits(folder, weights=weights, threads=threads, max_step_tokens=rows), whole)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_a_q8_cache(tiny, model_type, monkeypatch):
+    whole = logit_bits(tiny(model_type), kv_cache="q8")
+    assert not np.array_equal(whole, logit_bits(tiny(model_type)))
+    for split in [*SPLITS[4:], {"device": "mesh:2", "max_step_tokens": 7}]:
+        assert np.array_equal(logit_bits(tiny(model_type), kv_cache="q8", **split), whole), split
+    if model_type == "llama":
+        check_company_and_history(tiny(), TINY_PAGE_BYTES * (16 + 4) // 32, SEEDED, monkeypatch, {"kv_cache": "q8"})
 
 
 @pytest.mark.parametrize("model_type", sorted(BY_TYPE.keys() - {*MODELS, "mistral"}))

@@ -86,6 +86,7 @@ NB_MODULE(_kernels, module) {
 
   nb::class_<Pool>(module, "Pool")
       .def(nb::init<int>())
+      .def("pin", &Pool::pin)
       .def(
           "run",
           [](Pool& pool, const BoundProgram& program, const Spans& spans, const WorkerSpans& worker_spans) {

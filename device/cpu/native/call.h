@@ -12,7 +12,7 @@ namespace ringmill {
 using Index = std::int64_t;
 
 // A tensor's type is a position in the list in formats/list.h. Only those that kernels test for are named here.
-enum class Type { kF32, kF16, kBf16, kI32, kBf16Pair };
+enum class Type { kF32, kF16, kBf16, kI32, kBf16Pair, kI8 };
 
 struct View {
   char* data = nullptr;

@@ -25,13 +25,26 @@ inline std::int64_t now() {
 struct Context {
   char* shared;    // scratch for all workers; it keeps its contents from one phase of a kernel to the next
   char* own;       // this worker's scratch
+  bool first;      // this is the worker's first item of the phase, so `own` holds nothing from an earlier one
   bool continues;  // a prefetch hint: this worker has just run the previous item
   Index run_end;   // a prefetch hint: this worker will probably run every item before this one
 };
 
+// Counts the finished parts of some sums. The worker that finishes a sum's last part merges them, with no barrier.
+class PartCounts {
+ public:
+  void reserve(Index sums) { counts_.reserve(sums); }
+  void reset(Index sums) { counts_.assign(sums, 0); }
+  bool finish(Index sum, Index parts) const { return __atomic_add_fetch(&counts_[sum], 1, __ATOMIC_ACQ_REL) == parts; }
+
+ private:
+  mutable std::vector<int> counts_;
+};
+
 class Kernel {
  public:
-  explicit Kernel(const Call& call) : live_(call.optional("live")) {}
+  explicit Kernel(const Call& call)
+      : lanes(call.real("lanes", 0)), joins(call.real("joins", 0)), live_(call.optional("live")) {}
   virtual ~Kernel() = default;
 
   // Returns the number of work items in a phase. It runs on one thread, after all earlier kernels and phases have
@@ -40,6 +53,11 @@ class Kernel {
   virtual void run(int phase, Index item, const Context& context) const = 0;
   // The weights or cached keys and values that an item reads from memory. Only a rehearsal asks.
   virtual Index streamed_bytes(int, Index, const Context&) const { return 0; }
+
+  // Kernels that work on each head alone can share one phase; cpu/joining.py decides which do. Each then has `lanes`
+  // items, and item i takes the heads whose number is i modulo `lanes`, through one kernel after the other.
+  const Index lanes;
+  const bool joins;  // the kernel before it
 
   int phases = 1;  // every item of one phase finishes before the next phase starts
   Index shared_bytes = 0;
@@ -54,6 +72,14 @@ class Kernel {
  private:
   View live_;
 };
+
+using Program = std::vector<std::unique_ptr<Kernel>>;
+
+// One past the last kernel that shares its phase with kernel `first`.
+inline std::size_t joined_end(const Program& program, std::size_t first) {
+  while (++first < program.size() && program[first]->joins) continue;
+  return first;
+}
 
 // All the kernels, compiled for one instruction set.
 struct KernelSet {

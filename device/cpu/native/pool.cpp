@@ -1,24 +1,14 @@
 #include "pool.h"
 
+#include <pthread.h>
+
+#include <numeric>
+#include <utility>
+
 namespace ringmill {
 namespace {
 
 constexpr Index kPrefetchBytes = 8192;
-
-// Claims one item from a worker's range. The owner takes items from the front. Other workers steal from the back, so
-// that the owner keeps the items whose weights it has already prefetched.
-bool claim(std::atomic<std::uint64_t>& unclaimed, bool owner, Index& item, Index& run_end) {
-  std::uint64_t range = unclaimed.load(std::memory_order_relaxed);
-  while (static_cast<std::uint32_t>(range) < range >> 32) {
-    const std::uint64_t rest = owner ? range + 1 : range - (std::uint64_t{1} << 32);
-    if (unclaimed.compare_exchange_weak(range, rest, std::memory_order_acquire, std::memory_order_relaxed)) {
-      run_end = range >> 32;
-      item = owner ? static_cast<std::uint32_t>(range) : run_end - 1;
-      return true;
-    }
-  }
-  return false;
-}
 
 }  // namespace
 
@@ -30,7 +20,7 @@ void Pool::Buffer::reserve(Index bytes) {
   bytes_ = bytes;
 }
 
-Pool::Pool(int workers) : count_(std::max(workers, 1)), workers_(count_) {
+Pool::Pool(int workers) : count_(std::max(workers, 1)), workers_(count_), queues_(count_) {
   try {
     for (int worker = 1; worker < count_; ++worker)
       threads_.emplace_back([this, worker] { worker_loop(worker, closed_); });
@@ -48,15 +38,26 @@ void Pool::stop() {
   for (auto& thread : threads_) thread.join();
 }
 
+void Pool::pin(int worker, const std::vector<int>& cpus) {
+  cpu_set_t set{};
+  for (const int cpu : cpus) CPU_SET(cpu, &set);
+  pthread_setaffinity_np(threads_.at(worker - 1).native_handle(), sizeof set, &set);
+}
+
 void Pool::reserve(const Program& program) {
   const std::lock_guard lock(one_run_);
   Index shared_bytes = 0, own_bytes = 0;
+  std::size_t joined = 0, most_joined = 0;
   for (const auto& kernel : program) {
+    most_joined = std::max(most_joined, joined = kernel->joins ? joined + 1 : 1);
     shared_bytes = std::max(shared_bytes, kernel->shared_bytes);
     own_bytes = std::max(own_bytes, kernel->own_bytes);
   }
   shared_.reserve(shared_bytes);
-  for (Worker& worker : workers_) worker.scratch.reserve(own_bytes);
+  for (Worker& worker : workers_) {
+    worker.scratch.reserve(own_bytes);
+    if (worker.joined_ns.size() < most_joined) worker.joined_ns.resize(most_joined);
+  }
 }
 
 void Pool::run(const Program& program, Span* spans, WorkerSpan* worker_spans) {
@@ -82,25 +83,33 @@ void Pool::worker_loop(int worker, const std::atomic<bool>& until) {
   }
 }
 
-// Runs this worker's own items, then steals from the others. The phase cannot end until this worker has subtracted
-// `done` from `unfinished_`, so all the items that one call claims belong to the same phase.
+// Runs items until there are none to claim. The phase cannot end until this worker has subtracted `done` from
+// `unfinished_`, so all the items that one call claims belong to the same phase.
 void Pool::work(int worker) {
-  Index done = 0;
+  const Queues::Phase phase = queues_.phase();
+  Index done = 0, next = -1;
   std::int64_t start = 0;
-  for (int i = 0; i < count_; ++i) {
-    for (Index item, run_end; claim(workers_[(worker + i) % count_].unclaimed, i == 0, item, run_end); ++done) {
-      if (std::int64_t unset = 0; done == 0 && started_.load(std::memory_order_relaxed) == 0) {
-        started_.compare_exchange_strong(unset, now(), std::memory_order_relaxed);
-      }
-      if (done == 0 && worker_spans_) start = now();
-      const Context context{shared_.data(), workers_[worker].scratch.data(), i == 0 && done > 0, run_end};
-      (*program_)[kernel_]->run(phase_, item, context);
+  while (const Range claimed = queues_.claim(phase, worker)) {
+    if (done == 0 && worker_spans_) start = now();
+    const Index run_end = std::min(claimed.end * batch_, items_);
+    for (Index item = claimed.first * batch_; item < std::min((claimed.first + 1) * batch_, items_); next = ++item) {
+      run_item(worker, item, {shared_.data(), workers_[worker].scratch.data(), done++ == 0, item == next, run_end});
     }
   }
   if (start) record_worker_span(worker, start);
   if (done > 0 && unfinished_.fetch_sub(done, std::memory_order_acq_rel) == done) {
-    finish_phase();
+    finish_phase(worker);
     advance(worker);
+  }
+}
+
+void Pool::run_item(int worker, Index item, const Context& context) {
+  if (kernels_end_ == kernel_ + 1) return (*program_)[kernel_]->run(phase_, item, context);
+  std::int64_t before = now();
+  for (std::size_t kernel = kernel_; kernel < kernels_end_; ++kernel) {
+    (*program_)[kernel]->run(0, item, context);
+    const std::int64_t after = now();
+    workers_[worker].joined_ns[kernel - kernel_] = after - std::exchange(before, after);
   }
 }
 
@@ -110,12 +119,32 @@ void Pool::record_worker_span(int worker, std::int64_t start) const {
   worker_span = {worker_span.start ? worker_span.start : start, end, worker_span.busy + end - start};
 }
 
-void Pool::finish_phase() {
+void Pool::finish_phase(int worker) {
   if (++phase_ < (*program_)[kernel_]->phases) return;
-  const std::int64_t end = now(), start = started_.load(std::memory_order_relaxed);
-  spans_[kernel_++] = {start ? start : end, end};
-  started_.store(0, std::memory_order_relaxed);
-  phase_ = 0;
+  const std::int64_t end = now();
+  spans_[kernel_] = {started_ ? started_ : end, end};
+  if (kernels_end_ > kernel_ + 1) divide_span(worker, spans_[kernel_]);
+  kernel_ = kernels_end_;
+  started_ = phase_ = 0;
+}
+
+// Joined kernels ran at the same time. Each is given the share of their span that it had of the last item.
+void Pool::divide_span(int worker, Span whole) {
+  const std::int64_t* shares = workers_[worker].joined_ns.data();
+  const std::size_t count = kernels_end_ - kernel_;
+  const double total = std::max(std::accumulate(shares, shares + count, 0.0), 1.0);
+  std::int64_t end = whole.end;
+  for (std::size_t i = count; i-- > 0;) {  // backwards, because the first kernel's entries hold the whole
+    const auto part = [&](std::int64_t ns) { return static_cast<std::int64_t>(ns * (shares[i] / total)); };
+    const std::int64_t start = i ? end - part(whole.end - whole.start) : whole.start;
+    spans_[kernel_ + i] = {start, std::exchange(end, start)};
+    for (int each = 0; worker_spans_ && each < count_; ++each) {
+      const WorkerSpan all = worker_spans_[kernel_ * count_ + each];
+      if (!all.start) continue;
+      const std::int64_t from = start + part(all.start - whole.start);
+      worker_spans_[(kernel_ + i) * count_ + each] = {from, from + part(all.busy), part(all.busy)};
+    }
+  }
 }
 
 // Starts the next phase that has several items, and wakes the workers. A phase of one item runs on this thread instead,
@@ -123,35 +152,35 @@ void Pool::finish_phase() {
 void Pool::advance(int worker) {
   const Program& program = *program_;
   while (kernel_ < program.size()) {
-    Kernel& kernel = *program[kernel_];
-    const Index items = kernel.plan(phase_, count_);
-    if (items > 1) {
-      for (std::size_t next = kernel_ + 1; next < program.size(); ++next) {
-        if (program[next]->weights.empty()) continue;
-        upcoming_.store(program[next]->weights.data(), std::memory_order_relaxed);
-        upcoming_bytes_.store(program[next]->weights.size(), std::memory_order_relaxed);
-        break;
-      }
-      unfinished_.store(items, std::memory_order_relaxed);
-      for (int i = 0; i < count_; ++i) {
-        const std::uint64_t next = items * i / count_, end = items * (i + 1) / count_;
-        // Empty ranges are not stored. Once the last item is published, other workers may finish this phase and publish
-        // the next one, and a late store of an empty range would overwrite that.
-        if (next < end) workers_[i].unclaimed.store(end << 32 | next, std::memory_order_release);
-      }
-      return wake_signal_.notify();
-    }
+    kernels_end_ = joined_end(program, kernel_);
+    Index items = 0;
+    for (std::size_t kernel = kernel_; kernel < kernels_end_; ++kernel) items = program[kernel]->plan(phase_, count_);
+    if (items > 0 && !started_) started_ = now();
+    if (items > 1) return publish(items);
     if (items == 1) {
-      if (started_.load(std::memory_order_relaxed) == 0) started_.store(now(), std::memory_order_relaxed);
       const std::int64_t start = worker_spans_ ? now() : 0;
-      kernel.run(phase_, 0, {shared_.data(), workers_[worker].scratch.data(), false, 1});
+      run_item(worker, 0, {shared_.data(), workers_[worker].scratch.data(), true, false, 1});
       if (start) record_worker_span(worker, start);
     }
-    finish_phase();
+    finish_phase(worker);
   }
   finished_ = true;
   // Only worker 0, the caller, waits for the end. Waking the others for nothing would take longer than a small op.
   if (worker != 0) wake_signal_.notify();
+}
+
+void Pool::publish(Index items) {
+  for (std::size_t next = kernel_ + 1; next < program_->size(); ++next) {
+    const std::span<const char> weights = (*program_)[next]->weights;
+    if (weights.empty()) continue;
+    upcoming_.store(weights.data(), std::memory_order_relaxed);
+    upcoming_bytes_.store(weights.size(), std::memory_order_relaxed);
+    break;
+  }
+  items_ = items, batch_ = ceil_div(items, Queues::kMostItems);
+  unfinished_.store(items, std::memory_order_relaxed);
+  queues_.publish(ceil_div(items, batch_));
+  wake_signal_.notify();
 }
 
 // An idle worker prefetches the start of its share of the next matmul's weights. A prefetch never faults, so a stale

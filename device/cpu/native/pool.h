@@ -4,11 +4,12 @@
 // therefore waits only for unfinished items: if the system deschedules a worker, the others steal its unclaimed items.
 #pragma once
 
+#include "queues.h"
 #include "wake_signal.h"
 
 namespace ringmill {
 
-// When one kernel ran: from the first worker's start to the last worker's finish.
+// When one kernel ran: from when its first items were handed out to the last worker's finish.
 struct Span {
   std::int64_t start, end;
 };
@@ -17,8 +18,6 @@ struct Span {
 struct WorkerSpan {
   std::int64_t start, end, busy;
 };
-
-using Program = std::vector<std::unique_ptr<Kernel>>;
 
 class Pool {
  public:
@@ -31,6 +30,8 @@ class Pool {
   // Allocates the scratch that the program needs, so that running it cannot fail.
   void reserve(const Program& program);
   int workers() const { return count_; }
+  // Lets a worker other than the first run only on these CPUs. If the system refuses, it runs where it did.
+  void pin(int worker, const std::vector<int>& cpus);
 
   class Buffer {
    public:
@@ -43,22 +44,25 @@ class Pool {
   };
 
  private:
-  // Each worker starts on a run of neighbouring items, so that it reads weights as one stream.
   struct alignas(2 * kCacheLine) Worker {
-    std::atomic<std::uint64_t> unclaimed{0};  // end << 32 | next
     Buffer scratch;
+    std::vector<std::int64_t> joined_ns;  // what each of the phase's joined kernels took in this worker's latest item
   };
 
   void stop();
   void worker_loop(int worker, const std::atomic<bool>& until);
   void work(int worker);
+  void run_item(int worker, Index item, const Context& context);
   void advance(int worker);
+  void publish(Index items);
   void record_worker_span(int worker, std::int64_t start) const;
-  void finish_phase();
+  void finish_phase(int worker);
+  void divide_span(int worker, Span whole);
   void prefetch_upcoming(int worker) const;
 
   const int count_;
   std::vector<Worker> workers_;
+  Queues queues_;
   std::vector<std::thread> threads_;
   Buffer shared_;
   std::mutex one_run_;
@@ -68,11 +72,12 @@ class Pool {
   alignas(2 * kCacheLine) const Program* program_ = nullptr;
   Span* spans_ = nullptr;
   WorkerSpan* worker_spans_ = nullptr;
-  std::size_t kernel_ = 0;
+  std::size_t kernel_ = 0, kernels_end_ = 0;  // the kernels of this phase
   int phase_ = 0;
+  Index items_ = 0, batch_ = 1;  // a queue's entry stands for `batch_` items, which is 1 unless they are very many
+  std::int64_t started_ = 0;
 
   alignas(2 * kCacheLine) std::atomic<Index> unfinished_{0};
-  std::atomic<std::int64_t> started_{0};
 
   alignas(2 * kCacheLine) std::atomic<bool> finished_{false}, closed_{false};
   std::atomic<const char*> upcoming_{nullptr};

@@ -15,20 +15,22 @@ inline std::vector<RehearsedPhase> rehearse(const Program& program, int workers)
   std::vector<RehearsedPhase> phases;
   Pool::Buffer shared, own;
   for (const auto& kernel : program) shared.reserve(kernel->shared_bytes), own.reserve(kernel->own_bytes);
-  for (std::size_t index = 0; index < program.size(); ++index) {
-    Kernel& kernel = *program[index];
-    for (int phase = 0; phase < kernel.phases; ++phase) {
+  for (std::size_t first = 0, end; first < program.size(); first = end) {
+    end = joined_end(program, first);
+    const std::span kernels(&program[first], end - first);
+    for (int phase = 0; phase < program[first]->phases; ++phase) {
       const std::int64_t start = now();
-      const Index items = kernel.plan(phase, workers);
-      RehearsedPhase timed{static_cast<Index>(index), now() - start, {}, {}};
+      Index items = 0;
+      for (const auto& kernel : kernels) items = kernel->plan(phase, workers);
+      RehearsedPhase timed{static_cast<Index>(first), now() - start, {}, {}};
       for (int worker = 0; worker < workers; ++worker) {
-        const Index first = items * worker / workers, end = items * (worker + 1) / workers;
-        for (Index item = first; item < end; ++item) {
-          const Context context{shared.data(), own.data(), item > first, end};
+        const Range share = even_share(items, worker, workers);
+        for (Index item = share.first; item < share.end; ++item) {
+          const Context context{shared.data(), own.data(), item == share.first, item > share.first, share.end};
           const std::int64_t began = now();
-          kernel.run(phase, item, context);
+          for (const auto& kernel : kernels) kernel->run(phase, item, context);
           timed.item_ns.push_back(now() - began);
-          timed.item_bytes.push_back(kernel.streamed_bytes(phase, item, context));
+          timed.item_bytes.push_back(program[first]->streamed_bytes(phase, item, context));
         }
       }
       if (items) phases.push_back(timed);

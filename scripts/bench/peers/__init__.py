@@ -1,33 +1,39 @@
-"""Other engines, each driven in a process and a virtual environment of its own.
+"""Other engines, each driven in a process of its own.
 
-A worker is `python FILE MODEL WEIGHTS THREADS`. It imports nothing from ringmill. It prints its weights' size, and then
-answers each line of stdin, a JSON list of a method's name and its arguments, with a line of JSON.
+A worker imports nothing from ringmill. It prints its weights' size, and then answers each line of stdin, a JSON list
+of a method's name and its arguments, with a line of JSON.
 """
 
 import json
 import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ....device import RingmillError
 
-FORMATS = {
+FORMATS = {  # each peer's nearest to --weights
     "llamacpp": {"exact": "bf16", "q8": "q8_0", "q4": "q4_k_m"},
     "ovgenai": {"exact": "bf16", "q8": "int8", "q4": "int4"},
 }
+KV_TYPES = {"f16": "f16", "q8": "q8_0"}  # llama.cpp's and ik_llama.cpp's; OpenVINO keeps its default, which is 8 bits
 
 
 class Peer:
-    def __init__(self, name: str, python: Path, model: str, weights: str, threads: int) -> None:
+    def __init__(self, name: str, *command: object) -> None:
         self._name = name
-        command = [python, "-P", Path(__file__).with_name(f"{name}.py"), model, FORMATS[name][weights], str(threads)]
         try:
             self._process = subprocess.Popen(
                 list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
             )
         except OSError as error:
-            raise RingmillError(f"cannot run {python} ({error.strerror})") from None
+            raise RingmillError(f"cannot run {command[0]} ({error.strerror})") from None
         self.weight_bytes: int = self._answer()
+
+    @classmethod
+    def in_python(cls, name: str, python: Path, model: str, weights: str, threads: int, kv_cache: str = "f16") -> Self:
+        """llamacpp.py or ovgenai.py, under the Python of a virtual environment that has that peer."""
+        script = Path(__file__).with_name(f"{name}.py")
+        return cls(name, python, "-P", script, model, FORMATS[name][weights], threads, KV_TYPES[kv_cache])
 
     def prefill(self, tokens: int) -> float:
         return float(self.ask("prefill", tokens))

@@ -130,12 +130,13 @@ def converted(model: str, weights: str) -> Path:
 class Context:
     """One llama.cpp context with a KV stream per user."""
 
-    def __init__(self, model: Any, users: int, length: int, threads: int, flash: bool) -> None:
+    def __init__(self, model: Any, users: int, length: int, threads: int, flash: bool, kv_type: str) -> None:
         params = lc.llama_context_default_params()
         params.n_ctx, params.n_seq_max = users * (length + 8), users
         params.n_batch = capacity = max(length, users, 512)
         params.n_threads = params.n_threads_batch = threads
         params.flash_attn_type = int(flash)
+        params.type_k = params.type_v = gguf.GGMLQuantizationType[kv_type.upper()]
         self.handle = lc.llama_init_from_model(model, params)
         self.memory = lc.llama_get_memory(self.handle)
         self.vocab = lc.llama_vocab_n_tokens(lc.llama_model_get_vocab(model))
@@ -173,14 +174,19 @@ class Context:
 
 
 class Worker:
-    """Every time is the better of llama.cpp's two attention paths."""
+    """Every time is the better of llama.cpp's two attention paths. A quantised cache has only flash attention."""
 
-    def __init__(self, model: str, weights: str, threads: str) -> None:
+    def __init__(self, model: str, weights: str, threads: str, kv_type: str) -> None:
         lc.llama_log_set(QUIET, None)
         lc.llama_backend_init()
-        self.model = lc.llama_model_load_from_file(bytes(converted(model, weights)), lc.llama_model_default_params())
-        self.threads = int(threads)
+        self.path = converted(model, weights)
+        self.model = lc.llama_model_load_from_file(bytes(self.path), lc.llama_model_default_params())
+        self.threads, self.kv_type = int(threads), kv_type
+        self.flashes = (True, False) if kv_type == "f16" else (True,)
         self.contexts: list[Context] = []
+
+    def file(self) -> str:
+        return str(self.path)
 
     def prefill(self, tokens: int) -> float:
         return min(context.prefill(tokens) for context in self.contexts)
@@ -188,7 +194,9 @@ class Worker:
     def start(self, users: int, tokens: int, steps: int) -> None:
         for context in self.contexts:
             context.close()
-        self.contexts = [Context(self.model, users, tokens + steps, self.threads, flash) for flash in (True, False)]
+        self.contexts = [
+            Context(self.model, users, tokens + steps, self.threads, flash, self.kv_type) for flash in self.flashes
+        ]
         self.users, self.position = users, tokens
         for context in self.contexts:
             context.prefill(tokens)
@@ -201,7 +209,7 @@ class Worker:
         return min(statistics.median(context.step(self.users, p) for p in positions) for context in self.contexts)
 
     def logits(self, tokens: list[int], path: str) -> None:
-        context = Context(self.model, 1, len(tokens), self.threads, flash=False)
+        context = Context(self.model, 1, len(tokens), self.threads, self.flashes[-1], self.kv_type)
         np.save(path, context.logits([(token, i, 0, True) for i, token in enumerate(tokens)]))
         context.close()
 

@@ -26,7 +26,7 @@ def converted(model: str, weights: str) -> Path:
 
 
 class Worker:
-    def __init__(self, model: str, weights: str, threads: str) -> None:
+    def __init__(self, model: str, weights: str, threads: str, _kv_type: str) -> None:
         self.path = converted(model, weights)
         scheduler = genai.SchedulerConfig()
         scheduler.cache_size, scheduler.max_num_batched_tokens = 3, 16384  # every prompt goes in the first step

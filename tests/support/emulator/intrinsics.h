@@ -28,6 +28,13 @@ __m256i maskz_cvtps_ph(std::uint16_t mask, __m512 values) {
   return _mm256_setr_m128i(_mm256_cvtps_ph(low, kRounding), _mm256_cvtps_ph(high, kRounding));
 }
 
+inline __m512i maskz_cvtepi8_epi32(std::uint16_t mask, __m128i bytes) {
+  const auto in = lanes<std::int8_t>(bytes);
+  std::array<std::int32_t, 16> out;
+  for (int i = 0; i < 16; ++i) out[i] = mask >> i & 1 ? in[i] : 0;
+  return std::bit_cast<__m512i>(out);
+}
+
 inline __m512i maskz_cvtepu16_epi32(std::uint16_t mask, __m256i halves) {
   std::array<std::uint32_t, 16> out{};
   for (int i = 0; i < 16; ++i) out[i] = mask >> i & 1 ? lanes<std::uint16_t>(halves)[i] : 0;
@@ -38,6 +45,8 @@ inline __m512i maskz_cvtepu16_epi32(std::uint16_t mask, __m256i halves) {
 
 #undef _mm512_maskz_cvtepu16_epi32
 #define _mm512_maskz_cvtepu16_epi32 emulated::maskz_cvtepu16_epi32
+#undef _mm512_maskz_cvtepi8_epi32
+#define _mm512_maskz_cvtepi8_epi32 emulated::maskz_cvtepi8_epi32
 #undef _mm512_maskz_cvtph_ps
 #define _mm512_maskz_cvtph_ps emulated::maskz_cvtph_ps
 #undef _mm512_maskz_cvtps_ph

@@ -12,7 +12,7 @@ struct GroupCodes {
   using Codes = Planes<kBits, kSteps * kPanelVectors>;
   using Decoded = GroupCodes<8, kGroup, kWide>;
   // Fusing more rows gains little, and each tile height of each decoder takes time to compile.
-  static constexpr int kBytes = Codes::kBytes, kFusedRows = kBits == 8 ? kByteTileRows : std::min(kDecodingRows, 2);
+  static constexpr int kBytes = Codes::kBytes, kFusedRows = kBits == 8 ? kByteTileRows : std::min(kWholePanelRows, 2);
 
   static RINGMILL_INLINE Floats scales(Blocks blocks, Index group, int v) {
     return blocks.unpacked[group * kPanelVectors + v];
@@ -93,9 +93,10 @@ struct GroupedWeights {
           end(codes + groups * Decoder::kBytes) {}
   };
 
-  static void multiply(Index rows, char* x, const Panel& panel, float* out, WeightPrefetcher& prefetcher) {
+  static void multiply(Index rows, char* x, const Panel& panel, Section section, float* out,
+                       WeightPrefetcher& prefetcher) {
     std::fill_n(out, rows * kPanel, 0.0f);
-    for (Index first = 0; first < panel.depth; first += kChunk, x += rows * kRowBytes) {
+    for (Index first = section.first; first < section.end; first += kChunk, x += rows * kRowBytes) {
       const Chunk chunk(first, panel.depth);
       const auto* inputs = reinterpret_cast<const InputRow*>(x);
       Unpacked unpacked;

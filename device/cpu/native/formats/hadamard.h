@@ -48,10 +48,11 @@ struct HadamardWeights {
     if (count > 0) block->fill<Format>(x, count);
   }
 
-  static void multiply(Index rows, char* x, const Panel& panel, float* out, WeightPrefetcher& prefetcher) {
+  static void multiply(Index rows, char* x, const Panel& panel, Section section, float* out,
+                       WeightPrefetcher& prefetcher) {
     std::fill_n(out, rows * kPanel, 0.0f);
-    const Index blocks = ceil_div(panel.depth, kBlock);
-    for (Index done = 0; done < blocks; done += kChunkBlocks, x += rows * kRowBytes) {
+    const Index blocks = ceil_div(section.end, kBlock);
+    for (Index done = section.first / kBlock; done < blocks; done += kChunkBlocks, x += rows * kRowBytes) {
       const Index now = std::min<Index>(kChunkBlocks, blocks - done);
       prefetcher.request(now * Format::kBytes);
       multiply_blocks<Format>(rows, reinterpret_cast<InputRow*>(x), {panel.data + done * Format::kBytes, now}, out,

@@ -22,13 +22,14 @@ constexpr WeightFormat grouped(const char* name) {
   return weight_format<GroupedWeights<Codes, Scales>, PackGrouped<Codes, Scales>>(name);
 }
 
-// An entry's position is the number in View::type. The first five are the named values of Type, in its order.
+// An entry's position is the number in View::type. The first six are the named values of Type, in its order.
 constexpr WeightFormat kFormats[] = {
     weight_format<FloatWeights<F32>, PackFloats>("float32"),
     weight_format<FloatWeights<F16>, PackFloats>("float16"),
     weight_format<FloatWeights<Bf16>, PackFloats>("bfloat16"),
     {"int32", 0, 0, nullptr, nullptr, nullptr, nullptr},
     weight_format<FloatWeights<Bf16Pair>, PackBf16>("bfloat16_pairs"),
+    {"int8", 0, 0, nullptr, nullptr, nullptr, nullptr},
     weight_format<HadamardWeights<4>, Quantise<4>>("q4"),
     weight_format<HadamardWeights<5>, Quantise<5>>("q5"),
     weight_format<HadamardWeights<6>, Quantise<6>>("q6"),

@@ -7,6 +7,9 @@
 // The context is cut into spans at multiples of kSpan. Each span is summed from zero and the spans are merged in order.
 // The result is therefore the same whether one worker does all the spans or each is a work item of its own. Masked
 // positions add exact zeros.
+//
+// A q8 cache (formats/kv.h) is rotated, so the queries are rotated too and the results rotated back. A key's scale
+// multiplies its score, and a value's scale its softmax weight.
 class Attention final : public Kernel {
  public:
   explicit Attention(const Call& call)
@@ -14,6 +17,8 @@ class Attention final : public Kernel {
         q_(call.tensor("q")),
         keys_(call.tensor("keys")),
         values_(call.tensor("values")),
+        key_scales_(call.optional("key_scales")),
+        value_scales_(call.optional("value_scales")),
         positions_(call.tensor("positions")),
         users_(call.tensor("users")),
         page_table_(call.tensor("page_table")),
@@ -27,14 +32,13 @@ class Attention final : public Kernel {
         tile_tokens_(std::max<Index>(1, kTileQueries / group_)),
         width_(round_up(dim_, kPanel)),
         pitch_(width_ + 16) {
-    phases = 2;
     shared_bytes = kSplitBytes;
     own_bytes = tile_tokens_ * group_ * (3 * pitch_ + kScorePitch) * sizeof(float);
     tiles_.reserve(q_.shape[0]);
+    finished_spans_.reserve(q_.shape[0] * kv_heads_);
   }
 
-  Index plan(int phase, int workers) override {
-    if (phase == 1) return split_ > 1 ? tiles_.size() * kv_heads_ : 0;
+  Index plan(int, int workers) override {
     tiles_.clear();
     Index spans = 1;
     most_queries_ = 0;
@@ -52,11 +56,12 @@ class Attention final : public Kernel {
     const Index tile_heads = tiles_.size() * kv_heads_;
     const bool fits = tile_heads * spans * most_queries_ * pitch_ * Index{sizeof(float)} <= kSplitBytes;
     split_ = workers > 1 && tile_heads < 8 * workers && fits ? spans : 1;
+    if (split_ > 1) finished_spans_.reset(tile_heads);
     return tile_heads * split_;
   }
 
-  void run(int phase, Index item, const Context& context) const override {
-    const Index tile_head = phase == 0 ? item / split_ : item, head = tile_head / tiles_.size();
+  void run(int, Index item, const Context& context) const override {
+    const Index tile_head = item / split_, head = tile_head / tiles_.size();
     const Tile& tile = tiles_[tile_head % tiles_.size()];
     const Index queries = tile.tokens * group_;
     const Rows q{reinterpret_cast<float*>(context.own), pitch_}, part = q.from(queries), total = part.from(queries);
@@ -64,11 +69,16 @@ class Attention final : public Kernel {
     const Rows saved = Rows{reinterpret_cast<float*>(context.shared), pitch_}.from(tile_head * split_ * most_queries_);
     const Index first_span = oldest(tile.position) / kSpan, last_span = tile.last() / kSpan;
 
-    if (phase == 0) load_queries(tile, head, q);
-    if (phase == 0 && split_ > 1) {
+    const auto attend = key_scales_ ? &Attention::attend<Int8> : &Attention::attend<F16>;
+
+    if (split_ > 1) {
       const Index span = item % split_;
       if (span < first_span || span > last_span) return;
-      return attend(tile_head, span, !context.continues, q, scores, saved.from(span * most_queries_));
+      load_queries(tile, head, q);
+      (this->*attend)(tile_head, span, !context.continues, q, scores, saved.from(span * most_queries_));
+      if (!finished_spans_.finish(tile_head, last_span - first_span + 1)) return;
+    } else {
+      load_queries(tile, head, q);
     }
     for (Index query = 0; query < queries; ++query) {
       clear(total[query]);
@@ -76,22 +86,23 @@ class Attention final : public Kernel {
       if (sinks_) max_score(total[query]) = *sinks_.row(head * group_ + query % group_), weight_sum(total[query]) = 1;
     }
     for (Index span = first_span; span <= last_span; ++span) {
-      if (phase == 0) attend(tile_head, span, span == first_span && !context.continues, q, scores, part);
-      const Rows sums = phase == 0 ? part : saved.from(span * most_queries_);
+      if (split_ == 1) (this->*attend)(tile_head, span, span == first_span && !context.continues, q, scores, part);
+      const Rows sums = split_ == 1 ? part : saved.from(span * most_queries_);
       for (Index query = 0; query < queries; ++query) merge(sums[query], total[query]);
     }
     for (Index query = 0; query < queries; ++query) {
       float* out = locate(out_, tile, head, query);
-      for (Index d = 0; d < dim_; d += kLanes)
-        store_some(out + d, dim_ - d, load(total[query] + d) / weight_sum(total[query]));
+      const float divisor = weight_sum(total[query]) * rotation_gain();
+      if (value_scales_) rotate_head(total[query], dim_);
+      for (Index d = 0; d < dim_; d += kLanes) store_some(out + d, dim_ - d, load(total[query] + d) / divisor);
     }
   }
 
-  Index streamed_bytes(int phase, Index item, const Context&) const override {
-    if (phase) return 0;
+  Index streamed_bytes(int, Index item, const Context&) const override {
     const Tile& tile = tiles_[item / split_ % tiles_.size()];
     const Index seen = tile.last() + 1;
-    return 4 * dim_ * (split_ > 1 ? std::clamp<Index>(seen - item % split_ * kSpan, 0, kSpan) : seen);
+    return 2 * (keys_.stride[1] + key_scales_.stride[1]) / kPage *
+           (split_ > 1 ? std::clamp<Index>(seen - item % split_ * kSpan, 0, kSpan) : seen);
   }
 
  private:
@@ -110,15 +121,16 @@ class Attention final : public Kernel {
   };
 
   // A panel of values that runs on from one page into the next.
+  template <class Numbers>
   struct PagedValues {
-    using Format = F16;
+    using Format = Numbers;
     static constexpr bool kWholeTicksOnly = false;
     const char* const* page;
     Index column, stride;  // in bytes
     Index token = 0;
 
     RINGMILL_INLINE Floats vector(int step, int v) const {
-      return F16::decode(*page + column + (token + step) * stride + v * kLanes * F16::kBytes);
+      return Format::decode(*page + column + (token + step) * stride + v * kLanes * Format::kBytes);
     }
     RINGMILL_INLINE void advance(int steps) {
       token += steps;
@@ -140,6 +152,8 @@ class Attention final : public Kernel {
     max_score(partial) = -kInfinity;
   }
 
+  float rotation_gain() const { return key_scales_ ? rotation_block(dim_) : 1; }
+
   Index oldest(Index position) const { return window_ > 0 ? std::max<Index>(0, position - window_ + 1) : 0; }
 
   float* locate(const View& heads, const Tile& tile, Index head, Index query) const {
@@ -153,7 +167,9 @@ class Attention final : public Kernel {
   void load_queries(const Tile& tile, Index head, Rows q) const {
     for (Index query = 0; query < tile.tokens * group_; ++query) {
       const float* from = locate(q_, tile, head, query);
-      for (Index d = 0; d < dim_; d += kLanes) store(q[query] + d, load_some(from + d, dim_ - d) * scale_);
+      const float scale = scale_ / rotation_gain();
+      for (Index d = 0; d < dim_; d += kLanes) store(q[query] + d, load_some(from + d, dim_ - d) * scale);
+      if (key_scales_) rotate_head(q[query], dim_);
     }
   }
 
@@ -180,6 +196,7 @@ class Attention final : public Kernel {
 
   // Computes the partial results of one span. It prefetches the span's values while it multiplies the keys, and the
   // next span's keys while it multiplies the values. `cold` says that nothing has prefetched this span's keys.
+  template <class Numbers>
   void attend(Index tile_head, Index span, bool cold, Rows q, Scores scores, Rows out) const {
     const Tile& tile = tiles_[tile_head % tiles_.size()];
     const Index head = tile_head / tiles_.size(), queries = tile.tokens * group_;
@@ -192,9 +209,17 @@ class Attention final : public Kernel {
       for (Index bytes = 0; bytes < span_bytes; bytes += kBurstBytes) at_once.burst();
     }
 
+    constexpr bool kScaled = std::is_same_v<Numbers, Int8>;
+    const float* scales[2][kSpanPages];  // of the keys and of the values
+    for (Index i = 0; kScaled && i < 2 * pages; ++i) {
+      const char* at = page(i % 2 ? value_scales_ : key_scales_, tile, head, keys.begin + i / 2 * kPage);
+      __builtin_prefetch(at), __builtin_prefetch(at + kCacheLine);
+      scales[i % 2][i / 2] = reinterpret_cast<const float*>(at);
+    }
+
     PacedPrefetcher<PagePrefetcher> value_prefetcher(values.starts), key_prefetcher(next.starts);
     for (Index i = 0; i < pages; ++i) {
-      Strided<F16> panel{keys.starts[i], keys_.stride[2]};
+      Strided<Numbers> panel{keys.starts[i], keys_.stride[2]};
       for (Index d = 0; d < dim_; d += kChunkWords) {
         const Index steps = std::min<Index>(kChunkWords, dim_ - d);
         value_prefetcher.request(span_bytes * steps / (pages * dim_));
@@ -204,16 +229,25 @@ class Attention final : public Kernel {
     }
     for (Index query = 0; query < queries; ++query) {
       const Index position = tile.position + query / group_;
+      if (kScaled) rescale(scores[query], count, scales[0]);
       masked_exponentials(scores[query], count, oldest(position) - keys.begin, position - keys.begin, out[query]);
+      if (kScaled) rescale(scores[query], count, scales[1]);
     }
     // Values past the end are never read: a reused page may hold anything there, and zero times NaN is NaN.
     for (Index d = 0; d < dim_; d += kPanel) {
-      PagedValues panel{values.starts, d * F16::kBytes, values_.stride[2]};
+      PagedValues<Numbers> panel{values.starts, d * Numbers::kBytes, values_.stride[2]};
       for (Index at = 0; at < count; at += kChunkWords) {
         const Index steps = std::min<Index>(kChunkWords, count - at);
         key_prefetcher.request(span_bytes * steps * kPanel / (count * width_));
         multiply_chunk(queries, scores.from(0, at), panel, steps, out.from(0, d), at > 0, key_prefetcher);
       }
+    }
+  }
+
+  static RINGMILL_INLINE void rescale(float* scores, Index count, const float* const* pages) {
+    for (Index i = 0; i < count; i += kPage, ++pages) {
+      RINGMILL_UNROLL for (Index j = 0; j < kPage; j += kLanes)
+          store(scores + i + j, load(scores + i + j) * load(*pages + j));
     }
   }
 
@@ -251,9 +285,10 @@ class Attention final : public Kernel {
     max_score(total) = highest;
   }
 
-  const View q_, keys_, values_, positions_, users_, page_table_, sinks_, out_;
+  const View q_, keys_, values_, key_scales_, value_scales_, positions_, users_, page_table_, sinks_, out_;
   const float scale_;
   const Index window_, kv_heads_, dim_, group_, tile_tokens_, width_, pitch_;
   std::vector<Tile> tiles_;
+  PartCounts finished_spans_;
   Index split_ = 1, most_queries_ = 0;
 };

@@ -6,12 +6,13 @@
 // panel gives the same bits as a plain one.
 //
 // A panel is laid out as a header, its escapes, padding to a cache line, and then units. A unit is three vectors: two
-// of low bytes and one of indices. It decodes to four vectors of Bf16Pair.
+// of low bytes and one of indices. Each half of it, which is one vector of low bytes and one nibble of the
+// indices, decodes to two vectors of Bf16Pair.
 constexpr int kUnitWeights = 2 * kVectorBytes;
 
 struct Escape {
-  std::uint32_t unit;
-  std::uint8_t place, high;  // where the weight's low byte lies in the unit, and its true high byte
+  std::uint32_t half;        // of a unit, counted from the panel's start
+  std::uint8_t place, high;  // where the weight's low byte lies in that half, and its true high byte
   std::uint16_t unused = 0;
 };
 
@@ -30,8 +31,8 @@ constexpr int place_in_unit(int weight) {
   return vector / 2 * kVectorBytes + element / 8 * 16 + vector % 2 * 8 + element % 8;
 }
 
-// The reader (see floats.h) of a coded panel. It decodes a unit when asked for that unit's first vector, and keeps its
-// place in the list of escapes. So the caller must ask for every vector of the panel, in order, and skip none.
+// The reader (see floats.h) of a coded panel. It decodes half a unit when asked for that half's first vector, and keeps
+// its place in the list of escapes. So the caller must ask for vectors in pairs and in order, though it may skip pairs.
 class CodedReader {
  public:
   using Format = Bf16Pair;
@@ -40,32 +41,34 @@ class CodedReader {
   explicit CodedReader(const PanelHeader* header)
       : table_(repeat_table(header->table)),
         data_(reinterpret_cast<const char*>(header) + header->bytes()),
-        escape_(reinterpret_cast<const Escape*>(header + 1)) {}
+        escape_(reinterpret_cast<const Escape*>(header + 1)),
+        until_escape_(escape_->half) {}
 
   RINGMILL_INLINE Floats vector(int step, int v) {
-    const int index = (step * kPanelVectors + v) % 4;
-    if (index == 0) next_unit();
-    const Bytes low = load<Bytes>(data_ + (index / 2 - 3) * kVectorBytes), high = index < 2 ? first_ : second_;
-    return (Floats)(index % 2 ? interleave<1>(low, high) : interleave<0>(low, high));
+    const int index = step * kPanelVectors + v, half = index / 2;
+    const char* unit = data_ + half / 2 * 3 * kVectorBytes;
+    if (index % 2 == 0) decode_high_bytes(unit, half);
+    const Bytes low = load<Bytes>(unit + half % 2 * kVectorBytes);
+    return (Floats)(index % 2 ? interleave<1>(low, high_) : interleave<0>(low, high_));
   }
-  void advance(int) {}
+
+  // By whole units.
+  RINGMILL_INLINE void advance(Index steps) {
+    data_ += steps * kPanelVectors / 4 * 3 * kVectorBytes;
+    until_escape_ -= steps * kPanelVectors / 2;
+  }
 
  private:
-  RINGMILL_INLINE void next_unit() {
-    const Bytes codes = load<Bytes>(data_ + 2 * kVectorBytes);
-    first_ = lookup(table_, codes & 15);
-    second_ = lookup(table_, (Bytes)((Shorts)codes >> 4) & 15);
-    for (; __builtin_expect(escape_->unit == unit_, false); ++escape_) {
-      const Bytes place = Bytes{} + escape_->place, high = Bytes{} + escape_->high;
-      first_ = byte_numbers() == place ? high : first_;
-      second_ = byte_numbers() + kVectorBytes == place ? high : second_;
+  RINGMILL_INLINE void decode_high_bytes(const char* unit, int half) {
+    high_ = lookup(table_, (Bytes)(load<Shorts>(unit + 2 * kVectorBytes) >> half % 2 * 4) & 15);
+    for (; __builtin_expect(until_escape_ <= half, false); ++escape_) {
+      if (until_escape_ == half) high_ = byte_numbers() == Bytes{} + escape_->place ? Bytes{} + escape_->high : high_;
+      until_escape_ += escape_[1].half - escape_->half;
     }
-    data_ += 3 * kVectorBytes;
-    ++unit_;
   }
 
-  Bytes table_, first_{}, second_{};  // the unit's high bytes
+  Bytes table_, high_{};
   const char* data_;
   const Escape* escape_;
-  std::uint32_t unit_ = 0;
+  Index until_escape_;  // halves from `data_` to the next escape
 };

@@ -69,7 +69,7 @@ struct Strided {
   RINGMILL_INLINE Floats vector(int step, int v) const {
     return Format::decode(data + step * stride + v * kLanes * Format::kBytes);
   }
-  RINGMILL_INLINE void advance(int steps) { data += steps * stride; }
+  RINGMILL_INLINE void advance(Index steps) { data += steps * stride; }
 };
 
 inline float read_number(Type type, const char* from) {

@@ -12,8 +12,6 @@
 //   kFusedRows       up to this many rows, it decodes as it multiplies
 constexpr int kStepsPerByteTick = 8;
 
-constexpr int byte_tile_vectors(int rows) { return tile_vectors(rows <= kDecodingRows ? rows : kTileRows); }
-
 // Consecutive blocks of a panel.
 struct Blocks {
   const char* data;
@@ -55,7 +53,7 @@ RINGMILL_INLINE void multiply_block(const typename Decoder::InputRow* x, Blocks 
 template <class Decoder, int kRows, class Prefetcher>
 __attribute__((noinline)) void multiply_byte_tile(const typename Decoder::InputRow* x, const Blocks& given, float* out,
                                                   Prefetcher& shared_prefetcher) {
-  constexpr int kVectors = byte_tile_vectors(kRows);
+  constexpr int kVectors = decoding_vectors(kRows);
   const Blocks w = given;
   Prefetcher prefetcher = shared_prefetcher;
   RINGMILL_UNROLL for (int first = 0; first < kPanelVectors; first += kVectors) {
@@ -75,7 +73,7 @@ template <class Decoder, class Prefetcher>
 void multiply_byte_tiles(Index rows, const typename Decoder::InputRow* x, const Blocks& w, float* out,
                          Prefetcher& prefetcher) {
   const Tiles tiles(rows, Decoder::kFusedRows);
-  prefetcher.spread_over(tiles.passes(byte_tile_vectors) * w.count * ceil_div(Decoder::kSteps, kStepsPerByteTick));
+  prefetcher.spread_over(tiles.passes(decoding_vectors) * w.count * ceil_div(Decoder::kSteps, kStepsPerByteTick));
   tiles.each<Decoder::kFusedRows>(
       [&]<int kRows>(Index row) { multiply_byte_tile<Decoder, kRows>(x + row, w, out + row * kPanel, prefetcher); });
 }

@@ -84,7 +84,7 @@ class LowRank final : public Kernel {
       alignas(kCacheLine) float sums[kRunRows * kPanel] = {};
       const Panel panel{factors + column * down_.stride[2], column ? 0 : count * down_.stride[1], down_.stride[1],
                         count};
-      format_.multiply(run.rows, inputs(context), panel, sums, prefetcher);
+      format_.multiply(run.rows, inputs(context), panel, {0, count}, sums, prefetcher);
       for (Index r = 0; r < run.rows; ++r)
         std::copy_n(sums + r * kPanel, kPanel, narrow(run.row + r, piece, context) + column);
     }
@@ -111,8 +111,8 @@ class LowRank final : public Kernel {
         __builtin_prefetch(ahead), __builtin_prefetch(ahead + kCacheLine);
       }
       if (rank)
-        format_.multiply(run.rows, inputs(context), {up_.at(run.adapter, 0, column), 0, up_.stride[1], rank}, sums,
-                         unused);
+        format_.multiply(run.rows, inputs(context), {up_.at(run.adapter, 0, column), 0, up_.stride[1], rank}, {0, rank},
+                         sums, unused);
       for (Index r = 0; r < run.rows; ++r) {
         for (Index c = column; c < std::min(column + kPanel, end); c += kLanes) {
           const Floats bias = bias_ ? load_some(bias_.row(c), end - c) : Floats{};

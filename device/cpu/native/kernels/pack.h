@@ -112,7 +112,7 @@ class PackBf16 final : public Kernel {
         const std::uint8_t place = place_in_unit(i), high = plain[i] >> 8;
         to[place] = plain[i];
         if ((codes[place] = code_of[high]) == kEscaped) [[unlikely]]
-          *escape++ = {unit, place, high};
+          *escape++ = {2 * unit + place / kVectorBytes, static_cast<std::uint8_t>(place % kVectorBytes), high};
       }
       store(to + kUnitWeights, (load<Bytes>(codes) & 15) | load<Bytes>(codes + kVectorBytes) << 4);
     }

@@ -26,6 +26,9 @@ constexpr int tile_vectors(int rows) {
   return vectors;
 }
 
+// The same for a tile that also decodes its weights, which takes more registers.
+constexpr int decoding_vectors(int rows) { return rows <= kWholePanelRows ? kPanelVectors : tile_vectors(kTileRows); }
+
 // Splits rows into as few tiles as possible, each of at most `most` rows. Their heights differ by at most one.
 class Tiles {
  public:
@@ -67,6 +70,9 @@ struct Decoded {
   RINGMILL_INLINE Floats vector(int step, int v) const { return data[step * kPanelVectors + v]; }
   RINGMILL_INLINE void advance(int steps) { data += steps * kPanelVectors; }
 };
+
+template <class Reader>
+constexpr bool kIsDecoded = std::is_same_v<Reader, Decoded<typename Reader::Format>>;
 
 // Wraps a reader, and also writes every weight that it decodes to a buffer. The first tile of a matmul reads through
 // this, and the other tiles read the buffer through `Decoded`, so each weight is decoded only once.
@@ -110,37 +116,49 @@ RINGMILL_INLINE void multiply_steps(Inputs& x, Reader& w, int first, Floats (&su
   x = x.from(0, kSteps * Format::kParts);
 }
 
-// out[kRows, kPanel] = inputs * panel over `steps` steps, with the sums in registers. Returns the advanced reader.
+// out[kRows, kVectors] = inputs * panel, for the panel's vectors from `first` on, with the sums in registers.
+template <int kRows, int kVectors, class Inputs, class Reader, class Prefetcher>
+RINGMILL_INLINE Reader multiply_pass(Inputs x, Reader w, int first, Index steps, Rows out, bool resume,
+                                     Prefetcher& shared_prefetcher) {
+  Floats sums[kRows][kVectors];
+  RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
+    RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = resume ? load(out[r] + (first + v) * kLanes) : Floats{};
+    }
+  }
+  Prefetcher prefetcher = shared_prefetcher;
+  const float* next_tile = x[kRows];
+  for (Index left = steps / kStepsPerTick; left > 0; --left) {
+    prefetcher.tick();
+    if constexpr (kRows > 2 && kIsDecoded<Reader>) {
+      RINGMILL_UNROLL for (int i = 0; i < kRows * kStepsPerTick; i += 16) __builtin_prefetch(next_tile + i);
+      next_tile += kRows * kStepsPerTick;
+    }
+    multiply_steps<kStepsPerTick>(x, w, first, sums);
+  }
+  if constexpr (!Reader::kWholeTicksOnly) {
+    for (Index left = steps % kStepsPerTick; left > 0; --left) multiply_steps<1>(x, w, first, sums);
+  }
+  shared_prefetcher = prefetcher;
+  RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
+    RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) store(out[r] + (first + v) * kLanes, sums[r][v]);
+  }
+  return w;
+}
+
+// out[kRows, kPanel] = x * panel over `steps` steps, in as many passes as the registers need. Returns the advanced
+// reader.
 template <int kRows, class Inputs, class Reader, class Prefetcher>
-__attribute__((noinline)) Reader multiply_tile(Inputs inputs, const Reader& panel, Index steps, Rows out, bool resume,
-                                               Prefetcher& shared_prefetcher) {
-  constexpr int kVectors = tile_vectors(kRows);
+__attribute__((noinline)) Reader multiply_tile(Inputs x, const Reader& panel, Index steps, Rows out, bool resume,
+                                               Prefetcher& prefetcher) {
+  constexpr int kVectors = kIsDecoded<Reader> ? tile_vectors(kRows) : decoding_vectors(kRows);
+  if constexpr (Reader::kWholeTicksOnly && kVectors < kPanelVectors) {  // decoding is faster if `first` is a constant
+    static_assert(2 * kVectors == kPanelVectors);
+    multiply_pass<kRows, kVectors>(x, panel, 0, steps, out, resume, prefetcher);
+    return multiply_pass<kRows, kVectors>(x, panel, kVectors, steps, out, resume, prefetcher);
+  }
   for (int first = 0;; first += kVectors) {
-    Floats sums[kRows][kVectors];
-    RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
-      RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = resume ? load(out[r] + (first + v) * kLanes) : Floats{};
-      }
-    }
-    Inputs x = inputs;
-    Reader w = panel;
-    Prefetcher prefetcher = shared_prefetcher;
-    const float* next_tile = inputs[kRows];
-    for (Index left = steps / kStepsPerTick; left > 0; --left) {
-      prefetcher.tick();
-      if constexpr (kRows > 2 && std::is_same_v<Reader, Decoded<typename Reader::Format>>) {
-        RINGMILL_UNROLL for (int i = 0; i < kRows * kStepsPerTick; i += 16) __builtin_prefetch(next_tile + i);
-        next_tile += kRows * kStepsPerTick;
-      }
-      multiply_steps<kStepsPerTick>(x, w, kVectors == kPanelVectors ? 0 : first, sums);
-    }
-    if constexpr (!Reader::kWholeTicksOnly) {
-      for (Index left = steps % kStepsPerTick; left > 0; --left) multiply_steps<1>(x, w, first, sums);
-    }
-    shared_prefetcher = prefetcher;
-    RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
-      RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) store(out[r] + (first + v) * kLanes, sums[r][v]);
-    }
+    const Reader w = multiply_pass<kRows, kVectors>(x, panel, first, steps, out, resume, prefetcher);
     if (first + kVectors == kPanelVectors) return w;
   }
 }
@@ -168,9 +186,10 @@ Reader decode_chunk(Reader reader, Index steps, Floats* to) {
 // tiles reuse what it decoded.
 template <class Inputs, class Reader, class Prefetcher>
 void multiply_chunk(Index rows, Inputs x, Reader& w, Index steps, Rows out, bool resume, Prefetcher& prefetcher) {
-  static_assert(tile_vectors(kDecodingRows) == kPanelVectors);
+  const Index decoding_ticks =
+      kPanelVectors / decoding_vectors(std::min<Index>(rows, kDecodingRows)) * (steps / kStepsPerTick);
   if (rows <= kDecodingRows) {
-    prefetcher.spread_over(steps / kStepsPerTick);
+    prefetcher.spread_over(decoding_ticks);
     return Tiles(rows, rows).each<kDecodingRows>([&]<int kRows>(Index) {
       w = multiply_tile<kRows>(x, w, steps, out, resume, prefetcher);
     });
@@ -179,7 +198,7 @@ void multiply_chunk(Index rows, Inputs x, Reader& w, Index steps, Rows out, bool
   const Decoded<typename Decoded<typename Reader::Format>::Format> decoded{buffer};
   const Index words = steps * Reader::Format::kParts;
   const Tiles tiles(rows - kDecodingRows, kTileRows);
-  prefetcher.spread_over(steps / kStepsPerTick + tiles.passes(tile_vectors) * (words / kStepsPerTick));
+  prefetcher.spread_over(decoding_ticks + tiles.passes(tile_vectors) * (words / kStepsPerTick));
   w = multiply_tile<kDecodingRows>(x, CachingReader<Reader>{w, buffer}, steps, out, resume, prefetcher).reader;
   x = x.from(kDecodingRows), out = out.from(kDecodingRows);
   tiles.each<kTileRows>([&]<int kRows>(Index row) {

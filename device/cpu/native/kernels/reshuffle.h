@@ -3,6 +3,8 @@
 // `into` is any strided view [blocks, rows, groups, columns]: the first two axes number its rows and the last two its
 // columns. A work item owns some of its columns, or a band of its rows, and goes through every i for them. So repeated
 // indices need no atomics, and are always reduced in the same order.
+//
+// With `into_scales` [blocks, rows, groups], `into` is a q8 KV cache, and each group of a row is quantised.
 class Reshuffle final : public Kernel {
  public:
   explicit Reshuffle(const Call& call)
@@ -11,13 +13,17 @@ class Reshuffle final : public Kernel {
         index_(call.tensor("index")),
         scale_(call.optional("scale")),
         into_(call.tensor("into")),
+        into_scales_(call.optional("into_scales")),
         reduce_(static_cast<Reduce>(call.integer("reduce"))),
         saturate_(call.integer("saturate")),
-        chunks_per_group_(ceil_div(into_.shape[3], kChunk)),
-        dense_(is_dense(source_, 1) && is_dense(into_, 3)) {}
+        chunks_per_group_(into_scales_ ? 1 : ceil_div(into_.shape[3], kChunk)),
+        dense_(is_dense(source_, 1) && is_dense(into_, 3)) {
+    own_bytes = into_scales_ ? into_.shape[3] * sizeof(float) : 0;
+  }
 
   Index plan(int, int workers) override {
     rows_ = live_rows(source_.shape[0]);
+    if (lanes) return chunks_per_item_ = chunks_per_group_, lanes;
     if (dense_ && into_.shape[2] == 1 && rows_ >= kManyRows) {  // bands of whole rows read memory in longer runs
       // A small job is over before a second worker has woken. Every band scans the whole index, which costs more than
       // moving narrow rows does, so narrow rows get fewer bands.
@@ -30,12 +36,16 @@ class Reshuffle final : public Kernel {
     return chunks / chunks_per_item_;
   }
 
-  void run(int, Index item, const Context&) const override {
+  void run(int, Index item, const Context& context) const override {
     const Index targets = into_.shape[0] * into_.shape[1];
     if (bands_) return shuffle(0, 0, into_.shape[3], targets * item / bands_, targets * (item + 1) / bands_);
     for (Index chunk = item * chunks_per_item_; chunk < (item + 1) * chunks_per_item_; ++chunk) {
       const Index first = chunk % chunks_per_group_ * kChunk;
-      shuffle(chunk / chunks_per_group_, first, std::min(kChunk, into_.shape[3] - first), 0, targets);
+      if (into_scales_) {
+        quantise(chunk, targets, reinterpret_cast<float*>(context.own));
+      } else {
+        shuffle(chunk / chunks_per_group_, first, std::min(kChunk, into_.shape[3] - first), 0, targets);
+      }
     }
   }
 
@@ -67,6 +77,18 @@ class Reshuffle final : public Kernel {
       }
       if (whole) move_vectors({picked, count}, source, into, whole);
       if (whole < columns) move_rest({picked, count}, source, into, whole, columns);
+    }
+  }
+
+  void quantise(Index group, Index targets, float* head) const {
+    const Index dim = into_.shape[3];
+    for (Index i = 0; i < rows_; ++i) {
+      const Index row = index_.integer(i);
+      if (row < 0 || row >= targets) continue;
+      for (Index d = 0; d < dim; d += kLanes)
+        store(head + d, read(source_.type, source_.at(i, group * dim + d), source_.stride[1], kLanes));
+      const float scale = quantise_head(head, dim, row_of(into_, row) + group * into_.stride[2], into_.stride[3]);
+      store(row_of(into_scales_, row) + group * into_scales_.stride[2], scale);
     }
   }
 
@@ -134,7 +156,7 @@ class Reshuffle final : public Kernel {
     }
   }
 
-  const View source_, index_, scale_, into_;
+  const View source_, index_, scale_, into_, into_scales_;
   const Reduce reduce_;
   const bool saturate_;
   const Index chunks_per_group_;

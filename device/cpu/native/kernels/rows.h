@@ -3,17 +3,25 @@ class RowKernel : public Kernel {
  public:
   explicit RowKernel(const Call& call) : Kernel(call), out_(call.tensor("out")) {}
 
-  Index plan(int, int) final { return ceil_div(rows_ = live_rows(out_.shape[0]), kRowsPerItem); }
+  Index plan(int, int) final {
+    rows_ = live_rows(out_.shape[0]);
+    return lanes ? lanes : ceil_div(rows_, kRowsPerItem);
+  }
 
   void run(int, Index item, const Context&) const final {
-    for (Index row = item * kRowsPerItem; row < std::min((item + 1) * kRowsPerItem, rows_); ++row) {
-      make_row(row, out_.row(row), out_.shape[1]);
-    }
+    const Index first = lanes ? 0 : item * kRowsPerItem, end = lanes ? rows_ : std::min(first + kRowsPerItem, rows_);
+    const Heads heads = lanes ? Heads{item, lanes} : Heads{0, 1};
+    for (Index row = first; row < end; ++row) make_row(row, out_.row(row), out_.shape[1], heads);
   }
+
+ protected:
+  struct Heads {
+    Index first, stride;
+  };
 
  private:
   static constexpr Index kRowsPerItem = 4;
-  virtual void make_row(Index row, float* out, Index width) const = 0;
+  virtual void make_row(Index row, float* out, Index width, Heads heads) const = 0;
 
   const View out_;
   Index rows_ = 0;
@@ -33,7 +41,7 @@ class Embedding final : public RowKernel {
         scale_(call.real("scale")) {}
 
  private:
-  void make_row(Index row, float* out, Index width) const override {
+  void make_row(Index row, float* out, Index width, Heads) const override {
     const Index id = ids_.integer(row) - first_;
     if (id < 0 || id >= vocab_) return std::fill(out, out + width, 0.0f);
     format_.read_column(panel_of(table_, 0, id / kPanel, width), id % kPanel, out);
@@ -70,9 +78,10 @@ class RmsNorm final : public RowKernel {
         eps_(call.real("eps")) {}
 
  private:
-  void make_row(Index row, float* out, Index width) const override {
-    for (Index c = 0; c < width; c += gain_.shape[0])
-      normalise(x_.row(row) + c, gain_.row(0), eps_, gain_.shape[0], out + c);
+  void make_row(Index row, float* out, Index width, Heads heads) const override {
+    const Index dim = gain_.shape[0];
+    for (Index c = heads.first * dim; c < width; c += heads.stride * dim)
+      normalise(x_.row(row) + c, gain_.row(0), eps_, dim, out + c);
     for (Index c = 0; residual_ && c < width; ++c) out[c] += residual_.row(row)[c];
   }
 
@@ -90,7 +99,7 @@ class RopeAngles final : public RowKernel {
         scale_(call.real("scale")) {}
 
  private:
-  void make_row(Index row, float* out, Index width) const override {
+  void make_row(Index row, float* out, Index width, Heads) const override {
     for (Index i = 0; i < width / 2; ++i) {
       const float angle = static_cast<float>(positions_.integer(row)) * *frequencies_.row(i);
       out[i] = std::cos(angle) * scale_;
@@ -110,10 +119,10 @@ class Rope final : public RowKernel {
       : RowKernel(call), x_(call.tensor("x")), angles_(call.tensor("angles")), head_dim_(call.integer("head_dim")) {}
 
  private:
-  void make_row(Index row, float* out, Index width) const override {
+  void make_row(Index row, float* out, Index width, Heads heads) const override {
     const Index half = angles_.shape[1] / 2;
     const float *x = x_.row(row), *angles = angles_.row(row);
-    for (Index head = 0; head < width; head += head_dim_) {
+    for (Index head = heads.first * head_dim_; head < width; head += heads.stride * head_dim_) {
       std::copy(x + head + 2 * half, x + head + head_dim_, out + head + 2 * half);
       for (Index i = 0; i < half; i += kLanes) {
         const Index left = half - i;

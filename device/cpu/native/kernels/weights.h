@@ -8,14 +8,19 @@ struct Panel {
   Index depth;   // K
 };
 
+// Some of K. It starts at a multiple of every format's chunk.
+struct Section {
+  Index first, end;
+};
+
 struct WeightFormat {
   const char* name;
   Index chunk;      // elements of K that are multiplied at a time
   Index row_bytes;  // what one row of activations takes for one chunk
   // Converts a chunk of a row of activations to those bytes.
   void (*prepare)(const float* x, Index count, char* row);
-  // out[rows, kPanel] = x * panel, for x laid out as [chunks, rows, row_bytes].
-  void (*multiply)(Index rows, char* x, const Panel& panel, float* out, WeightPrefetcher& prefetcher);
+  // out[rows, kPanel] = x * panel over a section, whose chunks x holds as [chunks, rows, row_bytes].
+  void (*multiply)(Index rows, char* x, const Panel& panel, Section section, float* out, WeightPrefetcher& prefetcher);
   void (*read_column)(const Panel& panel, Index column, float* out);  // as fp32
   std::unique_ptr<Kernel> (*pack)(const Call&);                       // from a checkpoint's rows
 };
@@ -43,13 +48,16 @@ struct FloatWeights {
       std::fill_n(reinterpret_cast<float*>(row) + count, padding(count), 0);
   }
 
-  static void multiply(Index rows, char* x, const Panel& panel, float* out, WeightPrefetcher& prefetcher) {
+  static void multiply(Index rows, char* x, const Panel& panel, Section section, float* out,
+                       WeightPrefetcher& prefetcher) {
     with_reader(panel, [&](auto w, Index steps) {
-      for (Index done = 0; done < steps; done += kChunkSteps, x += rows * kRowBytes) {
+      const Index first = section.first / kDepth;
+      w.advance(first);
+      for (Index done = first; done * kDepth < section.end; done += kChunkSteps, x += rows * kRowBytes) {
         const Index now = std::min(kChunkSteps, steps - done);
         prefetcher.request(panel.bytes * now / steps);
         const FixedRows<kChunkWords> inputs{reinterpret_cast<float*>(x)};
-        multiply_chunk(rows, inputs, w, now, {out, kPanel}, done > 0, prefetcher);
+        multiply_chunk(rows, inputs, w, now, {out, kPanel}, done > first, prefetcher);
       }
     });
   }

@@ -1,6 +1,6 @@
 constexpr int kLanes = 8;
 constexpr int kTileRows = 6, kAccumulators = 12;  // of 16 registers
-constexpr int kDecodingRows = 2, kByteTileRows = 4;
+constexpr int kWholePanelRows = 2, kDecodingRows = 4, kByteTileRows = 4;
 constexpr bool kFastLookup = true;
 #include "simd/types.h"
 
@@ -9,6 +9,9 @@ RINGMILL_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fma
 RINGMILL_INLINE Words widen(Halves halves) { return (Words)_mm256_cvtepu16_epi32((__m128i)halves); }
 RINGMILL_INLINE Words widen_bytes(const char* from) {
   return (Words)_mm256_cvtepu8_epi32(_mm_set_epi64x(0, load<long long>(from)));
+}
+RINGMILL_INLINE Ints widen_signed_bytes(const char* from) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_set_epi64x(0, load<long long>(from)));
 }
 RINGMILL_INLINE Floats from_halves(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
 RINGMILL_INLINE Halves to_halves(Floats values) { return (Halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }

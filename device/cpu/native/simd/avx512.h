@@ -2,7 +2,7 @@ constexpr int kLanes = 16;
 // Float tiles of 12 and 14 rows would fit the 32 registers, but measured no faster on Ice Lake: that core sustains
 // about one vector load per cycle, and a taller tile still loads an input for every two multiplies.
 constexpr int kTileRows = 8, kAccumulators = 16;
-constexpr int kDecodingRows = 8, kByteTileRows = 8;
+constexpr int kWholePanelRows = 8, kDecodingRows = 8, kByteTileRows = 8;
 constexpr bool kFastLookup = true;
 #include "simd/types.h"
 
@@ -10,6 +10,9 @@ RINGMILL_INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
 RINGMILL_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 RINGMILL_INLINE Words widen(Halves halves) { return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves); }
 RINGMILL_INLINE Words widen_bytes(const char* from) { return widen((Halves)_mm256_cvtepu8_epi16(load<__m128i>(from))); }
+RINGMILL_INLINE Ints widen_signed_bytes(const char* from) {
+  return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+}
 RINGMILL_INLINE Floats from_halves(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves); }
 RINGMILL_INLINE Halves to_halves(Floats values) {
   return (Halves)_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT);

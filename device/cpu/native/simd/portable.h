@@ -3,7 +3,8 @@ constexpr int kLanes = 4;
 // A tile is the rows that a matmul multiplies at once, with their sums held in registers.
 constexpr int kTileRows = 4;         // the most rows in a float tile
 constexpr int kAccumulators = 8;     // the most vectors of sums in a float tile
-constexpr int kDecodingRows = 1;     // the most rows that leave enough registers to decode weights as well
+constexpr int kWholePanelRows = 1;   // the most rows that leave enough registers to decode weights as well
+constexpr int kDecodingRows = 1;     // the same, if a tile covers only part of the panel's width at a time
 constexpr int kByteTileRows = 4;     // the most rows in an integer tile
 constexpr bool kFastLookup = false;  // whether `lookup` is one instruction
 #include "simd/types.h"
@@ -15,6 +16,7 @@ RINGMILL_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return a * b + c;
 
 RINGMILL_INLINE Words widen(Halves halves) { return __builtin_convertvector(halves, Words); }
 RINGMILL_INLINE Words widen_bytes(const char* from) { return __builtin_convertvector(load<LaneBytes>(from), Words); }
+RINGMILL_INLINE Ints widen_signed_bytes(const char* from) { return (Ints)(widen_bytes(from) << 24) >> 24; }
 RINGMILL_INLINE Floats from_halves(Halves halves) {
   const Words bits = widen(halves), magnitude = (bits & 0x7fff) << 13;
   const Words value = magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : (Words)((Floats)magnitude * 0x1p112f);

@@ -1,0 +1,108 @@
+// The two ends of a matmul: what happens to a row of x before it is multiplied, and to a row of sums afterwards.
+
+// Consecutive output rows that meet the same weights.
+struct RowBlock {
+  Index expert, row, rows;
+};
+
+// Reads the row of x behind an output row, normalises it if there is a `gain`, permutes it if there is an `order`, and
+// puts it into the layout that a weight format multiplies by.
+class MatmulInput {
+ public:
+  explicit MatmulInput(const Call& call)
+      : x_(call.tensor("x")),
+        gain_(call.optional("gain")),
+        order_(call.optional("order")),
+        gather_(call.optional("gather")),
+        eps_(gain_ ? call.real("eps") : 0) {}
+
+  bool gathers() const { return bool(gather_); }
+  Index depth() const { return x_.shape[1]; }
+  Index scratch_bytes() const { return round_up(2 * depth() * sizeof(float), kCacheLine); }
+
+  Index source_of(Index row) const {
+    return gather_ ? std::clamp<Index>(gather_.integer(row), 0, x_.shape[0] - 1) : row;
+  }
+  bool is_masked(Index row) const { return gather_ && source_of(row) != gather_.integer(row); }
+
+  // The row's chunks go `stride` bytes apart.
+  void prepare(const WeightFormat& format, Index source, float* scratch, char* to, Index stride) const {
+    const float* x = x_.row(source);
+    const Index count = depth();
+    if (gain_) normalise(std::exchange(x, scratch), gain_.row(0), eps_, count, scratch);
+    if (order_) {
+      for (Index k = 0; k < count; ++k) scratch[count + k] = x[std::clamp<Index>(order_.integer(k), 0, count - 1)];
+      x = scratch + count;
+    }
+    for (Index k = 0; k < count; k += format.chunk, to += stride)
+      format.prepare(x + k, std::min(format.chunk, count - k), to);
+  }
+
+ private:
+  const View x_, gain_, order_, gather_;
+  const float eps_;
+};
+
+// Applies the biases, the activation or the gate, the scale and the residual to a panel's sums, and writes them out.
+class MatmulOutput {
+ public:
+  explicit MatmulOutput(const Call& call)
+      : out_(call.tensor("out")),
+        bias_(call.optional("bias")),
+        gate_bias_(call.optional("gate_bias")),
+        residual_(call.optional("residual")),
+        gated_(call.optional("gate")),
+        by_expert_(call.optional("offsets")),
+        scale_(call.real("scale")),
+        sharpness_(call.real("sharpness", 1)),
+        limit_(call.real("limit", kInfinity)),
+        activation_(static_cast<Activation>(call.integer("activation"))) {}
+
+  Index capacity() const { return out_.shape[0]; }
+
+  // Columns past the weight's width were computed from padding, and are dropped here.
+  void write(const MatmulInput& input, const RowBlock& block, Index panel, const float* sums,
+             const float* gates) const {
+    const Index first = panel * kPanel, columns = std::min<Index>(kPanel, out_.shape[1] - first);
+    for (Index r = 0; r < block.rows; ++r) {
+      const Index row = block.row + r, bias_row = by_expert_ ? block.expert : row;
+      if (input.is_masked(row)) {
+        std::fill_n(out_.row(row) + first, columns, 0.0f);
+        continue;
+      }
+      for (Index c = 0; c < columns; c += kLanes) {
+        const Index column = first + c, left = columns - c;
+        Floats value = load(sums + r * kPanel + c);
+        if (bias_) value += load_some(bias_.row(bias_row) + column, left);
+        if (gated_) {
+          Floats gate = load(gates + r * kPanel + c);
+          if (gate_bias_) gate += load_some(gate_bias_.row(bias_row) + column, left);
+          if (activation_ == Activation::kClampedSilu) value = clamp(value, -limit_, limit_) + 1.0f;
+          value *= activated(gate);
+        } else {
+          value = activated(value);
+        }
+        value *= scale_;
+        if (residual_) value += load_some(residual_.row(row) + column, left);
+        store_some(out_.row(row) + column, left, value);
+      }
+    }
+  }
+
+ private:
+  enum class Activation { kNone, kSilu, kRelu, kGelu, kClampedSilu };  // in the order of ACTIVATIONS in workload.py
+
+  RINGMILL_INLINE Floats activated(Floats x) const {
+    if (activation_ == Activation::kNone) return x;
+    if (activation_ == Activation::kSilu) return silu(x);
+    if (activation_ == Activation::kRelu) return larger(Floats{}, x);
+    if (activation_ == Activation::kGelu) return gelu(x);
+    x = smaller(splat(limit_), x);
+    return x / (exponential(x * -sharpness_) + 1.0f);
+  }
+
+  const View out_, bias_, gate_bias_, residual_;
+  const bool gated_, by_expert_;
+  const float scale_, sharpness_, limit_;
+  const Activation activation_;
+};
