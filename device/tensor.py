@@ -79,6 +79,8 @@ class Tensor:
 
     @property
     def is_broadcast(self) -> bool:
+        if 0 not in self.strides:
+            return False
         repeats = any(size > 1 and stride == 0 for size, stride in zip(self.shape, self.strides, strict=True))
         return repeats and self.storage.nbytes > 0
 

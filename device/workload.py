@@ -54,15 +54,18 @@ class Timeline:
 
     @property
     def finished(self) -> int:
-        return int(self.spans[-1, 1]) if len(self.spans) else self.submitted
+        return int(self.spans.item(-1)) if len(self.spans) else self.submitted
 
-    @property
+    @cached_property
     def device_ns(self) -> int:
-        return int((self.spans[:, 1] - self.spans[:, 0]).sum())
+        # Not with NumPy: a step's weights have evicted its code from the caches, and fetching that takes longer.
+        readings = self.spans.ravel().data
+        return sum(readings[1::2]) - sum(readings[::2])
 
     @property
     def dispatch_ns(self) -> int:
-        return int((self.spans[:1, 0] - self.submitted).sum() + (self.spans[1:, 0] - self.spans[:-1, 1]).sum())
+        """The gaps before the kernels."""
+        return self.finished - self.submitted - self.device_ns
 
 
 @dataclass

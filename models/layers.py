@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .. import ops
 from ..device import Tensor
 from .config import Config
-from .linear import columns
+from .linear import Linear, columns
 from .loader import Loader
 from .rope import Rope
 from .step import Step
@@ -19,16 +19,17 @@ class Positions(NamedTuple):
 
 
 class Output:
-    """A block's last projection, which adds to the residual stream."""
+    """A block's last projection, which adds to the residual stream. It may come in parts, whose results add up."""
 
-    def __init__(self, config: Config, load: Loader, layer: int, name: str, post_norm: str) -> None:
-        self.linear, self.scale = load.linear(None, name, layer=layer), config.residual_scale
-        self.post_norm = load.norm(post_norm, layer)
+    def __init__(self, config: Config, parts: list[Linear], post_norm: ops.Norm | None) -> None:
+        self.parts, self.post_norm, self.scale = parts, post_norm, config.residual_scale
 
-    def __call__(self, hidden: Tensor, x: Tensor, adapters: Tensor | None) -> Tensor:
-        if self.post_norm:
-            return ops.rms_norm(self.linear(hidden, adapters), *self.post_norm, residual=x)
-        return self.linear(hidden, adapters, x, self.scale)
+    def __call__(self, hidden: list[Tensor], x: Tensor, adapters: Tensor | None) -> Tensor:
+        total, scale = (None, 1.0) if self.post_norm else (x, self.scale)
+        for linear, rows in zip(self.parts, hidden, strict=True):
+            total = linear(rows, adapters, total, scale)
+        assert total
+        return ops.rms_norm(total, *self.post_norm, residual=x) if self.post_norm else total
 
 
 class Attention:
@@ -37,7 +38,7 @@ class Attention:
         self.qkv = load.linear("attention_norm", "qkv", layer=layer)
         self.q_norm, self.k_norm = load.norm("q_norm", layer), load.norm("k_norm", layer)
         self.sinks = load.vector("sinks", layer)
-        self.out = Output(config, load, layer, "out", "attention_post_norm")
+        self.out = Output(config, [load.linear(None, "out", layer=layer)], load.norm("attention_post_norm", layer))
 
     def __call__(self, x: Tensor, positions: Positions, step: Step, group: int, cache: ops.Pages) -> Tensor:
         angles = positions.angles[self.kind.rope] if self.kind.rope else None
@@ -46,7 +47,7 @@ class Attention:
         q = ops.multiply(q, positions.query_scales) if positions.query_scales else q
         table, scale = step.page_tables[group], self.config.attention_scale
         mixed = ops.attention(q, cache, step.positions, step.users, table, scale, self.kind.window, self.sinks)
-        return self.out(mixed, x, step.adapters)
+        return self.out([mixed], x, step.adapters)
 
     def _heads(self, results: list[Tensor], angles: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v, each normalised, clipped and rotated as this layer asks."""
@@ -72,17 +73,18 @@ def _normalised(x: Tensor, norm: ops.Norm) -> Tensor:
 
 class Mlp:
     def __init__(self, config: Config, load: Loader, layer: int) -> None:
-        self.gating = config.layer(layer).gating
-        self.gate_up = load.linear("mlp_norm", "gate", "up", layer=layer)
-        self.down = Output(config, load, layer, "down", "mlp_post_norm")
+        self.gating, parts = config.layer(layer).gating, load.feed_forward_parts(layer)
+        self.gate_up = [load.linear("mlp_norm", "gate", "up", layer=layer, neurons=part) for part in parts]
+        down = [load.linear(None, "down", layer=layer, neurons=part) for part in parts]
+        self.down = Output(config, down, load.norm("mlp_post_norm", layer))
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        (gate, order), (up, _) = self.gate_up.matrices
-        norm, (gate_bias, up_bias) = self.gate_up.norm, self.gate_up.biases(x, adapters)
-        hidden = ops.swiglu(
-            x, gate, up, norm=norm, gate_bias=gate_bias, up_bias=up_bias, gating=self.gating, order=order
-        )
-        return self.down(hidden, x, adapters)
+        return self.down([self._hidden(part, x, adapters) for part in self.gate_up], x, adapters)
+
+    def _hidden(self, gate_up: Linear, x: Tensor, adapters: Tensor | None) -> Tensor:
+        (gate, order), (up, _) = gate_up.matrices
+        norm, (gate_bias, up_bias) = gate_up.norm, gate_up.biases(x, adapters)
+        return ops.swiglu(x, gate, up, norm=norm, gate_bias=gate_bias, up_bias=up_bias, gating=self.gating, order=order)
 
 
 class Experts:

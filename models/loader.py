@@ -7,7 +7,9 @@ import numpy as np
 from .. import ops
 from ..device import Device, Tensor
 from ..device.arrays import BFLOAT16, FLOAT32, Array
+from ..device.formats import EXACT
 from .linear import Linear, Weights
+from .outliers import MatrixPart, Neurons, split_neurons
 from .precision import Precision
 from .sources.adapter import Adapter, stack_factors
 from .weights import WeightSource, weight_specs
@@ -29,11 +31,28 @@ class Loader:
         self._specs = {(spec.name, spec.layer): spec for spec in weight_specs(precision.config)}
         self.weight_bytes = 0  # as they lie on the device
 
-    def linear(self, norm: str | None, *names: str, layer: int | None = None, tied_to: Weights | None = None) -> Linear:
-        matrices = [tied_to] if tied_to else [each for name in names for each in self.matrices(name, layer)]
+    def linear(
+        self,
+        norm: str | None,
+        *names: str,
+        layer: int | None = None,
+        tied_to: Weights | None = None,
+        neurons: Neurons | None = None,
+    ) -> Linear:
+        """With `neurons`, only that part of a feed-forward's projection."""
+        matrices = [tied_to] if tied_to else [each for name in names for each in self.matrices(name, layer, neurons)]
         biases = [self.source.vector(f"{name}_bias", layer) for name in names if (f"{name}_bias", layer) in self._specs]
+        adapters, specs = self._adapters, [self._specs[name, layer] for name in names]
+        if neurons and names == ("down",):
+            biases = [] if neurons.exact else biases  # it is added only once
+            adapters = [each.changed(specs, lambda a, b: (neurons.of(a, 1), b)) for each in adapters]
+            specs = [specs[0]._replace(inputs=matrices[0].values.shape[1])]
+        elif neurons:
+            biases = [neurons.of(each, 0) for each in biases]
+            adapters = [each.changed(specs, lambda a, b: (a, neurons.of(b, 0))) for each in adapters]
+            specs = [each._replace(outputs=matrices[0].values.shape[2:]) for each in specs]
         factors = None
-        if stacked := stack_factors(self._adapters, [self._specs[name, layer] for name in names]):
+        if stacked := stack_factors(adapters, specs):
             down, up, *numbers = stacked
             # Beside quantised weights, whose activations have 8 bits, bf16 loses nothing and halves the bytes to read.
             dtype = BFLOAT16 if (format := matrices[0].values.format) and format.quantised else FLOAT32
@@ -41,16 +60,25 @@ class Loader:
         bias = self._tensor(np.concatenate(biases)) if biases else None
         return Linear(self.norm(norm, layer) if norm else None, matrices, bias, factors)
 
-    def matrices(self, name: str, layer: int | None = None) -> list[Weights]:
+    def matrices(self, name: str, layer: int | None = None, neurons: Neurons | None = None) -> list[Weights]:
         loaded = []
         for stored in self.source.matrices(name, layer):
             matrix, format = self._precision.source(stored, name, layer)
-            tensor = self.device.weights(matrix, format=format)
-            tensor.label = name, layer
+            exact = neurons and neurons.exact
+            part = MatrixPart(matrix, neurons, name == "down") if neurons else matrix
+            tensor = self.device.weights(part, format=EXACT[part.dtype] if exact else format)
+            tensor.label = f"{name} outliers" if exact else name, layer
             self.weight_bytes += tensor.storage.nbytes
-            self._on_read(max(stored.experts, 1) * stored.outputs * stored.inputs)
+            self._on_read(0 if exact else max(stored.experts, 1) * stored.outputs * stored.inputs)
             loaded.append(Weights(tensor, None if stored.order is None else self._tensor(stored.order)))
         return loaded
+
+    def feed_forward_parts(self, layer: int) -> Sequence[Neurons | None]:
+        """The outliers and the rest, if this load would quantise some outliers. Otherwise None, for the whole."""
+        gate, up, down = (self.source.matrices(name, layer)[0] for name in ("gate", "up", "down"))
+        if self._precision.weights == "exact" or not self.source.has_values or gate.format or up.format or down.format:
+            return [None]
+        return split_neurons(down, self.device.threads) or [None]
 
     def norm(self, name: str, layer: int | None = None) -> ops.Norm | None:
         gain = self.vector(name, layer)

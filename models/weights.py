@@ -31,6 +31,7 @@ class SourceMatrix(Matrix, Protocol):
 
 class WeightSource(Protocol):
     tied: bool  # the head is the embedding table
+    has_values: bool  # and not only shapes
 
     def matrices(self, name: str, layer: int | None = None) -> Sequence[SourceMatrix]:
         """One, unless the weight's parts are stored in different formats."""

@@ -1,7 +1,7 @@
 """Reads PEFT's LoRA adapters. Each adds scale * B @ A to some of a model's matrices."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -43,6 +43,11 @@ class Adapter:
     @property
     def nbytes(self) -> int:
         return sum(down.nbytes + up.nbytes for down, up in self.factors.values())
+
+    def changed(self, specs: Sequence[WeightSpec], change: Callable[[Array, Array], tuple[Array, Array]]) -> "Adapter":
+        """Only those weights' factors, after `change`."""
+        wanted = {(spec.name, spec.layer) for spec in specs}
+        return Adapter({key: change(*pair) for key, pair in self.factors.items() if key[:2] in wanted})
 
 
 def read_adapter(folder: Path, config: Config) -> Adapter:

@@ -32,6 +32,8 @@ class Layout:
 class Checkpoint:
     """Opening checks every name, shape and dtype, so that a bad model fails before a long load, not during it."""
 
+    has_values = True
+
     def __init__(
         self,
         where: str,

@@ -32,6 +32,8 @@ class MatrixShape:
 class WeightShapes:
     """A weight source with no values. A config that states no dtype is taken for bf16."""
 
+    has_values = False
+
     def __init__(self, folder: Path) -> None:
         self.config = read_config(folder)
         stated = read_json(folder / "config.json")

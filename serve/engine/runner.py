@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ class Bucket:
     logprobs: Tensor
     logits: Tensor
     hidden: Tensor
+    first_tokens: Callable[[int], Tensor]  # views of `tokens`, which are made only once
 
 
 class Sampled(NamedTuple):
@@ -62,7 +63,7 @@ class Job:
     def read(self) -> Iterator[Sampled]:
         """Copies the results to the host at once, and cuts them by chunk as they are asked for."""
         bucket, count, sampled = self.bucket, self.bounds[self.sampled_chunks], self.sampled_chunks
-        tokens = bucket.tokens[:count].numpy().tolist()
+        tokens = bucket.first_tokens(count).numpy().tolist()
         logprobs = bucket.logprobs[:count].numpy().tolist() if self.wants_logprobs else [[]] * count
         logits = bucket.logits[:count].numpy() if self.wants_logits else None
         hidden = bucket.hidden[: self.bounds[-1]].numpy() if self.bounds[-1] > count else None
@@ -87,6 +88,7 @@ class Runner:
         self._page_tables = [
             device.empty((capacity.users, ceil_div(capacity.context, PAGE)), INT32) for _ in range(self._groups)
         ]
+        self._written_pages: list[list[int]] = []
         self._sampler = SamplerInputs(device, capacity, config.vocab)
         # Kernels skip a bucket's unused rows, so a few widely spaced ones are enough.
         sizes = [size for size in (1, 8, 64, 512) if size < capacity.step_tokens] + [capacity.step_tokens]
@@ -98,33 +100,44 @@ class Runner:
         sampled = sum(choice.pooler is None for choice in choices)
         rows: list[tuple[int, ...]] = []
         bounds, groups = [0], self._groups
-        table = np.zeros((len(chunks), max(len(chunk.sequence.pages) for chunk in chunks)), INT32)
         for user, (sequence, start, first_output, stop) in enumerate(chunks):
-            table[user, : len(sequence.pages)] = sequence.pages
             for position, token in zip(range(start, stop), sequence.tokens[start:stop] + sequence.draft, strict=False):
                 slot = sequence.pages[position // PAGE * groups] * PAGE + position % PAGE
                 output = bounds[-1] + position - first_output if position >= first_output else -1
                 rows.append((token, position, user, output, slot))
             bounds.append(bounds[-1] + stop - first_output)
-        for group, tensor in enumerate(self._page_tables):
-            self._device.write(tensor[: len(table), : table.shape[1] // groups], table[:, group::groups])
+        pages = [chunk.sequence.pages for chunk in chunks]
+        self._write_pages(pages)
         self._sampler.write(chunks[:sampled], choices[:sampled])
 
         bucket = next(bucket for bucket in self._buckets if bucket.rows >= len(rows))
         fields: list[Sequence[int]] = list(zip(*rows, strict=True))
         _, positions, users, outputs, _ = fields
-        if groups > 1:
-            pages, offsets = np.divmod(positions, PAGE)
-            fields += (table.reshape(len(table), -1, groups)[users, pages, 1:].T * PAGE + offsets).tolist()
+        for group in range(1, groups):
+            places = zip(users, positions, strict=True)
+            fields.append([pages[user][at // PAGE * groups + group] * PAGE + at % PAGE for user, at in places])
         if self._adapters:
             adapters = [choices[user].adapter for user in users]
             fields += [adapters, [adapter for adapter, output in zip(adapters, outputs, strict=True) if output >= 0]]
         # Padding is masked in every op that writes by index.
-        packed = [value for field in fields for value in (*field, *(-1,) * (bucket.rows - len(field)))]
+        packed: list[int] = []
+        for field in fields:
+            packed += *field, *(-1,) * (bucket.rows - len(field))
         wants_logprobs = any((c.sampling.logprobs, c.sampling.prompt_logprobs) != (None, None) for c in choices)
         wants_logits = any(choice.logits is not None for choice in choices)
         inputs = np.array([*packed, len(rows), bounds[-1], bounds[sampled]], INT32)
         return Job(bucket, inputs, bounds, wants_logprobs, wants_logits, sampled)
+
+    def _write_pages(self, pages: list[list[int]]) -> None:
+        """A user's table changes only once in a page of tokens, so most steps of a small batch write none."""
+        if pages == self._written_pages:
+            return
+        table, groups = np.zeros((len(pages), max(map(len, pages))), INT32), self._groups
+        for row, own in zip(table, pages, strict=True):
+            row[: len(own)] = own
+        for group, tensor in enumerate(self._page_tables):
+            self._device.write(tensor[: len(table), : table.shape[1] // groups], table[:, group::groups])
+        self._written_pages = [own.copy() for own in pages]
 
     def _record(self, rows: int, trace: bool) -> Bucket:
         fields = 4 + self._groups + 2 * self._adapters  # a number for each row; three counts follow them
@@ -144,4 +157,5 @@ class Runner:
 
         workload = self._device.capture(forward, self._device.empty((fields * rows + 3,), INT32))
         run = self._device.compile(workload).replay if trace else partial(self._device.run, workload)
-        return Bucket(rows, workload, run, *workload.outputs)
+        tokens, logprobs, logits, hidden = workload.outputs
+        return Bucket(rows, workload, run, tokens, logprobs, logits, hidden, cache(lambda count: tokens[:count]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -25,6 +26,7 @@ class SamplerInputs:
         )
         self.tensors = ops.SamplingTensors.allocate(device, capacity.outputs, vocab, history, biases)
         self._device, self._vocab = device, vocab
+        self._first_rows = lru_cache(64)(lambda tensor, count: tensor[:count])
 
     def write(self, chunks: Sequence[Chunk], choices: Sequence[Choice]) -> None:
         records = []
@@ -71,4 +73,5 @@ class SamplerInputs:
             self._fill(self.tensors.masks, bits[:, : self.tensors.masks.shape[1]])
 
     def _fill(self, tensor: Tensor, records: Array) -> None:
-        self._device.write(tensor[: len(records)], records.view(INT32).reshape(len(records), *tensor.shape[1:]))
+        rows = self._first_rows(tensor, len(records))
+        self._device.write(rows, records.view(INT32).reshape(rows.shape))

@@ -5,35 +5,18 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 
 from ringmill.device import RingmillError
 from ringmill.serve import Engine
+from support.adapters import TOKENS, write_adapter
 from support.gguf_files import WIDTHS, rounded_copy, write_gguf
 from support.logits import FP16_CACHE, relative_errors, tolerance
-from support.models import random_tokens, watch_steps
+from support.models import watch_steps
 from support.server import serving
-from support.tiny import reference_model, write_tiny
+from support.tiny import write_tiny
 
-TOKENS = random_tokens(70)
 SAMPLING = {"max_tokens": 8, "ignore_eos": True, "logprobs": 2, "seed": 1}
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
-
-
-def write_adapter(base, folder, seed=0, **settings):
-    """Returns PEFT's logits."""
-    import peft  # every process that collects the tests would pay its seconds
-
-    model = peft.get_peft_model(
-        reference_model(base), peft.LoraConfig(**{"target_modules": "all-linear", "r": 4} | settings)
-    )
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if "lora_" in name:
-                parameter.copy_(0.4 * torch.randn(parameter.shape, generator=generator) / parameter.shape[-1] ** 0.5)
-        model.save_pretrained(folder)
-        return model(torch.tensor([TOKENS])).logits[0].numpy()
 
 
 @pytest.fixture(scope="module")

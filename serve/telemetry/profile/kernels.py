@@ -59,7 +59,7 @@ def _named(workload: Workload) -> Iterator[tuple[Op, int | None, str]]:
         if w and w.label:
             role, layer = w.label
         if op.kind == "matmul" and role:
-            yield op, layer, f"{op.code} {'gate+up' if 'gate' in op.tensors else role.replace('embedding', 'head')}"
+            yield op, layer, f"{op.code} {'gate+' * ('gate' in op.tensors)}{role.replace('embedding', 'head')}"
         else:
             yield op, layer, op.code
 
