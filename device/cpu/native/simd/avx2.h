@@ -1,6 +1,6 @@
 constexpr int kLanes = 8;
 constexpr int kTileRows = 6, kAccumulators = 12;  // of 16 registers
-constexpr int kWholePanelRows = 2, kDecodingRows = 4, kByteTileRows = 4;
+constexpr int kWholePanelRows = 2, kDecodingRows = 5, kByteTileRows = 5;
 constexpr bool kFastLookup = true;
 #include "simd/types.h"
 
