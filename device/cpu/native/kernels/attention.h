@@ -24,7 +24,7 @@ class Attention final : public Kernel {
         page_table_(call.tensor("page_table")),
         sinks_(call.optional("sinks")),
         out_(call.tensor("out")),
-        scale_(call.real("scale")),
+        scale_(call.real("scale") * kLog2E),
         window_(call.integer("window")),
         kv_heads_(keys_.shape[1]),
         dim_(keys_.shape[2]),
@@ -83,7 +83,9 @@ class Attention final : public Kernel {
     for (Index query = 0; query < queries; ++query) {
       clear(total[query]);
       // A sink is a score with no value behind it.
-      if (sinks_) max_score(total[query]) = *sinks_.row(head * group_ + query % group_), weight_sum(total[query]) = 1;
+      if (!sinks_) continue;
+      max_score(total[query]) = *sinks_.row(head * group_ + query % group_) * kLog2E;
+      weight_sum(total[query]) = 1;
     }
     for (Index span = first_span; span <= last_span; ++span) {
       if (split_ == 1) (this->*attend)(tile_head, span, span == first_span && !context.continues, q, scores, part);
@@ -111,6 +113,7 @@ class Attention final : public Kernel {
   static constexpr Index kScorePitch = kSpan + 16;
   static constexpr Index kTileQueries = 96;
   static constexpr Index kSplitBytes = 16 << 20;
+  static constexpr float kLog2E = 1.44269504f;  // scores are kept times this, since powers of two are cheaper
 
   using Scores = FixedRows<kScorePitch>;
 
@@ -251,21 +254,24 @@ class Attention final : public Kernel {
     }
   }
 
-  // Replaces scores[first..last] by e^(score - their maximum), and the others by zero. The maximum and the sum of the
+  // Replaces scores[first..last] by 2^(score - their maximum), and the others by zero. The maximum and the sum of the
   // exponentials go into `partial`.
   void masked_exponentials(float* scores, Index count, Index first, Index last, float* partial) const {
     Floats peaks = splat(-kInfinity), weight_sums{};
-    for (Index i = 0; i < count; i += kLanes) {
-      if (i < first || i + kLanes > last + 1) {
-        const Ints at = lane_numbers() + static_cast<std::int32_t>(i);
-        const Ints seen = (at >= static_cast<std::int32_t>(first)) & (at <= static_cast<std::int32_t>(last));
-        store(scores + i, seen ? load(scores + i) : splat(-kInfinity));
-      }
-      peaks = larger(load(scores + i), peaks);
+    count = round_up(count, kPage);
+    for (Index i = 0; i < count && (first > 0 || last + 1 < count); i += kLanes) {
+      const Ints at = lane_numbers() + static_cast<std::int32_t>(i);
+      const Ints seen = (at >= static_cast<std::int32_t>(first)) & (at <= static_cast<std::int32_t>(last));
+      store(scores + i, seen ? load(scores + i) : splat(-kInfinity));
+    }
+    for (Index i = 0; i < count; i += kPage) {
+      Floats most = load(scores + i);
+      RINGMILL_UNROLL for (Index j = kLanes; j < kPage; j += kLanes) most = larger(load(scores + i + j), most);
+      peaks = larger(most, peaks);
     }
     const float highest = std::max(max_lanes(peaks), std::numeric_limits<float>::lowest());
     for (Index i = 0; i < count; i += kLanes) {
-      const Floats weights = exponential(load(scores + i) - highest);
+      const Floats weights = two_to_the(load(scores + i) - highest);
       store(scores + i, weights);
       weight_sums += weights;
     }
@@ -276,8 +282,8 @@ class Attention final : public Kernel {
   void merge(float* part, float* total) const {
     if (weight_sum(part) == 0) return;  // the span lies outside this query's window, or ahead of it
     const float highest = std::max(max_score(part), max_score(total));
-    const Floats old_share = exponential(splat(max_score(total) - highest));
-    const Floats new_share = exponential(splat(max_score(part) - highest));
+    const Floats old_share = two_to_the(splat(max_score(total) - highest));
+    const Floats new_share = two_to_the(splat(max_score(part) - highest));
     for (Index d = 0; d < dim_; d += kLanes) {
       store(total + d, mul_add(load(part + d), new_share, load(total + d) * old_share));
     }

@@ -29,6 +29,12 @@ constexpr int tile_vectors(int rows) {
 // The same for a tile that also decodes its weights, which takes more registers.
 constexpr int decoding_vectors(int rows) { return rows <= kWholePanelRows ? kPanelVectors : tile_vectors(kTileRows); }
 
+// Floats that only need widening take no more registers than decoded ones.
+template <class Reader>
+constexpr int pass_vectors(int rows) {
+  return Reader::Format::kParts == 1 ? tile_vectors(rows) : decoding_vectors(rows);
+}
+
 // Splits rows into as few tiles as possible, each of at most `most` rows. Their heights differ by at most one.
 class Tiles {
  public:
@@ -100,6 +106,20 @@ template <int kSteps, int kRows, int kVectors, class Inputs, class Reader>
 RINGMILL_INLINE void multiply_steps(Inputs& x, Reader& w, int first, Floats (&sums)[kRows][kVectors]) {
   using Format = typename Reader::Format;
   RINGMILL_UNROLL for (int step = 0; step < kSteps; ++step) {
+    if constexpr (kRows < kVectors && kRows * kVectors == kAccumulators && Format::kParts == 1) {
+      // The registers that are left can hold the step's inputs, but not its weights.
+      Floats inputs[kRows];
+      RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = splat(x[r][step]);
+      RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
+        Floats stored = w.vector(step, first + v);
+        RINGMILL_IN_REGISTER(stored);
+        RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
+          sums[r][v] = Format::accumulate(inputs[r], stored, sums[r][v]);
+          RINGMILL_IN_REGISTER(sums[r][v]);
+        }
+      }
+      continue;
+    }
     Floats stored[kVectors];
     RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) stored[v] = w.vector(step, first + v);
     RINGMILL_UNROLL for (int part = 0; part < Format::kParts; ++part) {
@@ -151,7 +171,7 @@ RINGMILL_INLINE Reader multiply_pass(Inputs x, Reader w, int first, Index steps,
 template <int kRows, class Inputs, class Reader, class Prefetcher>
 __attribute__((noinline)) Reader multiply_tile(Inputs x, const Reader& panel, Index steps, Rows out, bool resume,
                                                Prefetcher& prefetcher) {
-  constexpr int kVectors = kIsDecoded<Reader> ? tile_vectors(kRows) : decoding_vectors(kRows);
+  constexpr int kVectors = pass_vectors<Reader>(kRows);
   if constexpr (Reader::kWholeTicksOnly && kVectors < kPanelVectors) {  // decoding is faster if `first` is a constant
     static_assert(2 * kVectors == kPanelVectors);
     multiply_pass<kRows, kVectors>(x, panel, 0, steps, out, resume, prefetcher);
@@ -187,7 +207,7 @@ Reader decode_chunk(Reader reader, Index steps, Floats* to) {
 template <class Inputs, class Reader, class Prefetcher>
 void multiply_chunk(Index rows, Inputs x, Reader& w, Index steps, Rows out, bool resume, Prefetcher& prefetcher) {
   const Index decoding_ticks =
-      kPanelVectors / decoding_vectors(std::min<Index>(rows, kDecodingRows)) * (steps / kStepsPerTick);
+      kPanelVectors / pass_vectors<Reader>(std::min<Index>(rows, kDecodingRows)) * (steps / kStepsPerTick);
   if (rows <= kDecodingRows) {
     prefetcher.spread_over(decoding_ticks);
     return Tiles(rows, rows).each<kDecodingRows>([&]<int kRows>(Index) {

@@ -45,6 +45,18 @@ RINGMILL_INLINE Floats exponential(Floats x) {
   return x < -80.0f ? Floats{} : series * power;
 }
 
+// 2^x for x <= 0, as precise as `exponential` and in two thirds of its instructions. It is exactly 0 below -115, and
+// exactly 1 at 0. The terms are a minimax fit from -1/2 to 1/2.
+RINGMILL_INLINE Floats two_to_the(Floats x) {
+  const Floats shifted = x + (kRounder + 127);  // its low bits are the exponent of 2^round(x)
+  const Floats rest = x - (shifted - (kRounder + 127));
+  Floats series = splat(0.00132647274f);
+  for (const float term : {0.00967151297f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.0f}) {
+    series = mul_add(series, rest, splat(term));
+  }
+  return x < -115.0f ? Floats{} : series * (Floats)((Words)shifted << 23);
+}
+
 RINGMILL_INLINE Floats silu(Floats x) { return x / (exponential(-x) + 1.0f); }
 
 // The tanh approximation, which is the one that models are trained with.
