@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from operator import methodcaller
@@ -12,7 +13,6 @@ import typer
 
 from ...device import RingmillError
 from ...device.perf.limits import Limits
-from ...models.precision import main_format
 from ...models.sources.hub import resolve
 from ...serve.engine.settings import Settings
 from ..command import loads_model, open_engine, run
@@ -55,7 +55,7 @@ class Ours:
 
     def _note_shares(self, seconds: float, rows: int, outputs: int) -> float:
         """Note the matmuls' bytes and FLOPs per second, as shares of limits that are measured right afterwards."""
-        config, nbytes, flops = self.engine.model.config, 0.0, 0
+        config, nbytes, flops = self.engine.model.config, 0.0, Counter[str]()
         last = config.layer(config.layers - 1)
         matmuls = [op.tensors for op in self._workload.ops if op.kind == "matmul"]
         for index, tensors in enumerate(matmuls):
@@ -64,9 +64,10 @@ class Ours:
             live = outputs if index >= len(matmuls) - (4 if last.experts else 3) else rows
             top = last.experts_per_token if experts > 1 else 1
             nbytes += count * tensors["w"].storage.nbytes * (1 - (1 - top / experts) ** live)  # if routes are even
-            flops += 2 * count * live * top * depth * width
-        peak = self.limits.flops(main_format(self.engine.model.settings.weights).multiply)
-        self.shares.append((nbytes / seconds / self.limits.bandwidth(), flops / seconds / peak))
+            assert tensors["w"].format
+            flops[tensors["w"].format.multiply] += 2 * count * live * top * depth * width
+        at_peak = sum(count / self.limits.flops(multiply) for multiply, count in flops.items())
+        self.shares.append((nbytes / seconds / self.limits.bandwidth(), at_peak / seconds))
         return seconds
 
 

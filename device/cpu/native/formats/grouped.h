@@ -12,7 +12,7 @@ struct GroupCodes {
   using Codes = Planes<kBits, kSteps * kPanelVectors>;
   using Decoded = GroupCodes<8, kGroup, kWide>;
   // Fusing more rows gains little, and each tile height of each decoder takes time to compile.
-  static constexpr int kBytes = Codes::kBytes, kFusedRows = kBits == 8 ? kByteTileRows : std::min(kWholePanelRows, 2);
+  static constexpr int kBytes = Codes::kBytes, kFusedRows = kBits == 8 ? kByteTileRows : 4;
 
   static RINGMILL_INLINE Floats scales(Blocks blocks, Index group, int v) {
     return blocks.unpacked[group * kPanelVectors + v];

@@ -9,7 +9,8 @@
 //   weights          decodes a vector of a step to bytes
 //   scales           gives a vector of columns' scales, from the block itself or from `unpacked`
 //   Decoded          the Decoder for its weights once they are bytes
-//   kFusedRows       up to this many rows, it decodes as it multiplies
+//   Codes            the Planes that its codes lie in
+//   kFusedRows       the most rows in a tile that decodes as it multiplies
 constexpr int kStepsPerByteTick = 8;
 
 // Consecutive blocks of a panel.
@@ -92,7 +93,9 @@ template <class Decoder, class Prefetcher>
 void multiply_blocks(Index rows, const typename Decoder::InputRow* x, const Blocks& w, float* out,
                      Prefetcher& prefetcher) {
   using Decoded = typename Decoder::Decoded;
-  if (Decoder::kBytes == Decoded::kBytes || rows <= Decoder::kFusedRows) {
+  // Codes in a single plane decode so cheaply that two tiles may as well do it twice.
+  constexpr int kUnbufferedRows = std::max(Decoder::kFusedRows, Decoder::Codes::kHighBits == 0 ? 8 : 0);
+  if (Decoder::kBytes == Decoded::kBytes || rows <= kUnbufferedRows) {
     return multiply_byte_tiles<Decoder>(rows, x, w, out, prefetcher);
   }
   alignas(kCacheLine) char decoded[std::extent_v<typename Decoder::InputRow> * Decoded::kBytes];
