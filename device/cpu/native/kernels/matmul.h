@@ -200,7 +200,10 @@ class Matmul final : public Kernel {
   WeightPrefetcher prefetcher(const Operand& w, const RowBlock& block, Place from, Place stop) const {
     // With several tiles, the first one reads a whole chunk of weights in a rush, so prefetching runs a chunk ahead.
     const Index lead = block.rows > kDecodingRows ? 16 << 10 : 0;
-    return {at(w, block, from) + lead, at(w, block, stop)};
+    // Memory is the limit for one row of floats, and for integers up to about five multiplies to a byte.
+    const bool floats = w.weights.type <= Type::kBf16Pair;
+    const bool memory_bound = floats ? block.rows == 1 : block.rows * depth_ * kPanel <= 5 * w.weights.stride[1];
+    return {at(w, block, from) + lead, at(w, block, stop), memory_bound};
   }
 
   // sums[rows, kPanel] = a block times some sections of a panel. The worker will probably read on until `stop`.

@@ -1,9 +1,9 @@
 // Software prefetching, paced by the multiplies, so that memory and arithmetic are busy at the same time.
 //
-// Prefetches go out in bursts of eight cache lines. An Intel core that reads one page at a time waits for the hardware
-// prefetcher at the start of each page. Reading eight pages at once raised one Ice Lake core from 13 to 17 GB/s, so on
-// Intel a burst takes one line from each of eight pages. Elsewhere it takes the next eight lines: on Zen 5, one user
-// decodes up to a fifth faster that way.
+// Prefetches go out in bursts of eight cache lines, in one of two orders: the next eight lines, or diagonally, one line
+// from each of eight pages. A core that reads one page at a time may wait for the hardware prefetcher at the start of
+// each. The diagonal order raised one Ice Lake core from 13 to 17 GB/s. On Zen 3 it gains 13% where memory is the
+// limit, and loses 5% where arithmetic is. On Zen 5, one user decodes up to a fifth faster in order.
 constexpr int kBurstLines = 8;
 constexpr Index kBurstBytes = kBurstLines * kCacheLine;
 
@@ -27,19 +27,20 @@ class PacedPrefetcher : public Source {
   Index requested_ = 0, rate_ = 0, due_ = 0;
 };
 
-// Prefetches one contiguous range of memory, ahead of the code that reads it. On Intel the order is diagonal: eight
-// pages are in progress at once, and the nearer a page is to the reader, the more of it has been prefetched.
+// Prefetches one contiguous range of memory, ahead of the code that reads it. In the diagonal order eight pages are
+// in progress at once, and the nearer a page is to the reader, the more of it has been prefetched.
 class RangePrefetcher {
  public:
   // Assumes that the bursts for everything before `position` have been issued. It never prefetches past `end`.
-  RangePrefetcher(const char* position, const char* end) : position_(address(position)), end_(address(end)) {}
+  RangePrefetcher(const char* position, const char* end, bool memory_bound = true)
+      : position_(address(position)), end_(address(end)), diagonal_(is_intel || (is_early_zen && memory_bound)) {}
 
   // Issues those earlier bursts, for a worker that has only just begun to read at `start`.
   void catch_up(const char* start) const {
-    is_intel ? catch_up<Diagonal>(address(start)) : catch_up<InOrder>(address(start));
+    diagonal_ ? catch_up<Diagonal>(address(start)) : catch_up<InOrder>(address(start));
   }
 
-  RINGMILL_INLINE void burst() { is_intel ? burst<Diagonal>() : burst<InOrder>(); }
+  RINGMILL_INLINE void burst() { diagonal_ ? burst<Diagonal>() : burst<InOrder>(); }
 
  private:
   // A burst's lines lie kStep apart, and the first lies about kLead ahead of the reader.
@@ -84,6 +85,7 @@ class RangePrefetcher {
   }
 
   std::uintptr_t position_, end_;
+  bool diagonal_;
 };
 
 // Prefetches eight pages of the KV cache side by side: a burst takes the next line of each.

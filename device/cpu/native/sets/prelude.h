@@ -16,8 +16,9 @@
 namespace ringmill {
 #if defined(__x86_64__)
 inline const bool is_intel = (__builtin_cpu_init(), __builtin_cpu_is("intel"));
+inline const bool is_early_zen = __builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f");  // up to Zen 3
 #else
-constexpr bool is_intel = false;
+constexpr bool is_intel = false, is_early_zen = false;
 #endif
 }  // namespace ringmill
 
