@@ -36,7 +36,8 @@ OFFLINE = {"NO_PROXY": "127.0.0.1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
 REWRITES = {
     r"^make (\S+).*": rf"make -C '{ROOT}' --dry-run \1 >/dev/null",
     r"^(.*/tmp/(llamacpp|openvino)/bin/pip .*|python -m venv .*)": "",  # the peers take many minutes to build
-    r"--(llamacpp|openvino) \S+": "--users 1 --rounds 1",
+    r"^(c\+\+ .*/tmp/ik/.*|  -L/tmp/ik/.*)": "",
+    r"--(llamacpp|ik|openvino) \S+": "--users 1 --rounds 1",
     r"^pip install .*": "",  # see test_the_extras_exist and test_another_clients_example
     r"^ringmill serve .*--device cuda.*": "",  # needs a GPU
     r"-hosts \S+ -ppn 1 /path/to/": "-n 2 ",
