@@ -17,10 +17,14 @@ MAX_MEMBERS = 64
 NAMES = "auto, cpu, cpu:KERNEL_SET, cuda, mesh:N, mpi, mock, mock:N or numpy"
 
 
-def open_device(name: str = "auto", threads: int | None = None) -> Device:
-    """Open one of NAMES. `threads` is for this process in all, and defaults to the physical cores that it may use."""
+def check_threads(threads: int | None) -> None:
     if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
         raise RingmillError(f"threads is {threads!r}; it must be a whole number from 1 to {MAX_THREADS} (--threads)")
+
+
+def open_device(name: str = "auto", threads: int | None = None) -> Device:
+    """Open one of NAMES. `threads` is for this process in all, and defaults to the physical cores that it may use."""
+    check_threads(threads)
     if name in ("auto", "cpu"):
         return CpuDevice(None, threads)
     if name.startswith("cpu:"):

@@ -28,7 +28,10 @@ _MODEL_FLAGS = {
     "chat_template": _flag(str | None, "FILE", "A Jinja file, or the template itself.", "the model's"),
     "device": _flag(str, "DEVICE", f"{NAMES}. A kernel set is avx512, avx2, neon or portable."),
     "threads": _flag(
-        int | None, "COUNT", "Worker threads in this process; a mesh's members share them.", "physical cores"
+        int | None,
+        "COUNT",
+        "Worker threads. A mesh's members share them, and on the mock they share its rates.",
+        "physical cores",
     ),
     "weights": _flag(
         str, "FORMAT", "exact keeps the checkpoint's values; q8 and q4 quantise them as they load, unless the file has."

@@ -27,7 +27,7 @@ from .accuracy import agreement, sample_text
 from .command import loads_model, open_engine, run
 from .flags import NewTokens, Users, counts, option, switch
 from .prediction import Bandwidth, HardwareFlags, Link, LinkLatency, MultiplyRate, is_mock, predictions
-from .tables import case_name, split_table
+from .tables import case_name, kv_note, split_table
 
 FORMAT_VERSION = 1
 _MOST_KERNELS = 1_000_000
@@ -78,8 +78,7 @@ def _time(engine: Engine, cases: list[tuple[int, int]], new_tokens: int, as_json
     for prompt_tokens, users in cases:
         check_case(model.capacity, users, prompt_tokens, new_tokens)
     if not as_json:
-        weights = f"{format_size(model.weight_bytes)} of {model.weights} weights"
-        weights += f", a {settings.kv_cache} KV cache" if model.capacity.kv_format.scaled else ""
+        weights = f"{format_size(model.weight_bytes)} of {model.weights} weights{kv_note(settings)}"
         print(f"{model.name} on {device}, {weights}\n")
     profiler = engine.profiler(profile) if profile else None
     engine.batch(1, min(cases[0][0], settings.max_step_tokens), 2).run()  # touches the buffers for the first time
@@ -151,7 +150,7 @@ def _compare(settings: Settings, as_json: bool) -> None:
     if as_json:
         _print_json(settings, {"device": names[0], "reference": "numpy", "tokens": len(tokens)} | vars(result))
     else:
-        print(f"{names[0]} against numpy, teacher-forced on {len(tokens)} tokens of text")
+        print(f"{names[0]}{kv_note(settings)} against numpy, teacher-forced on {len(tokens)} tokens of text")
         print(f"mean KL {result.mean_kl:.2e}, largest {result.max_kl:.2e}, top-1 agreement {result.top1:.1%}")
 
 

@@ -11,14 +11,14 @@ from rich.table import Table
 
 from ..device import RingmillError
 from ..device.perf.mock import Hardware
-from ..device.registry import members_of
+from ..device.registry import check_threads, members_of
 from ..models.sources.hub import resolve_config
 from ..models.sources.shapes import WeightShapes
 from ..serve.engine.prediction import NETWORK_LATENCY, Prediction, hardware_for, predict
 from ..serve.engine.settings import Settings
 from ..serve.sizes import format_size
 from .flags import option
-from .tables import case_name
+from .tables import case_name, kv_note
 
 _MOST_USERS = 4096
 
@@ -66,6 +66,7 @@ def predictions(
 ) -> Iterator[dict[str, Any]]:
     """Yields each case's JSON fields, or else prints it."""
     members = members_of(settings.device)
+    check_threads(settings.threads)
     if settings.speculate or max(users for _, users in cases) > _MOST_USERS:
         raise RingmillError(f"the mock predicts plain decode, for up to {_MOST_USERS} users (--speculate, --users)")
     shapes = WeightShapes(resolve_config(settings.model, revision=settings.revision))
@@ -76,7 +77,7 @@ def predictions(
     ]
     if not as_json:
         link = f", joined by {hardware.link / 1e9:.3g} GB/s at {hardware.link_latency * 1e6:g} µs" * (members > 1)
-        print(f"A PREDICTION, not a measurement: {settings.model} with {settings.weights} weights")
+        print(f"A PREDICTION, not a measurement: {settings.model} with {settings.weights} weights{kv_note(settings)}")
         rates = f"{hardware.bandwidth / 1e9:.1f} GB/s and {hardware.multiply_rate / 1e9:.0f} GFLOP/s"
         rates += f", shared by {hardware.workers} threads" * (hardware.workers > 1)
         print(f"on {members} member{'s' * (members > 1)} of {rates}{link}\n")

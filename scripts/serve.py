@@ -101,13 +101,14 @@ def _summarise(engine: Engine, name: str, url: str) -> None:
         f" of {model.config.max_positions:,}; raise --kv-memory for more" if limited else ""
     )
     windows = ", or more where layers have windows" * any(capacity.windows)
+    kv_format = f"{capacity.kv_format.name} " * capacity.kv_format.scaled
     defaults = model.defaults.sampling | {"max_tokens": model.defaults.max_tokens}
     lines = {
         "model": name if name == model.name else f"{model.name} as {name}",
         "device": str(model.device),
         "weights": f"{format_size(model.weight_bytes)}, {model.weights}",
         "adapters": ", ".join(model.adapters),
-        "KV cache": f"{capacity.pages // len(capacity.windows) * PAGE:,} tokens{windows}; context {context}",
+        "KV cache": f"{capacity.pages // len(capacity.windows) * PAGE:,} {kv_format}tokens{windows}; context {context}",
         "defaults": ", ".join(f"{name} {value}" for name, value in defaults.items() if value is not None),
         "chat": model.chat.template.problem,
         "serving": url,

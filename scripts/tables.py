@@ -6,6 +6,7 @@ from rich import box
 from rich.table import Table
 
 from ..serve import Timings
+from ..serve.engine.settings import Settings
 
 _PARTS = {
     "device": "inside kernels",
@@ -24,6 +25,10 @@ def printable(text: str) -> str:
 
 def case_name(users: int, prompt_tokens: int) -> str:
     return f"{users} user{'s' * (users > 1)} at {prompt_tokens} tokens"
+
+
+def kv_note(settings: Settings) -> str:
+    return "" if settings.kv_cache == Settings.kv_cache else f", a {settings.kv_cache} KV cache"
 
 
 def split_table(timings: Timings, title: str) -> Table:

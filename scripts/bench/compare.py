@@ -1,5 +1,6 @@
 """ringmill beside llama.cpp, ik_llama.cpp and OpenVINO. They take turns, because a machine's speed drifts."""
 
+import shutil
 import statistics
 import time
 from collections import Counter
@@ -89,6 +90,9 @@ def compare(
     """
     if ik and not llamacpp:
         raise RingmillError("ik_llama.cpp runs the GGUF file that llama.cpp has made; add --llamacpp")
+    for program in (llamacpp, ik, openvino):
+        if program and not shutil.which(program):
+            raise RingmillError(f"cannot run {program}; it is missing, or not a program")
     with ExitStack() as stack:
         ours = stack.enter_context(closing(Ours(settings)))
         device = ours.engine.model.device

@@ -1,7 +1,9 @@
 """How decode and prefill would scale to more cores, simulated from work items that are timed on this machine."""
 
 import statistics
+import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from ...device import Device
+from ...device import Device, RingmillError
 from ...device.perf.limits import Limits
 from ...device.perf.simulation import BARRIER_SECONDS, Machine, rehearse, simulate
 from ...device.workload import Workload
@@ -45,6 +47,8 @@ def scaling(
 
     MODEL may also be llama-3-8b or mixtral-8x7b, for random weights of that shape in the temporary folder.
     """
+    if settings.device.partition(":")[0] not in ("auto", "cpu"):
+        raise RingmillError(f"{settings.device} cannot time its work items; use cpu (--device)")
     machines = [Machine(count, bandwidth * 1e9, barrier / 1e6) for count in counts("--workers", workers)]
     with tempfile.TemporaryDirectory() as folder:
         if settings.model in SHAPES:
@@ -94,6 +98,7 @@ def _case(
         timeline = trace.launch()
         ratios.append(simulated * 1e9 / (timeline.finished - timeline.submitted))
     print(f"{name} on {device}: simulated time / measured {spread(ratios)}; the host adds {host * 1e3:.2f} ms")
+    began, ran = time.monotonic(), time.thread_time()
     whole = rehearse(device, workload, 1, rounds)
     alone, nbytes = host + sum(each.planning + sum(each.seconds) for each in whole), sum(sum(p.nbytes) for p in whole)
     for machine in machines:
@@ -101,6 +106,8 @@ def _case(
         seconds = host + sum(simulate(phase, machine) for phase in phases)
         figures = line(machine, seconds, alone, nbytes)
         print(f"  {machine.workers:3} workers, simulated: {figures}, in {len(phases)} phases", flush=True)
+    if (lost := 1 - (time.thread_time() - ran) / (time.monotonic() - began)) > 0.02:
+        print(f"other work took {lost:.0%} of the core, so these are too low; use an idle machine", file=sys.stderr)
 
 
 if __name__ == "__main__":

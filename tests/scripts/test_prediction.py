@@ -92,6 +92,7 @@ def test_this_machine_is_measured_and_the_output_says_what_it_is(command, tiny):
         (["--link", 1], "add --device mock"),
         (["--device", "mock", "--bandwidth", 0], "--bandwidth is 0"),
         (["--device", "mock", "--link", "nan"], "--link is nan"),
+        (["--device", "mock", *HOST, "--threads", 0], "threads is 0"),
         (["--device", "mock", "--accuracy"], "runs no kernels"),
         (["--device", "mock", "--speculate", 3], "plain decode"),
         (["--device", "mock", *HOST, "--prompt-tokens", 600], "512 positions"),

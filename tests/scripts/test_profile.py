@@ -113,6 +113,12 @@ def test_a_sweep_has_a_case_for_each_pair(command, tiny, tmp_path):
     assert command("ringmill", "report", tmp_path).stdout.count(", decode:") == 4
 
 
+def test_a_comparison_names_a_q8_cache(command, profile):
+    (plain, _), (small, _) = profile("plain"), profile("small", "--kv-cache", "q8")
+    before, after = command("ringmill", "report", small, "--against", plain).stdout.splitlines()[1:3]
+    assert "KV cache" not in before and "a q8 KV cache" in after
+
+
 def test_a_slowed_kernel_leads_the_comparison_and_fails_the_gate(command, profile, monkeypatch):
     fast, _ = profile("fast")
     slow_attention(monkeypatch, 20_000_000)

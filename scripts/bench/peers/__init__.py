@@ -54,5 +54,5 @@ class Peer:
     def _answer(self) -> Any:
         assert self._process.stdout is not None
         if not (line := self._process.stdout.readline()):
-            raise RingmillError(f"{self._name} ended with status {self._process.wait()}; its own message is above")
+            raise RingmillError(f"{self._name} ended with status {self._process.wait()}, before it answered")
         return json.loads(line)

@@ -132,5 +132,6 @@ def describe(dump: Dump) -> str:
     settings = {name: dump.settings.get(name) for name in ("model", "weights", "device", "threads", "trace")}
     traced = "traced" if settings["trace"] else "untraced"
     text = "{model}, {weights} weights, {device}, {threads} threads, ".format(**settings) + traced
+    text += f", a {kv_cache} KV cache" if (kv_cache := dump.settings.get("kv_cache", "f16")) != "f16" else ""
     text += f"; {dump.hardware.get('processor')}" + (f", {dump.bandwidth / 1e9:.1f} GB/s" if dump.bandwidth else "")
     return text + ("; the recording stopped early" if dump.truncated else "")
