@@ -15,3 +15,4 @@ class Feature(StrEnum):
     SOFTMAX_OVER_ALL = "routing by a softmax over all experts"
     INPUT_ORDER = "reordered inputs"
     LOW_RANK = "LoRA adapters"
+    DRAFT = "draft model"

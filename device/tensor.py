@@ -113,6 +113,11 @@ class Tensor:
             offset += start * self.strides[axis] if shape[axis] else 0
         return self._view(tuple(shape), self.strides, offset)
 
+    def every(self, step: int) -> Tensor:
+        """Rows 0, step, 2 * step and so on."""
+        shape, strides = (ceil_div(self.shape[0], step), *self.shape[1:]), (self.strides[0] * step, *self.strides[1:])
+        return self._view(shape, strides, self.offset)
+
     def permute(self, *axes: int) -> Tensor:
         if sorted(axes) != list(range(self.ndim)):
             raise RingmillError(f"{axes} is not an order of the axes of {self}")

@@ -9,15 +9,16 @@ from ..device import Tensor
 from .config import Config
 from .kv_layout import KvLayout
 from .layers import Attention, Experts, Mlp, Positions
+from .linear import Weights
 from .loader import Loader
 from .step import Step
 
 
 class Decoder:
-    def __init__(self, config: Config, load: Loader) -> None:
+    def __init__(self, config: Config, load: Loader, embedding: Weights | None = None) -> None:
         self.config, self.kv = config, KvLayout.of(config)
         ropes = dict.fromkeys(layer.rope for layer in config.layer_pattern if layer.rope)
-        [self.embedding] = load.matrices("embedding")
+        [self.embedding] = [embedding] if embedding else load.matrices("embedding")
         self.frequencies = {rope: load.device.tensor(rope.frequencies()) for rope in ropes}
         self.query_scales = None  # a table with an entry for each position
         if config.query_growth:

@@ -44,8 +44,14 @@ _MODEL_FLAGS = {
     "max_step_tokens": _flag(int, "TOKENS", "How many run in one step; longer prompts are fed in chunks."),
     "kv_cache": _flag(str, "FORMAT", "f16, or q8, which holds nearly twice the tokens and reads half the bytes."),
     "kv_memory": _flag(str | None, "SIZE", "The KV cache, as in 512MiB.", "half the memory left"),
+    "draft": _flag(
+        str | None, "MODEL", "A small model with the same vocabulary, or self, to guess tokens ahead.", "none"
+    ),
     "speculate": _flag(
-        int | None, "TOKENS", "The most to draft by prompt lookup; 0 is off.", f"{DEFAULT_SPECULATE}; 0 in benchmarks"
+        int | None,
+        "TOKENS",
+        "The most to draft, by prompt lookup or by --draft; 0 turns both off.",
+        f"{DEFAULT_SPECULATE}; 0 in benchmarks without --draft",
     ),
 }
 

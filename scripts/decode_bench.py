@@ -27,7 +27,7 @@ from .accuracy import agreement, sample_text
 from .command import loads_model, open_engine, run
 from .flags import NewTokens, Users, counts, option, switch
 from .prediction import Bandwidth, HardwareFlags, Link, LinkLatency, MultiplyRate, is_mock, predictions
-from .tables import case_name, kv_note, split_table
+from .tables import case_name, draft_line, kv_note, split_table
 
 FORMAT_VERSION = 1
 _MOST_KERNELS = 1_000_000
@@ -53,12 +53,15 @@ def decode_bench(
 ) -> None:
     """Measure decode, and split each token's time into device, dispatch, readback and host."""
     cases = list(product(counts("--prompt-tokens", prompt_tokens), counts("--users", users)))
-    settings = replace(settings, trace=not no_trace, prefix_cache=False, speculate=settings.speculate or 0)
+    speculate = settings.most_drafted if settings.draft else settings.speculate or 0
+    settings = replace(settings, trace=not no_trace, prefix_cache=False, speculate=speculate)
     hardware_flags = HardwareFlags(bandwidth, multiply_rate, link, link_latency)
     hardware_flags.check(settings.device)
     if is_mock(settings.device):
         if accuracy or profile or no_trace:
             raise RingmillError("the mock runs no kernels, so it takes none of --accuracy, --profile and --no-trace")
+        if settings.draft:
+            raise RingmillError("the mock makes no tokens, so it cannot predict what a draft would gain (--draft)")
         for fields in predictions(settings, hardware_flags, cases, new_tokens, as_json):
             _print_json(settings, fields)
         return
@@ -79,6 +82,7 @@ def _time(engine: Engine, cases: list[tuple[int, int]], new_tokens: int, as_json
         check_case(model.capacity, users, prompt_tokens, new_tokens)
     if not as_json:
         weights = f"{format_size(model.weight_bytes)} of {model.weights} weights{kv_note(settings)}"
+        weights += f", drafted by {model.draft}" if model.draft else ""
         print(f"{model.name} on {device}, {weights}\n")
     profiler = engine.profiler(profile) if profile else None
     engine.batch(1, min(cases[0][0], settings.max_step_tokens), 2).run()  # touches the buffers for the first time
@@ -98,7 +102,7 @@ def _time(engine: Engine, cases: list[tuple[int, int]], new_tokens: int, as_json
                     "weight_bytes": model.weight_bytes,
                 }
                 case = {"users": users, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
-                modes = {"traced": settings.trace, "speculate": settings.speculate}
+                modes = {"traced": settings.trace, "speculate": settings.speculate, "draft": model.draft}
                 percentiles = dict(zip(("e2e_p10_ms", "e2e_median_ms", "e2e_p90_ms"), spread, strict=True))
                 _print_json(settings, machine | case | modes | vars(timings) | percentiles)
             else:
@@ -129,6 +133,8 @@ def _status(text: str) -> AbstractContextManager[object]:
 def _print_case(name: str, users: int, t: Timings, spread: list[float]) -> None:
     title = f"{name}: {t.device_tsu:.2f} t/s/u on the device, {t.e2e_tsu:.2f} end to end"
     Console(markup=False, highlight=False).print(split_table(t, title))
+    if t.draft_tokens:
+        print(f"  {draft_line(t)}")
     print("  a token takes {1:.3f} ms at the median; 80% take {0:.3f} to {2:.3f}".format(*spread))
     print(
         f"  decode {users * (t.e2e_tsu or 0):.1f} tokens/s in all; prefill {t.prefill_tps:.0f} tokens/s; "
@@ -142,6 +148,7 @@ def _compare(settings: Settings, as_json: bool) -> None:
     context = settings.max_context or source.config().max_positions
     tokens = Tokenizer(source).encode(sample_text())[:context]
     logits, names = [], []
+    settings = replace(settings, draft=None)
     for each in (settings, replace(settings, device="numpy", weights="exact", kv_cache="f16")):
         with open_engine(each, progress=True) as engine:
             logits.append(engine.logits(tokens))

@@ -107,6 +107,7 @@ def _summarise(engine: Engine, name: str, url: str) -> None:
         "model": name if name == model.name else f"{model.name} as {name}",
         "device": str(model.device),
         "weights": f"{format_size(model.weight_bytes)}, {model.weights}",
+        "draft": model.draft and f"{model.draft}, {format_size(model.draft_bytes)}",
         "adapters": ", ".join(model.adapters),
         "KV cache": f"{capacity.pages // len(capacity.windows) * PAGE:,} {kv_format}tokens{windows}; context {context}",
         "defaults": ", ".join(f"{name} {value}" for name, value in defaults.items() if value is not None),

@@ -13,6 +13,7 @@ _PARTS = {
     "dispatch": "gaps between kernels",
     "readback": "results to the host",
     "host": "scheduling, inputs, text",
+    "draft": "the draft model",
     "other": "unaccounted for",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -37,7 +38,7 @@ def split_table(timings: Timings, title: str) -> Table:
     for heading in ("ms/token", "share", "t/s/u left"):
         table.add_column(heading, justify="right")
     total, so_far = timings.e2e_ms or 0, 0.0
-    for part, meaning in _PARTS.items():
+    for part, meaning in _parts(timings).items():
         ms = getattr(timings, f"{part}_ms")
         so_far += ms
         table.add_row(part, meaning, f"{ms:.3f}", f"{ms / total:.1%}", f"{1000 / so_far:.2f}")
@@ -50,8 +51,17 @@ def split_table(timings: Timings, title: str) -> Table:
 def split_line(timings: Timings) -> str:
     parts = [] if timings.ttft_ms is None else [f"first token {timings.ttft_ms:.0f} ms"]
     if timings.e2e_ms is not None:
-        split = " + ".join(f"{part} {getattr(timings, f'{part}_ms'):.2f}" for part in _PARTS)
+        split = " + ".join(f"{part} {getattr(timings, f'{part}_ms'):.2f}" for part in _parts(timings))
         parts.append(f"{timings.e2e_tsu:.1f} t/s/u: {timings.e2e_ms:.2f} ms = {split}")
     if timings.draft_acceptance is not None:
-        parts.append(f"{timings.draft_acceptance:.0%} of {timings.draft_tokens} drafted tokens accepted")
+        parts.append(draft_line(timings))
     return "; ".join(parts)
+
+
+def draft_line(t: Timings) -> str:
+    per_step = f", {t.tokens_per_step:.2f} tokens per step" if t.tokens_per_step else ""
+    return f"{t.draft_acceptance or 0:.0%} of {t.draft_tokens} drafted tokens accepted{per_step}"
+
+
+def _parts(timings: Timings) -> dict[str, str]:
+    return {part: meaning for part, meaning in _PARTS.items() if part != "draft" or timings.draft_ms}

@@ -23,6 +23,8 @@ class Timings:
     zero_dispatch_speedup: float | None = None
     draft_tokens: int = 0
     draft_acceptance: float | None = None
+    draft_ms: float | None = None
+    tokens_per_step: float | None = None
 
 
 @dataclass(frozen=True)

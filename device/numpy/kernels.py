@@ -8,7 +8,7 @@ import numpy as np
 from ..arrays import FLOAT16, FLOAT32, Array
 from ..formats.kv import quantise_heads, restore_heads
 from ..workload import ACTIVATIONS, REDUCTIONS, Term
-from .sample import sample
+from .sample import continue_draft, sample
 
 
 def matmul(
@@ -206,5 +206,6 @@ _ALL: list[Callable[..., None]] = [
     rope_angles,
     rope,
     sample,
+    continue_draft,
 ]
 KERNELS = {kernel.__name__: kernel for kernel in _ALL}

@@ -22,12 +22,41 @@ def sample(
             logprobs[row, : len(shown)] = raw[shown] - np.logaddexp.reduce(raw.astype(np.float64))
 
 
+def continue_draft(
+    tokens: Array,
+    logprobs: Array,
+    rates: Array,
+    chances: Array,
+    drafted: Array,
+    floor: Array | None = None,
+    counts: Array | None = None,
+    ends: Array | None = None,
+    history: Array | None = None,
+) -> None:
+    chosen, rows, most = tokens[:, 0], np.arange(len(tokens)), rates.shape[1] - 1
+    levels = np.nan_to_num(np.exp(logprobs[rows, 0]) * rates.shape[1] * (chosen >= 0)).clip(0, most).astype(int)
+    drafted[:] = -1
+    drafted[:, rows] = chosen, levels
+    chances[rows] *= rates[rows, levels] * (chosen >= 0)
+    if floor is not None and counts is not None and ends is not None and history is not None:
+        inside = (ends[rows] > 0) & (ends[rows] <= len(history))
+        history[ends[rows][inside] - 1] = chosen[inside]
+        counts *= len(rows) > 0 and chances[rows].sum() >= floor[0]
+
+
+def _known(tokens: Array, logits: Array) -> Array:
+    return np.asarray((tokens >= 0) & (tokens < len(logits)))
+
+
 def _adjust(logits: Array, params: np.void, history: Array, biases: Array, masks: Array) -> Array:
     own = biases[params["bias_start"] : params["bias_stop"]]
+    own = own[_known(own["token"], logits)]
     np.add.at(logits, own["token"], own["value"])
     seen, penalty = np.unique(history[params["history_start"] : params["history_stop"]]), params["repetition_penalty"]
+    seen = seen[_known(seen, logits)]
     logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     said, counts = np.unique(history[params["answer_start"] : params["history_stop"]], return_counts=True)
+    said, counts = said[_known(said, logits)], counts[_known(said, logits)]
     logits[said] -= params["frequency_penalty"] * counts + params["presence_penalty"]
     if params["mask"] >= 0:
         allowed = np.unpackbits(masks[params["mask"]].view(np.uint8), count=len(logits), bitorder="little")

@@ -28,7 +28,7 @@ from .limits import UNLIMITED, Limits
 from .loading import load_model
 from .loop import Loop
 from .request import Event, Request
-from .settings import DEFAULT_MODEL, DEFAULT_SPECULATE, Settings
+from .settings import DEFAULT_MODEL, Settings
 from .stepper import Stepper
 
 _GRAMMARS: dict[str, Callable[[Any, str], Grammar]] = {
@@ -51,10 +51,10 @@ class Engine:
         self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, progress: bool = False, **settings: Any
     ) -> None:
         checked = Settings(**_given({"model": model, **settings}, [each.name for each in fields(Settings)]))
-        self.model, runner = load_model(checked, progress)
-        speculate = DEFAULT_SPECULATE if checked.speculate is None else checked.speculate
+        self.model, runner, draft_runner = load_model(checked, progress)
         self._admission = Admission(self.model)
-        self._stepper = Stepper(self.model, runner, PromptLookup(speculate) if speculate else None)
+        lookup = PromptLookup(checked.most_drafted) if checked.most_drafted else None
+        self._stepper = Stepper(self.model, runner, lookup, draft_runner)
         self._loop = Loop(self._stepper, checked.max_queue)
         self._finalizer = weakref.finalize(self, _close, self._loop, self._admission, "the engine was closed")
 

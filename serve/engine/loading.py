@@ -2,7 +2,7 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,8 @@ from ..decoding.defaults import Defaults, read_defaults
 from ..scheduling.capacity import Capacity, Memory, plan_capacity
 from ..sizes import parse_size
 from ..text.tokenizer import Tokenizer
+from .draft_loading import Draft, open_draft
+from .draft_runner import DraftRunner
 from .runner import Runner
 from .settings import Settings
 
@@ -49,6 +51,7 @@ class LoadedModel:
     pooling: Pooling
     final_gain: Array  # of the last norm, which embeddings go through on the host
     headless: bool  # it can only embed
+    draft_bytes: int  # of a draft model's weights; 0 if there is none
 
     @property
     def name(self) -> str:
@@ -59,41 +62,54 @@ class LoadedModel:
         """What to call them."""
         return ", ".join(self.file_formats) or self.settings.weights
 
+    @property
+    def draft(self) -> str | None:
+        return os.fspath(self.settings.draft) if self.settings.draft and self.draft_bytes else None
+
     def describe(self) -> dict[str, Any]:
         """The settings as they took effect, for a profile."""
         unrelated = ("chat_template", "tool_format", "max_queue", "max_step_ms", "lora")
         asked = {name: value for name, value in vars(self.settings).items() if name not in unrelated}
         device = {"device": self.device.name, "threads": self.device.threads, "members": self.device.members}
-        return asked | device | {"model": self.name, "weights": self.weights, "weight_bytes": self.weight_bytes}
+        names = {"model": self.name, "weights": self.weights, "draft": self.draft}
+        return asked | device | names | {"weight_bytes": self.weight_bytes}
 
 
-def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runner]:
-    """The runner holds the weights and the KV cache. Under MPI, only rank 0 returns."""
+def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runner, DraftRunner | None]:
+    """The runners hold the weights and the KV caches. Under MPI, only rank 0 returns."""
     with ExitStack() as on_failure:
         device = on_failure.enter_context(open_device(settings.device, settings.threads))
         _check_device(device, settings.weights)
         source = open_source(resolve(settings.model, revision=settings.revision, progress=progress))
         config, defaults = source.config(), read_defaults(source)
         adapters = {name: read_adapter(folder, config) for name, folder in settings.adapters().items()}
-        with source.checkpoint(config) as checkpoint, _progress_bar(progress) as bar:
+        with source.checkpoint(config) as checkpoint, ExitStack() as opened:
             _check_kernels(device, config, checkpoint, bool(adapters))
             precision = Precision(settings.weights, config)
             weight_bytes = precision.bytes_for(checkpoint, device) + sum(each.nbytes for each in adapters.values())
-            capacity = _plan(settings, config, device, weight_bytes)
             tokenizer = Tokenizer(source)
+            if draft := open_draft(settings, device, config, checkpoint, tokenizer, opened, progress):
+                _check_kernels(device, draft.config, draft.checkpoint, False)
+            capacity = _plan(settings, config, device, weight_bytes, draft)
             chat = Chat(ChatTemplate(source, tokenizer, settings.chat_template), tokenizer, settings.tool_format)
-            task = bar.add_task(
-                "", total=sum((m.experts or 1) * m.outputs * m.inputs for *_, m in checkpoint.all_matrices())
-            )
+            bar = opened.enter_context(_progress_bar(progress))
+            task = bar.add_task("", total=_weights_in(checkpoint) + (_weights_in(draft.checkpoint) if draft else 0))
             loader = Loader(device, checkpoint, precision, [*adapters.values()], partial(bar.advance, task))
             decoder = Decoder(config.for_context(capacity.context), loader)
             runner = Runner(device, decoder, capacity, settings.trace, bool(adapters))
+            draft_runner, draft_bytes = None, 0
+            if draft:
+                draft_runner, draft_bytes = draft.load(decoder, runner.cache, capacity, partial(bar.advance, task))
             formats = tuple(sorted({matrix.format.name for *_, matrix in checkpoint.all_matrices() if matrix.format}))
             embedding = source.pooling(), checkpoint.vector("final_norm"), checkpoint.headless
         device.lead()
         on_failure.pop_all()
-    parts = tokenizer, chat, defaults, tuple(adapters), formats, *embedding
-    return LoadedModel(settings, config, device, capacity, loader.weight_bytes, *parts), runner
+    parts = tokenizer, chat, defaults, tuple(adapters), formats, *embedding, draft_bytes
+    return LoadedModel(settings, config, device, capacity, loader.weight_bytes, *parts), runner, draft_runner
+
+
+def _weights_in(checkpoint: Checkpoint) -> int:
+    return sum((matrix.experts or 1) * matrix.outputs * matrix.inputs for *_, matrix in checkpoint.all_matrices())
 
 
 def _check_kernels(device: Device, config: Config, checkpoint: Checkpoint, adapters: bool) -> None:
@@ -112,11 +128,13 @@ def _check_device(device: Device, weights: str) -> None:
         raise RingmillError(f"{device.name} has no {weights} weights; choose {' or '.join(offered)} (--weights)")
 
 
-def _plan(settings: Settings, config: Config, device: Device, weight_bytes: int) -> Capacity:
+def _plan(settings: Settings, config: Config, device: Device, weight_bytes: int, draft: Draft | None) -> Capacity:
     kv_format = KV_FORMATS[settings.kv_cache]
     device.require_kv(kv_format, config.head_dim)
     kv_share = device.largest_share(config.kv_heads)
     memory = Memory(device.free_memory(), weight_bytes, kv_share, device.row_bytes, device.memory_name)
+    if draft:
+        memory = replace(memory, weights=weight_bytes + draft.weight_bytes, draft_page=draft.page_bytes)
     kv_memory = None if settings.kv_memory is None else parse_size(settings.kv_memory)
     return plan_capacity(
         config, memory, settings.max_users, settings.max_step_tokens, settings.max_context, kv_memory, kv_format

@@ -1,24 +1,23 @@
 """Runs a scheduled step on the device: one recorded workload per token-count bucket, fed with the step's rows."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from ... import ops
 from ...device import Device, Tensor
-from ...device.arrays import INT32, Array, ceil_div
+from ...device.arrays import INT32, Array
 from ...device.workload import Timeline, Workload
 from ...models.decoder import Decoder
-from ...models.step import Step
-from ...ops import PAGE
 from ..scheduling.capacity import Capacity
 from ..scheduling.sequence import Chunk
 from .choice import Choice
 from .sampler_inputs import SamplerInputs
+from .step_inputs import StepInputs
 
 
 @dataclass(frozen=True)
@@ -79,16 +78,12 @@ class Runner:
     def __init__(
         self, device: Device, decoder: Decoder, capacity: Capacity, trace: bool, adapters: bool = False
     ) -> None:
-        config, self._groups, self._adapters = decoder.config, len(decoder.kv.windows), adapters
-        self._device, self._decoder, self._capacity = device, decoder, capacity
+        self._device, self._decoder, self._capacity, config = device, decoder, capacity, decoder.config
         self.cache = [
             ops.Pages.allocate(device, capacity.pages, config.kv_heads, config.head_dim, capacity.kv_format)
             for _ in range(decoder.kv.depth)
         ]
-        self._page_tables = [
-            device.empty((capacity.users, ceil_div(capacity.context, PAGE)), INT32) for _ in range(self._groups)
-        ]
-        self._written_pages: list[list[int]] = []
+        self._inputs = StepInputs(device, capacity, adapters)
         self._sampler = SamplerInputs(device, capacity, config.vocab)
         # Kernels skip a bucket's unused rows, so a few widely spaced ones are enough.
         sizes = [size for size in (1, 8, 64, 512) if size < capacity.step_tokens] + [capacity.step_tokens]
@@ -97,65 +92,24 @@ class Runner:
 
     def prepare(self, chunks: Sequence[Chunk], choices: Sequence[Choice]) -> Job:
         """Inputs to embed come last, so that the head and the sampler can leave their rows out."""
-        sampled = sum(choice.pooler is None for choice in choices)
-        rows: list[tuple[int, ...]] = []
-        bounds, groups = [0], self._groups
-        for user, (sequence, start, first_output, stop) in enumerate(chunks):
-            for position, token in zip(range(start, stop), sequence.tokens[start:stop] + sequence.draft, strict=False):
-                slot = sequence.pages[position // PAGE * groups] * PAGE + position % PAGE
-                output = bounds[-1] + position - first_output if position >= first_output else -1
-                rows.append((token, position, user, output, slot))
-            bounds.append(bounds[-1] + stop - first_output)
-        pages = [chunk.sequence.pages for chunk in chunks]
-        self._write_pages(pages)
+        sampled, rows = sum(choice.pooler is None for choice in choices), sum(c.stop - c.start for c in chunks)
+        bounds = [*accumulate((chunk.stop - chunk.first_output for chunk in chunks), initial=0)]
+        self._inputs.write_pages(chunks)
         self._sampler.write(chunks[:sampled], choices[:sampled])
-
-        bucket = next(bucket for bucket in self._buckets if bucket.rows >= len(rows))
-        fields: list[Sequence[int]] = list(zip(*rows, strict=True))
-        _, positions, users, outputs, _ = fields
-        for group in range(1, groups):
-            places = zip(users, positions, strict=True)
-            fields.append([pages[user][at // PAGE * groups + group] * PAGE + at % PAGE for user, at in places])
-        if self._adapters:
-            adapters = [choices[user].adapter for user in users]
-            fields += [adapters, [adapter for adapter, output in zip(adapters, outputs, strict=True) if output >= 0]]
-        # Padding is masked in every op that writes by index.
-        packed: list[int] = []
-        for field in fields:
-            packed += *field, *(-1,) * (bucket.rows - len(field))
+        bucket = next(bucket for bucket in self._buckets if bucket.rows >= rows)
+        packed = self._inputs.pack(chunks, bucket.rows, bounds[sampled], [choice.adapter for choice in choices])
         wants_logprobs = any((c.sampling.logprobs, c.sampling.prompt_logprobs) != (None, None) for c in choices)
         wants_logits = any(choice.logits is not None for choice in choices)
-        inputs = np.array([*packed, len(rows), bounds[-1], bounds[sampled]], INT32)
-        return Job(bucket, inputs, bounds, wants_logprobs, wants_logits, sampled)
-
-    def _write_pages(self, pages: list[list[int]]) -> None:
-        """A user's table changes only once in a page of tokens, so most steps of a small batch write none."""
-        if pages == self._written_pages:
-            return
-        table, groups = np.zeros((len(pages), max(map(len, pages))), INT32), self._groups
-        for row, own in zip(table, pages, strict=True):
-            row[: len(own)] = own
-        for group, tensor in enumerate(self._page_tables):
-            self._device.write(tensor[: len(table), : table.shape[1] // groups], table[:, group::groups])
-        self._written_pages = [own.copy() for own in pages]
+        return Job(bucket, np.array(packed, INT32), bounds, wants_logprobs, wants_logits, sampled)
 
     def _record(self, rows: int, trace: bool) -> Bucket:
-        fields = 4 + self._groups + 2 * self._adapters  # a number for each row; three counts follow them
-
         def forward(packed: Tensor) -> tuple[Tensor, ...]:
-            row_count, output_count, logit_count = packed[-3:-2], packed[-2:-1], packed[-1:]
-            tokens, positions, users, outputs, *rest = (
-                packed[field * rows : (field + 1) * rows].with_live(row_count) for field in range(fields)
-            )
-            most = min(rows, self._capacity.outputs)
-            step = Step(tokens, positions, users, rest[: self._groups], self._page_tables, outputs, output_count, most)
-            if self._adapters:
-                step = replace(step, adapters=rest[-2], output_adapters=rest[-1][:most].with_live(output_count))
+            step = self._inputs.unpack(packed, self._capacity.outputs)
             hidden = self._decoder.hidden_states(step, self.cache)
-            logits = self._decoder.logits(hidden, replace(step, logit_count=logit_count))
+            logits = self._decoder.logits(hidden, step)
             return *ops.sample(logits, self._sampler.tensors), logits, hidden
 
-        workload = self._device.capture(forward, self._device.empty((fields * rows + 3,), INT32))
+        workload = self._device.capture(forward, self._device.empty((self._inputs.size(rows),), INT32))
         run = self._device.compile(workload).replay if trace else partial(self._device.run, workload)
         tokens, logprobs, logits, hidden = workload.outputs
         return Bucket(rows, workload, run, tokens, logprobs, logits, hidden, cache(lambda count: tokens[:count]))

@@ -19,13 +19,14 @@ _MAX_MODEL_STOPS = 256
 
 
 class SamplerInputs:
-    def __init__(self, device: Device, capacity: Capacity, vocab: int) -> None:
+    def __init__(self, device: Device, capacity: Capacity, vocab: int, always_logprobs: bool = False) -> None:
+        """`always_logprobs` asks for the chosen token's logprob alone, whatever the request wants."""
         history, biases = (
             capacity.users * capacity.context,
             capacity.outputs * (MAX_BIASES + MAX_STOPS + _MAX_MODEL_STOPS),
         )
         self.tensors = ops.SamplingTensors.allocate(device, capacity.outputs, vocab, history, biases)
-        self._device, self._vocab = device, vocab
+        self._device, self._vocab, self._always_logprobs = device, vocab, always_logprobs
         self._first_rows = lru_cache(64)(lambda tensor, count: tensor[:count])
 
     def write(self, chunks: Sequence[Chunk], choices: Sequence[Choice]) -> None:
@@ -48,7 +49,7 @@ class SamplerInputs:
                 if position + 1 < choice.prompt_length:  # the next token is known, and only its logprob is wanted
                     forced, logprobs = sequence.tokens[position + 1], s.prompt_logprobs
                 else:
-                    forced, logprobs = choice.forced_token, s.logprobs
+                    forced, logprobs = choice.forced_token, 0 if self._always_logprobs else s.logprobs
                     if penalised:
                         seen = history_start, history_start + choice.prompt_length, history_start + position + 1
                     too_short = position + 1 - choice.prompt_length < s.min_tokens

@@ -45,10 +45,13 @@ class Settings:
     max_queue: int | None = None  # answers that may wait; by default any number
     lora: Mapping[str, str | os.PathLike[str]] | Sequence[str] | None = None  # folders by name, or texts NAME=FOLDER
     kv_cache: str = "f16"
+    draft: str | os.PathLike[str] | None = None  # a small model with the same vocabulary, or "self"
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
             raise RingmillError(f"model is {self.model!r:.40}; give a folder or a hub id")
+        if self.draft is not None and not (isinstance(self.draft, str | os.PathLike) and self.draft):
+            raise RingmillError(f"draft is {self.draft!r:.40}; give a folder, a GGUF file, a hub id or self (--draft)")
         if not isinstance(self.device, str):
             raise RingmillError(f'device is {self.device!r:.40}; give a name such as "cpu"')
         if self.weights not in tuple(WEIGHTS):
@@ -70,6 +73,14 @@ class Settings:
         if self.kv_memory is not None:
             parse_size(self.kv_memory)
         self.adapters()
+
+    @property
+    def most_drafted(self) -> int:
+        return DEFAULT_SPECULATE if self.speculate is None else self.speculate
+
+    @property
+    def drafts_itself(self) -> bool:
+        return self.draft == "self"
 
     def adapters(self) -> dict[str, Path]:
         given: Any = [self.lora] if isinstance(self.lora, str | os.PathLike) else self.lora or ()

@@ -1,16 +1,19 @@
-"""One step of the engine: schedule, run, take the tokens, draft. It has no thread and no queue of its own."""
+"""One step of the engine: draft, schedule, run, take the tokens. It has no thread and no queue of its own."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..decoding.proposer import DraftRequest, Proposer, count_accepted
 from ..results import Delta
+from ..scheduling.draft_pages import BorrowedPages, OwnPages
 from ..scheduling.pacing import Pacer
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Chunk, Sequence
 from ..telemetry.events import AnswerStep, Listeners, StepEvent
 from ..telemetry.timing import StepClock, StepTime
 from .choice import Choice
+from .draft_runner import DraftRunner
+from .drafter import Drafter
 from .loading import LoadedModel
 from .masks import MaskFetcher
 from .runner import Runner, Sampled
@@ -39,16 +42,21 @@ class Progress:
 
 
 class Stepper:
-    def __init__(self, model: LoadedModel, runner: Runner, proposer: Proposer | None) -> None:
+    def __init__(self, model: LoadedModel, runner: Runner, proposer: Proposer | None, draft: DraftRunner | None) -> None:
         self.device, self.runner, self._proposer = model.device, runner, proposer
         self.scheduler = Scheduler(model.capacity, model.settings.prefix_cache)
         self.listeners = Listeners()
         self._choices: dict[Sequence, Choice] = {}
         self._clock, self._masks = StepClock(), MaskFetcher()
         self._pacer = Pacer(model.settings.max_step_ms) if model.settings.max_step_ms else None
+        self.drafter, self._has_newcomer = None, False
+        if draft and model.settings.drafts_itself:
+            self.drafter = Drafter(draft, BorrowedPages(self.scheduler.tables))
+        elif draft:
+            self.drafter = Drafter(draft, OwnPages(draft.capacity, model.settings.prefix_cache))
 
     def add(self, choice: Choice) -> None:
-        self._choices[choice.sequence] = choice
+        self._choices[choice.sequence], self._has_newcomer = choice, True
         self.scheduler.add(choice.sequence)
         if choice.matcher and not choice.matcher.ready:  # it left the batch before its mask came
             self._masks.ask(choice)
@@ -60,6 +68,8 @@ class Stepper:
             self._masks.forget(choice)
             if self._proposer:
                 self._proposer.release(choice.sequence)
+            if self.drafter:
+                self.drafter.release(choice.sequence)
 
     @property
     def awaits_masks(self) -> bool:
@@ -69,6 +79,7 @@ class Stepper:
     def close(self) -> None:
         self.device.close()
         self.__dict__.pop("runner", None)  # frees the weights and the cache
+        self.drafter = None
 
     def step(
         self, before_launch: Callable[[], None] = lambda: None, deliver: Callable[[Progress], None] = lambda _: None
@@ -79,6 +90,10 @@ class Stepper:
         """
         clock, listeners, preemptions = self._clock, self.listeners.current, self.scheduler.preemptions
         clock.begin()
+        if self.drafter and not self._has_newcomer:  # whose first token should not wait for others' drafts
+            before_launch()
+            self._draft_with_model(self.drafter)
+        self._has_newcomer = False
         if not (chunks := self._schedule(before_launch)):
             if self.awaits_masks:
                 clock.carry()
@@ -97,7 +112,7 @@ class Stepper:
 
         progress = [self._advance(*each) for each in zip(choices, chunks, sampled, strict=True)]
         going_on = [each for each in progress if each.deltas and not each.ended]
-        self._draft(going_on)
+        self._propose(going_on)
         self._constrain([each for each in going_on if each.choice.matcher], timeline.device_ns / 4e9)
         spent = clock.tokens_made(job.workload, timeline)
 
@@ -105,6 +120,8 @@ class Stepper:
         event = StepEvent(spent, job.workload, timeline, answers, self.scheduler.preemptions - preemptions)
         if self._pacer:
             self._pacer.record(event.rows, spent.device)
+        if self.drafter:
+            self.drafter.learn(event)
         for listener in listeners:
             listener.on_step(event)
         for each in progress:
@@ -162,11 +179,23 @@ class Stepper:
             if each.choice in ready and _ends_by_grammar(each):
                 self.remove(each.choice)
 
-    def _draft(self, progress: list[Progress]) -> None:
+    def _propose(self, progress: list[Progress]) -> None:
+        """The proposer is told only how its own drafts fared."""
         if self._proposer and progress:
+            others = self.drafter.proposals if self.drafter else ()
             requests = [DraftRequest(p.choice.sequence, p.choice.draft_room, p.drafted, p.accepted) for p in progress]
+            requests = [each._replace(drafted=0, accepted=0) if each.sequence in others else each for each in requests]
             for request, draft in zip(requests, self._proposer.propose(requests), strict=True):
                 request.sequence.draft = draft[: max(request.room, 0)]
+
+    def _draft_with_model(self, drafter: Drafter) -> None:
+        """It runs just before the step, when the last step's tokens have gone out and the grammars' masks are known."""
+        with self._clock.drafting():
+            drafted = drafter.draft([self._choices[each] for each in self.scheduler.running if not each.paused])
+        if constrained := [choice for choice in drafted if choice.matcher and choice.sequence.draft]:
+            for choice in constrained:
+                self._masks.ask(choice)
+            self._masks.collect(constrained, _LEAST_MASK_WAIT)
 
 
 def _ends_by_grammar(progress: Progress) -> bool:

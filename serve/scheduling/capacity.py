@@ -39,6 +39,7 @@ class Memory:
     kv_share: float = 1.0  # the fraction of the KV heads that it holds
     per_row: int = 0  # working memory for each row and each output of a step
     name: str = "memory"
+    draft_page: int = 0  # what a draft model's own KV cache takes beside each page
 
 
 def plan_capacity(
@@ -53,9 +54,7 @@ def plan_capacity(
     """By default the KV pool takes half of what the weights leave, and the context is as long as the pool allows."""
     free, weight_bytes, layout = memory.free, memory.weights, KvLayout.of(config)
     needs = partial(pages_for, layout.windows, step_tokens=step_tokens)
-    page_bytes = (
-        2 * layout.depth * round(config.kv_heads * memory.kv_share) * PAGE * kv_format.head_bytes(config.head_dim)
-    )
+    page_bytes = bytes_per_page(config, kv_format, memory.kv_share) + memory.draft_page
     left = free - weight_bytes
     if left < 2 * needs(1) * page_bytes:
         raise RingmillError(
@@ -88,6 +87,11 @@ def plan_capacity(
             f"less than a context of {context}; {_way_out(context, needs, page_bytes, left)}"
         )
     return Capacity(pages, context, users, step_tokens, outputs, layout.windows, kv_format)
+
+
+def bytes_per_page(config: Config, format: KvFormat, share: float) -> int:
+    """For that share of the KV heads."""
+    return 2 * KvLayout.of(config).depth * round(config.kv_heads * share) * PAGE * format.head_bytes(config.head_dim)
 
 
 def _longest(needs: Callable[[int], int], pages: int) -> int:

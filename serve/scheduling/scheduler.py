@@ -17,7 +17,7 @@ from .sequence import Chunk, Sequence
 from .waiting import WaitQueue
 
 # A step of up to this many rows spends its time reading weights, so a drafted row that is thrown away costs little.
-_DRAFTING_ROWS = 16
+DRAFTING_ROWS = 16
 
 
 class Scheduler:
@@ -27,8 +27,8 @@ class Scheduler:
     """
 
     def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
-        self._tables = PageTables(capacity)
-        self.pool = self._tables.pool
+        self.tables = PageTables(capacity)
+        self.pool = self.tables.pool
         self.waiting = WaitQueue()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -44,7 +44,7 @@ class Scheduler:
         """Free a sequence's slot in the batch and its pages. It can be added again, and goes on where it was."""
         if sequence.pages:
             self.running.remove(sequence)
-            self._tables.truncate(sequence, 0)
+            self.tables.truncate(sequence, 0)
             sequence.computed = 0
         else:
             self.waiting.discard(sequence)
@@ -75,25 +75,25 @@ class Scheduler:
         start = sequence.computed
         sequence.computed = sequence.next_output = len(sequence.tokens) - 1
         self._publish(sequence, start)
-        self._tables.truncate(sequence, sequence.computed)
+        self.tables.truncate(sequence, sequence.computed)
 
     def _with_drafts(self, chunks: list[Chunk], room: int) -> list[Chunk]:
         """Extend chunks with their drafts, in the rows that a small step has spare. Drafts never cause a preemption."""
         drafting = [i for i, c in enumerate(chunks) if c.sequence.draft and c.stop == len(c.sequence.tokens)]
         if (rows := sum(chunk.stop - chunk.start for chunk in chunks)) > 1:  # a lone user delays nobody
-            room = min(room, _DRAFTING_ROWS - rows)
+            room = min(room, DRAFTING_ROWS - rows)
         for done, index in enumerate(drafting):
             sequence, _, _, stop = chunks[index]
             count = min(len(sequence.draft), ceil_div(room, len(drafting) - done))
-            count = min(count, self._tables.room(sequence) - stop)
-            if count > 0 and self._tables.extend(sequence, stop + count):
+            count = min(count, self.tables.room(sequence) - stop)
+            if count > 0 and self.tables.extend(sequence, stop + count):
                 chunks[index], room = chunks[index]._replace(stop=stop + count), room - count
         return chunks
 
     def _grow(self, sequence: Sequence) -> None:
         """Preempt until this sequence has pages for all its tokens, or is itself preempted."""
-        self._tables.slide(sequence)
-        while sequence.pages and not self._tables.extend(sequence, len(sequence.tokens)):
+        self.tables.slide(sequence)
+        while sequence.pages and not self.tables.extend(sequence, len(sequence.tokens)):
             self._preempt(self._victim(self.running))
 
     def _shares(self) -> Counter[Hashable]:
@@ -118,8 +118,8 @@ class Scheduler:
             if (sequence := self.waiting.next(shares, skipped)) is None:
                 break
             reusable = sequence.next_output // PAGE if self._prefix_cache else 0  # logits are not cached
-            cached = self._tables.find(sequence, reusable)
-            found = self._tables.tokens_in(cached) // PAGE
+            cached = self.tables.find(sequence, reusable)
+            found = self.tables.tokens_in(cached) // PAGE
             if self._is_early(sequence, found if found < reusable else None):
                 skipped.add(sequence.request)
             elif self._admit(sequence, cached):
@@ -149,7 +149,7 @@ class Scheduler:
         return [each for each in self.running if each.priority >= sequence.priority and shares[each.request] >= least]
 
     def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
-        if len(self.running) >= self._capacity.users or not self._tables.start(sequence, cached):
+        if len(self.running) >= self._capacity.users or not self.tables.start(sequence, cached):
             return False
         if sequence.cache_hits is None:
             sequence.cache_hits = sequence.computed
@@ -160,4 +160,4 @@ class Scheduler:
     def _publish(self, sequence: Sequence, start: int) -> None:
         """A page can be shared in the very step that fills it: each layer writes the cache before it attends."""
         if self._prefix_cache:
-            self._tables.publish(sequence, start)
+            self.tables.publish(sequence, start)

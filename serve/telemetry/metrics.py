@@ -26,6 +26,7 @@ class Metrics(Listener):
         self._queries = self._counter("prefix_cache_queries", "Prompt tokens looked for in the prefix cache")
         self._hits = self._counter("prefix_cache_hits", "Prompt tokens found in the prefix cache")
         self._preemptions = self._counter("num_preemptions", "Answers that gave up their pages to older ones")
+        self._drafts = self._counter("spec_decode_num_drafts", "Drafts that a step verified")
         self._drafted = self._counter("spec_decode_num_draft_tokens", "Tokens drafted")
         self._accepted = self._counter("spec_decode_num_accepted_tokens", "Drafted tokens that were right")
         ended = self._family("request_success", "Answers that ended", "finished_reason")
@@ -52,6 +53,7 @@ class Metrics(Listener):
         self._preemptions.inc(step.preemptions)
         for answer in step.answers:
             if answer.drafted:
+                self._drafts.inc()
                 self._drafted.inc(answer.drafted)
                 self._accepted.inc(answer.accepted)
             for delta in answer.deltas:

@@ -1,12 +1,14 @@
 """The time split. docs/timing.md defines each field."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ...device.workload import Timeline, Workload
 from ..results import Timings
 
-PARTS = ("device", "dispatch", "readback", "host")  # the measured fields of StepTime
+PARTS = ("device", "dispatch", "readback", "host", "draft")  # the measured fields of StepTime
 
 
 class StepTime(NamedTuple):
@@ -19,6 +21,7 @@ class StepTime(NamedTuple):
     readback: int
     host: int
     collective: int = 0  # a part of `device`
+    draft: int = 0  # all that a draft model took: its inputs, its kernels and their results
 
 
 class StepClock:
@@ -26,19 +29,25 @@ class StepClock:
 
     def __init__(self) -> None:
         self._began = self._read = self._ended = 0
-        self._carried = 0
+        self._carried = self._draft = 0
 
     def begin(self) -> None:
         self._began = time.monotonic_ns()
+
+    @contextmanager
+    def drafting(self) -> Iterator[None]:
+        began = time.monotonic_ns()
+        yield
+        self._draft += time.monotonic_ns() - began
 
     def results_read(self) -> None:
         self._read = time.monotonic_ns()
 
     def tokens_made(self, workload: Workload, timeline: Timeline) -> StepTime:
         self._ended = time.monotonic_ns()
-        host = self._carried + (timeline.submitted - self._began) + (self._ended - self._read)
+        host = self._carried + (timeline.submitted - self._began) + (self._ended - self._read) - self._draft
         parts = timeline.device_ns, timeline.dispatch_ns, self._read - timeline.finished, host
-        return StepTime(self._began, self._ended, *parts, workload.collective_ns(timeline))
+        return StepTime(self._began, self._ended, *parts, workload.collective_ns(timeline), self._draft)
 
     def carry(self) -> None:
         """The step only waited for host work, and ran nothing. Bill that time to the next one."""
@@ -46,7 +55,7 @@ class StepClock:
 
     def finish(self) -> None:
         """Work after `tokens_made` delays the next step's tokens and not this one's, so it is billed to that step."""
-        self._carried = time.monotonic_ns() - self._ended
+        self._carried, self._draft = time.monotonic_ns() - self._ended, 0
 
 
 class Stopwatch:
@@ -59,8 +68,8 @@ class Stopwatch:
         self._first: int | None = None
         self.gap = 0.0  # per token of the latest step
         self._tokens = 0.0
-        self._last = self._longest_gap = self._drafted = self._accepted = 0
-        self._device = self._dispatch = self._readback = self._host = self._collective = 0
+        self._last = self._longest_gap = self._drafted = self._accepted = self._steps = 0
+        self._device = self._dispatch = self._readback = self._host = self._collective = self._draft = 0
 
     def record(self, step: StepTime, computed: int, tokens: float) -> None:
         """Note a step that computed some of this user's rows and made `tokens` new ones."""
@@ -70,7 +79,7 @@ class Stopwatch:
             if tokens:
                 self._first = self._last = step.ended
         elif tokens:
-            self._tokens += tokens
+            self._tokens, self._steps = self._tokens + tokens, self._steps + 1
             self._longest_gap = max(self._longest_gap, step.ended - self._last)
             self.gap, self._last = (step.ended - self._last) / tokens, step.ended
             self._add(step)
@@ -81,6 +90,7 @@ class Stopwatch:
         self._readback += step.readback
         self._host += step.host
         self._collective += step.collective
+        self._draft += step.draft
 
     def record_draft(self, drafted: int, accepted: int) -> None:
         self._drafted += drafted
@@ -94,13 +104,15 @@ class Stopwatch:
             fields["ttft_ms"] = (self._first - self._arrived) / 1e6
             fields["prefill_tps"] = self._prefilled * 1e9 / (self._first - self._scheduled)
             fields |= self._per_token(self._last - self._first) if self._tokens else {}
+        if self._steps:
+            fields["tokens_per_step"] = self._tokens / self._steps
         if self._drafted:
             fields["draft_acceptance"] = self._accepted / self._drafted
         return Timings(**fields, draft_tokens=self._drafted)
 
     def _per_token(self, elapsed: int) -> dict[str, float]:
-        totals = elapsed, self._device, self._dispatch, self._readback, self._host
-        e2e, device, dispatch, readback, host = (total / self._tokens / 1e6 for total in totals)
+        totals = elapsed, self._device, self._dispatch, self._readback, self._host, self._draft
+        e2e, device, dispatch, readback, host, draft = (total / self._tokens / 1e6 for total in totals)
         return {
             "e2e_ms": e2e,
             "e2e_tsu": 1000 / e2e,
@@ -109,7 +121,8 @@ class Stopwatch:
             "dispatch_ms": dispatch,
             "readback_ms": readback,
             "host_ms": host,
-            "other_ms": e2e - device - dispatch - readback - host,
+            "draft_ms": draft,
+            "other_ms": e2e - device - dispatch - readback - host - draft,
             "max_gap_ms": self._longest_gap / 1e6,
             "collective_ms": self._collective / self._tokens / 1e6,
             "zero_dispatch_speedup": e2e / (e2e - dispatch),

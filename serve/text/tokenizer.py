@@ -55,6 +55,7 @@ class Tokenizer:
 
         self.json: str = self._backend.to_str()
         added = self._backend.get_added_tokens_decoder()
+        self.added_ids = frozenset(added)
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
 
         # starts_with_space: encoding puts a space before a text, and decoding takes it off again.

@@ -7,6 +7,7 @@ from ringmill.device.cpu import CpuDevice
 from ringmill.ops import PAGE
 from ringmill.serve import Engine
 from support.devices import NATIVE
+from support.drafts import always_draft
 from support.gguf_files import WIDTHS, write_gguf
 from support.models import SMOL_135M, TINY_PAGE_BYTES, random_tokens, scheduler_of, watch_steps
 from support.tiny import BY_TYPE, write_tiny
@@ -98,6 +99,29 @@ def test_a_q8_cache(tiny, model_type, monkeypatch):
         assert np.array_equal(logit_bits(tiny(model_type), kv_cache="q8", **split), whole), split
     if model_type == "llama":
         check_company_and_history(tiny(), TINY_PAGE_BYTES * (16 + 4) // 32, SEEDED, monkeypatch, {"kv_cache": "q8"})
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, SEEDED, SEEDED | {"regex": "[a-t ]{40}"}], ids=["greedy", "seeded", "regex"])
+@pytest.mark.parametrize("kind", ["self", "similar", "unrelated"])
+@pytest.mark.parametrize("model_type", ["llama", "mixtral", "gpt_oss"])
+def test_each_kind_of_draft(tiny, model_type, kind, sampling, monkeypatch):
+    model, sampling = tiny(model_type), sampling | {"max_tokens": 24, "ignore_eos": "regex" not in sampling}
+    draft = {"self": "self", "similar": model, "unrelated": tiny("qwen3")}[kind]
+    prompts = [random_tokens(PAGE - 2, seed=1), PROMPT, random_tokens(3, seed=2)]
+    with Engine(model, speculate=0) as engine:
+        plain = [*map(answer, engine.generate(prompts, **sampling))]
+        pages = engine.model.capacity.pages_for(len(PROMPT) + 24)
+    always_draft(monkeypatch)
+    for settings in ({"threads": 3}, {"device": "mesh:2", "max_step_tokens": 37, "trace": False}):
+        with Engine(model, draft=draft, **settings) as engine:
+            together, [cached] = engine.generate(prompts, **sampling), engine.generate(PROMPT, **sampling)
+        assert [*map(answer, together), answer(cached)] == [*plain, plain[1]]
+        assert all(each.timings.draft_ms and each.timings.draft_tokens for each in (*together, cached))
+    if model_type == "llama":
+        size = pages * TINY_PAGE_BYTES * (1 if kind == "self" else 2)
+        with Engine(model, draft=draft, kv_memory=size) as engine:
+            assert [*map(answer, engine.generate(prompts[:2], **sampling))] == plain[:2]
+            assert scheduler_of(engine).preemptions > 0
 
 
 @pytest.mark.parametrize("model_type", sorted(BY_TYPE.keys() - {*MODELS, "mistral"}))

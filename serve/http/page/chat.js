@@ -1,7 +1,7 @@
 // The conversation and the server's figures. Whatever comes from the server is set as textContent, never as HTML.
 import { call, readMetrics, setKey, streamChat } from "./api.js";
 
-const PARTS = ["device", "dispatch", "readback", "host", "other"];
+const PARTS = ["device", "dispatch", "readback", "host", "draft", "other"];
 const HISTORY_SECONDS = 60;
 const $ = (id) => document.getElementById(id);
 
@@ -16,7 +16,8 @@ function drawSplit(split, timings, note = "") {
   const rates = [];
   if (timings?.e2e_ms) {
     rates.push(`${timings.e2e_tsu.toFixed(1)} t/s/u end to end`, `${timings.device_tsu.toFixed(1)} on the device`);
-    const times = PARTS.map((part) => [part, Math.max(timings[`${part}_ms`], 0)]);
+    const shown = PARTS.filter((part) => part !== "draft" || timings.draft_ms);
+    const times = shown.map((part) => [part, Math.max(timings[`${part}_ms`], 0)]);
     split.querySelector(".parts").replaceChildren(...times.map(([part, ms]) => element("li", part, `${part} ${ms.toFixed(2)} ms`)));
     split.querySelector(".bar").replaceChildren(
       ...times.map(([part, ms]) => {

@@ -51,6 +51,8 @@ class Section:
         self.expert_rows = dump.expert_rows.get(self.title)
         self._tokens = np.array([step.tokens for step in steps])
         totals = {part: np.array([step.parts[part] for step in steps]) for part in PARTS}
+        if not totals["draft"].any():
+            del totals["draft"]
         e2e = np.array([step.e2e for step in steps])
         totals["other"] = e2e - sum(totals.values())
         self.parts = {part: self._mean(ns) for part, ns in totals.items()}
@@ -62,6 +64,14 @@ class Section:
     def waterfall(self) -> list[tuple[str, float, float]]:
         """Each part, its time, and the rate that is left after it."""
         return list(zip(self.parts, self.parts.values(), 1000 / np.cumsum([*self.parts.values()]), strict=True))
+
+    @property
+    def speculation(self) -> str:
+        """A sentence on how drafts fared, if there were any."""
+        drafted, accepted = sum(step.drafted for step in self.steps), sum(step.accepted for step in self.steps)
+        if not (drafted and self.decode):
+            return ""
+        return f"{accepted / drafted:.0%} of {drafted} drafted tokens accepted; {self._tokens.mean():.2f} tokens per step."
 
     @cached_property
     def ops(self) -> list[OpTime]:
@@ -133,5 +143,6 @@ def describe(dump: Dump) -> str:
     traced = "traced" if settings["trace"] else "untraced"
     text = "{model}, {weights} weights, {device}, {threads} threads, ".format(**settings) + traced
     text += f", a {kv_cache} KV cache" if (kv_cache := dump.settings.get("kv_cache", "f16")) != "f16" else ""
+    text += f", drafted by {dump.settings['draft']}" if dump.settings.get("draft") else ""
     text += f"; {dump.hardware.get('processor')}" + (f", {dump.bandwidth / 1e9:.1f} GB/s" if dump.bandwidth else "")
     return text + ("; the recording stopped early" if dump.truncated else "")

@@ -34,6 +34,8 @@ class Step:
     e2e: int
     parts: dict[str, int]
     kernels: list[Kernel]
+    drafted: int  # tokens
+    accepted: int
 
     @property
     def title(self) -> str:
@@ -91,6 +93,7 @@ def _amount(value: Any) -> int:
 
 
 def _step(step: dict[str, Any]) -> Step:
+    step = {"draft_ns": 0, "drafted": 0, "accepted": 0} | step  # the first release did not write them
     tokens, e2e, parts = (
         float(step["tokens"]),
         _amount(step["e2e_ns"]),
@@ -98,7 +101,7 @@ def _step(step: dict[str, Any]) -> Step:
     )
     if not (0 < tokens < 2**31 and e2e > 0 and parts["device"] > 0):
         raise ValueError("a step has no tokens or took no time")
-    return Step(str(step["case"]), str(step["phase"]), tokens, e2e, parts, [])
+    return Step(str(step["case"]), str(step["phase"]), tokens, e2e, parts, [], _amount(step["drafted"]), _amount(step["accepted"]))
 
 
 def _kernel(row: dict[str, str]) -> Kernel:

@@ -90,6 +90,8 @@ class Profiler:
                     "tokens": s.tokens,
                     "kernels": len(s.workload.ops),
                     "e2e_ns": s.e2e_ns,
+                    "drafted": s.drafted,
+                    "accepted": s.accepted,
                 }
                 | {f"{part}_ns": getattr(s.time, part) for part in PARTS}
                 for s in steps

@@ -22,6 +22,8 @@ class Recorded:
     workload: Workload
     timeline: Timeline
     integers: dict[Storage, Array]
+    drafted: int  # tokens
+    accepted: int
 
     def values(self, tensor: Tensor) -> Array:
         """What one of the _WORK_SIZES tensors held in this step."""
@@ -52,10 +54,11 @@ class Recorder(Listener):
         if (
             self._waiting_since is None
         ):  # the engine was idle, so host time carried over from the last step delayed nobody
-            time = time._replace(host=time.ended - time.began - time.device - time.dispatch - time.readback)
+            time = time._replace(host=time.ended - time.began - time.device - time.dispatch - time.readback - time.draft)
         e2e = time.ended - (self._waiting_since or time.began)
         integers = {tensor.storage: tensor.numpy() for tensor in self._watch(workload)}
-        self.steps.append(Recorded(case, phase, tokens or 1, time, e2e, workload, timeline, integers))
+        drafts = sum(answer.drafted for answer in answers), sum(answer.accepted for answer in answers)
+        self.steps.append(Recorded(case, phase, tokens or 1, time, e2e, workload, timeline, integers, *drafts))
         self._waiting_since = time.ended
 
     def on_idle(self) -> None:

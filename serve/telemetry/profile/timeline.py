@@ -20,13 +20,14 @@ def step_events(number: int, step: Recorded, rows: Sequence[dict[str, Any]], ori
     edges = (
         time.ended - step.e2e_ns,
         time.began,
+        min(time.began + time.draft, timeline.submitted),
         timeline.submitted,
         timeline.finished,
         timeline.finished + time.readback,
         time.ended,
     )
     for name, start, end in zip(
-        ("between steps", "schedule", step.phase, "readback", "text"), edges, edges[1:], strict=False
+        ("between steps", "draft", "schedule", step.phase, "readback", "text"), edges, edges[1:], strict=False
     ):
         if end > start:
             yield _slice(name, _HOST, start - origin, end - origin) | {"args": {"step": number, "case": step.case}}

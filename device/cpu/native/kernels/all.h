@@ -25,6 +25,7 @@ std::unique_ptr<Kernel> make_kernel(const Call& call) {
 #include "kernels/formula.h"
 #include "kernels/route.h"
 #include "kernels/sample.h"
+#include "kernels/draft.h"
 #include "kernels/pause.h"
 #include "kernels/probe.h"
 
@@ -41,6 +42,7 @@ std::unique_ptr<Kernel> make(const Call& call) {
   if (call.kind == "rope_angles") return make_kernel<RopeAngles>(call);
   if (call.kind == "rope") return make_kernel<Rope>(call);
   if (call.kind == "sample") return make_kernel<Sample>(call);
+  if (call.kind == "continue_draft") return make_kernel<ContinueDraft>(call);
   if (call.kind == "pause") return make_kernel<Pause>(call);
   if (call.kind == "probe") return make_kernel<Probe>(call);
   throw std::invalid_argument("the cpu device has no kernel for the op " + call.kind);
