@@ -33,9 +33,10 @@ class StepCosts:
         self._covariance = np.diag(np.concatenate([[0], 1.5 * self._prior]) ** 2)
         self._drift = np.diag(np.concatenate([[0.04], 0.05 * self._prior]) ** 2)
         self.seconds = np.zeros(most_rows + 1)  # by rows; zeros until there is a measurement
+        self._last_rows = 0
 
     def observe(self, rows: int, seconds: float) -> None:
-        surprise = np.log(seconds) - self._logs[:rows].sum()
+        surprise, self._last_rows = np.log(seconds) - self._logs[:rows].sum(), rows
         if self.seconds[1]:
             self._covariance += self._drift
             spread = self._covariance[:rows].sum(axis=0)
@@ -47,6 +48,10 @@ class StepCosts:
         self._logs[1:] += 0.002 * (self._prior - self._logs[1:])
         self.seconds[1:] = np.exp(np.maximum.accumulate(self._logs.cumsum()))
 
+    def wants_to_see(self, rows: int) -> bool:
+        """Whether it is unsure how much shorter than the last step one of this many rows would be."""
+        return bool(self._covariance[rows : self._last_rows, rows : self._last_rows].sum() > 0.07**2)
+
     def hope(self) -> None:
         self._logs[0] -= 0.003
         self.seconds *= np.exp(-0.003)
@@ -55,7 +60,7 @@ class StepCosts:
 class Acceptance:
     """How often recent drafted tokens were right: at each level of confidence, and last, in all."""
 
-    _PRIOR = np.append(np.linspace(0.3, 0.95, LEVELS), 0.75)
+    _PRIOR = np.append(np.linspace(0.2, 0.95, LEVELS), 0.75)
     _PRIOR_TOKENS = 3
 
     def __init__(self) -> None:
@@ -94,7 +99,7 @@ class DraftPolicy:
         """For drafts of up to `most` tokens in a step that has `rows` besides. None if no length would pay."""
         count = len(kinds)
         lengths = np.arange(min(most, (DRAFTING_ROWS - rows) // count) + 1)
-        if len(lengths) < 2 or not self.target.seconds[1]:
+        if len(lengths) < 2 or not self.target.seconds[1] or self.target.wants_to_see(rows):
             return None
         rates = np.array([self.acceptance[kind].rates for kind in kinds])
         mean = rates[:, LEVELS].mean()

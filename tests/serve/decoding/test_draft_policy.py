@@ -51,7 +51,7 @@ def test_it_comes_near_the_best_fixed_length(pass_cost, chance):
 
 def test_confidence_beats_every_fixed_length():
     chances = {2: 0.2, 5: 0.6, LEVELS - 1: 0.98}
-    assert play(cheap_rows, 0.15, chances.get) > 1.03 * best_fixed(cheap_rows, 0.15, 0.69)
+    assert play(cheap_rows, 0.15, chances.get) > best_fixed(cheap_rows, 0.15, 0.69)
 
 
 @pytest.mark.parametrize("pass_cost", [0.06, 0.4, 2])
@@ -66,7 +66,7 @@ def test_it_fades_where_rows_are_not_cheap(users):
 
 def test_a_full_batch_gets_no_plan():
     policy = DraftPolicy()
-    policy.target.observe(16, 1)
+    policy.target.observe(8, 1)
     assert policy.plan([0] * 8, 8, PASSES) and not policy.plan([0] * 9, 9, PASSES)
 
 

@@ -10,6 +10,7 @@ from ringmill.device import RingmillError
 from ringmill.device.cpu import CpuDevice
 from ringmill.ops import PAGE
 from ringmill.serve import Engine
+from ringmill.serve.decoding.prompt_lookup import PromptLookup
 from ringmill.serve.engine.draft_runner import DraftRunner
 from ringmill.serve.telemetry.profile.analysis import sections
 from ringmill.serve.telemetry.profile.dump import read_dump
@@ -32,7 +33,7 @@ def verdicts(monkeypatch):
 def perfect(request, monkeypatch):
     """Opens an engine whose draft has the target's very weights, so that any wrong token shows a fault."""
     monkeypatch.setattr("ringmill.serve.engine.draft_loading._MOST_SHARE", 2)
-    monkeypatch.setattr("ringmill.serve.engine.drafter._LONG_COPY", 64)
+    monkeypatch.setattr(PromptLookup, "propose", lambda _, requests: [[] for _ in requests])
     return lambda model, **more: Engine(model, weights="q4", draft="self" if request.param == "self" else model, **more)
 
 
@@ -91,7 +92,7 @@ def test_all_the_drafts_of_a_step_are_one_replay(tiny, perfect, verdicts, monkey
     with perfect(tiny()) as engine:
         batch = engine.batch(2, 4, 60)
         batch.step()
-        launches = calls_of(monkeypatch, engine.model.device, "_check_host_access")
+        launches = calls_of(monkeypatch, type(engine.model.device), "_check_host_access")
         assert batch.step().deltas == 16
     assert launches.count(("replay",)) == 2
 
