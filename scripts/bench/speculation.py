@@ -68,7 +68,9 @@ def speculation(
         print(f"with nothing to copy, the geometric mean is {geometric_mean(ratios[name] for name in ORDINARY):.2f}")
 
 
-def _compare(name: str, engines: tuple[Engine, Engine], texts: list[str], sampling: dict[str, Any], rounds: int) -> float:
+def _compare(
+    name: str, engines: tuple[Engine, Engine], texts: list[str], sampling: dict[str, Any], rounds: int
+) -> float:
     prompts = [engines[0].chat_prompt([{"role": "user", "content": text}]) for text in texts]
     pairs = [[engine.generate(prompts, **{"temperature": 0} | sampling) for engine in engines] for _ in range(rounds)]
     drafted, plain = pairs[0]

@@ -42,7 +42,9 @@ class Progress:
 
 
 class Stepper:
-    def __init__(self, model: LoadedModel, runner: Runner, proposer: Proposer | None, draft: DraftRunner | None) -> None:
+    def __init__(
+        self, model: LoadedModel, runner: Runner, proposer: Proposer | None, draft: DraftRunner | None
+    ) -> None:
         self.device, self.runner, self._proposer = model.device, runner, proposer
         self.scheduler = Scheduler(model.capacity, model.settings.prefix_cache)
         self.listeners = Listeners()

@@ -101,7 +101,9 @@ def test_a_q8_cache(tiny, model_type, monkeypatch):
         check_company_and_history(tiny(), TINY_PAGE_BYTES * (16 + 4) // 32, SEEDED, monkeypatch, {"kv_cache": "q8"})
 
 
-@pytest.mark.parametrize("sampling", [GREEDY, SEEDED, SEEDED | {"regex": "[a-t ]{40}"}], ids=["greedy", "seeded", "regex"])
+@pytest.mark.parametrize(
+    "sampling", [GREEDY, SEEDED, SEEDED | {"regex": "[a-t ]{40}"}], ids=["greedy", "seeded", "regex"]
+)
 @pytest.mark.parametrize("kind", ["self", "similar", "unrelated"])
 @pytest.mark.parametrize("model_type", ["llama", "mixtral", "gpt_oss"])
 def test_each_kind_of_draft(tiny, model_type, kind, sampling, monkeypatch):

@@ -71,7 +71,9 @@ class Section:
         drafted, accepted = sum(step.drafted for step in self.steps), sum(step.accepted for step in self.steps)
         if not (drafted and self.decode):
             return ""
-        return f"{accepted / drafted:.0%} of {drafted} drafted tokens accepted; {self._tokens.mean():.2f} tokens per step."
+        return (
+            f"{accepted / drafted:.0%} of {drafted} drafted tokens accepted; {self._tokens.mean():.2f} tokens per step."
+        )
 
     @cached_property
     def ops(self) -> list[OpTime]:

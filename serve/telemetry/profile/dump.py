@@ -101,7 +101,16 @@ def _step(step: dict[str, Any]) -> Step:
     )
     if not (0 < tokens < 2**31 and e2e > 0 and parts["device"] > 0):
         raise ValueError("a step has no tokens or took no time")
-    return Step(str(step["case"]), str(step["phase"]), tokens, e2e, parts, [], _amount(step["drafted"]), _amount(step["accepted"]))
+    return Step(
+        str(step["case"]),
+        str(step["phase"]),
+        tokens,
+        e2e,
+        parts,
+        [],
+        _amount(step["drafted"]),
+        _amount(step["accepted"]),
+    )
 
 
 def _kernel(row: dict[str, str]) -> Kernel:

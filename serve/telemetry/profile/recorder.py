@@ -54,7 +54,9 @@ class Recorder(Listener):
         if (
             self._waiting_since is None
         ):  # the engine was idle, so host time carried over from the last step delayed nobody
-            time = time._replace(host=time.ended - time.began - time.device - time.dispatch - time.readback - time.draft)
+            time = time._replace(
+                host=time.ended - time.began - time.device - time.dispatch - time.readback - time.draft
+            )
         e2e = time.ended - (self._waiting_since or time.began)
         integers = {tensor.storage: tensor.numpy() for tensor in self._watch(workload)}
         drafts = sum(answer.drafted for answer in answers), sum(answer.accepted for answer in answers)

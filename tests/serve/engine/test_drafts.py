@@ -16,7 +16,16 @@ from ringmill.serve.telemetry.profile.analysis import sections
 from ringmill.serve.telemetry.profile.dump import read_dump
 from support.drafts import always_draft
 from support.gguf_files import WIDTHS, write_gguf
-from support.models import SMOL_135M, SMOL_360M, TINY_PAGE_BYTES, is_idle, random_tokens, scheduler_of, slow_down, wait_until
+from support.models import (
+    SMOL_135M,
+    SMOL_360M,
+    TINY_PAGE_BYTES,
+    is_idle,
+    random_tokens,
+    scheduler_of,
+    slow_down,
+    wait_until,
+)
 from support.tiny import BY_TYPE, VOCAB, write_tiny
 
 GREEDY = {"temperature": 0, "max_tokens": 48, "ignore_eos": True}
@@ -143,7 +152,9 @@ def test_another_vocabulary_is_refused_by_name(tiny, tmp_path):
     vocab = tokenizer["model"]["vocab"]
     vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
     (other / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with pytest.raises(RingmillError, match=rf"other has another vocabulary: its token {vocab['b']} is 'b'.* 'a'.*--draft"):
+    with pytest.raises(
+        RingmillError, match=rf"other has another vocabulary: its token {vocab['b']} is 'b'.* 'a'.*--draft"
+    ):
         Engine(tiny(), draft=other)
 
 
@@ -164,7 +175,7 @@ def test_refusals(tiny, settings, words):
 def test_a_device_without_the_op_refuses_before_loading(tiny, monkeypatch):
     monkeypatch.setattr(CpuDevice, "features", frozenset())
     monkeypatch.setattr(CpuDevice, "_pack", None)
-    with pytest.raises(RingmillError, match="no kernel for .*draft model"):
+    with pytest.raises(RingmillError, match=r"no kernel for .*draft model"):
         Engine(tiny(), draft="self")
 
 
