@@ -60,15 +60,15 @@ class StepCosts:
 class Acceptance:
     """How often recent drafted tokens were right: at each level of confidence, and last, in all."""
 
-    _PRIOR = np.append(np.linspace(0.2, 0.95, LEVELS), 0.75)
     _PRIOR_TOKENS = 3
 
-    def __init__(self) -> None:
+    def __init__(self, expected: float) -> None:
+        self._prior = np.append(np.linspace(4 * expected - 2.8, 0.97, LEVELS), expected)
         self._right, self._tried = np.zeros((2, LEVELS + 1))
 
     @property
     def rates(self) -> Array:
-        return np.asarray((self._right + self._PRIOR * self._PRIOR_TOKENS) / (self._tried + self._PRIOR_TOKENS))
+        return np.asarray((self._right + self._prior * self._PRIOR_TOKENS) / (self._tried + self._PRIOR_TOKENS))
 
     def observe(self, level: int, right: bool) -> None:
         for entry in (level, LEVELS):
@@ -91,9 +91,10 @@ class Plan(NamedTuple):
 class DraftPolicy:
     """A *kind* is any key for answers whose drafts fare alike."""
 
-    def __init__(self) -> None:
+    def __init__(self, drafts_itself: bool = False) -> None:
+        expected = 0.9 if drafts_itself else 0.75  # of the drafted tokens, until some have been judged
         self.target, self.draft = StepCosts(DRAFTING_ROWS), StepCosts(MOST_FIRST_ROWS)
-        self.acceptance: defaultdict[Hashable, Acceptance] = defaultdict(Acceptance)
+        self.acceptance: defaultdict[Hashable, Acceptance] = defaultdict(lambda: Acceptance(expected))
 
     def plan(self, kinds: Sequence[Hashable], rows: int, most: int) -> Plan | None:
         """For drafts of up to `most` tokens in a step that has `rows` besides. None if no length would pay."""

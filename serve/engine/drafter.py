@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from ..decoding.draft_policy import MOST_FIRST_ROWS, MOST_SEQUENCES, DraftPolicy, Plan
 from ..decoding.proposer import count_accepted
-from ..scheduling.draft_pages import DraftPages
+from ..scheduling.draft_pages import BorrowedPages, OwnPages
+from ..scheduling.page_tables import PageTables
 from ..scheduling.scheduler import DRAFTING_ROWS
 from ..scheduling.sequence import Chunk, Sequence
 from ..telemetry.events import StepEvent
 from .choice import Choice
 from .draft_runner import DraftRunner
+from .settings import Settings
 
 _LONG_COPY = 5  # tokens; prompt lookup offers this many only after a long match, and they cost nothing
 _MOST_UNSEEN = MOST_FIRST_ROWS // MOST_SEQUENCES - 1  # a sequence's share of the first pass
@@ -27,8 +29,9 @@ class Proposal(NamedTuple):
 
 
 class Drafter:
-    def __init__(self, runner: DraftRunner, pages: DraftPages) -> None:
-        self.runner, self.pages, self.policy = runner, pages, DraftPolicy()
+    def __init__(self, runner: DraftRunner, settings: Settings, target: PageTables) -> None:
+        self.runner, self.policy = runner, DraftPolicy(itself := settings.drafts_itself)
+        self.pages = BorrowedPages(target) if itself else OwnPages(runner.capacity, settings.prefix_cache)
         self.proposals: dict[Sequence, Proposal] = {}
 
     def draft(self, choices: list[Choice]) -> list[Choice]:
@@ -105,7 +108,7 @@ class Drafter:
                 choice.matcher.masks = choice.matcher.masks[:1]
         tokens, levels = self.runner.draft(chunks, list(held), plan)
         first_rows = sum(chunk.stop - chunk.start for chunk in chunks)
-        self.policy.observe_draft(first_rows, *tokens.shape, time.monotonic() - began)
+        self.policy.observe_draft(first_rows, len(held), tokens.shape[1], time.monotonic() - began)
 
         usable = []
         for choice, own, own_levels in zip(held, tokens.tolist(), levels.tolist(), strict=True):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from ..decoding.proposer import DraftRequest, Proposer, count_accepted
 from ..results import Delta
-from ..scheduling.draft_pages import BorrowedPages, OwnPages
 from ..scheduling.pacing import Pacer
 from ..scheduling.scheduler import Scheduler
 from ..scheduling.sequence import Chunk, Sequence
@@ -51,11 +50,8 @@ class Stepper:
         self._choices: dict[Sequence, Choice] = {}
         self._clock, self._masks = StepClock(), MaskFetcher()
         self._pacer = Pacer(model.settings.max_step_ms) if model.settings.max_step_ms else None
-        self.drafter, self._has_newcomer = None, False
-        if draft and model.settings.drafts_itself:
-            self.drafter = Drafter(draft, BorrowedPages(self.scheduler.tables))
-        elif draft:
-            self.drafter = Drafter(draft, OwnPages(draft.capacity, model.settings.prefix_cache))
+        self.drafter = Drafter(draft, model.settings, self.scheduler.tables) if draft else None
+        self._has_newcomer = False
 
     def add(self, choice: Choice) -> None:
         self._choices[choice.sequence], self._has_newcomer = choice, True
