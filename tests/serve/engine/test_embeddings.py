@@ -1,5 +1,6 @@
 """Embeddings, against transformers' hidden states."""
 
+import itertools
 import json
 import shutil
 
@@ -10,9 +11,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from ringmill.serve import Engine
+from ringmill.serve.engine.runner import Job
 from ringmill.serve.errors import RequestError
 from support.gguf_files import write_gguf
-from support.models import SMOL_135M, TINY_PAGE_BYTES, random_tokens, scheduler_of, watch_steps
+from support.models import SMOL_135M, TINY_PAGE_BYTES, random_tokens, scheduler_of, wait_until, watch_steps
 from support.server import refusal, serving
 
 TEXTS = ["Hello", "The grass is green, 世界. " * 9, "a"]
@@ -79,6 +81,14 @@ def test_same_bits_in_any_company(tiny, tmp_path, monkeypatch, mode):
         assert made + [token for delta in stream for token in delta.token_ids] == answer.token_ids
         assert any(len(step) > 1 and step[0].sequence.tokens[0] == 5 for step in steps)
     with Engine(folder, kv_memory=10 * TINY_PAGE_BYTES, max_step_tokens=3) as engine:
+        runs, run = itertools.count(), Job.run
+
+        def run_once_the_input_has_come(job):  # it fits the pool only while the answer has a single page
+            if next(runs) == 7:  # the first decode step
+                wait_until(lambda: not engine._loop._commands.empty())
+            return run(job)
+
+        monkeypatch.setattr(Job, "run", run_once_the_input_has_come)
         stream = engine.stream([5] * 20, **sampling | {"max_tokens": 200})
         next(stream)
         assert np.array_equal(engine.embed(tokens), alone)
