@@ -33,6 +33,7 @@ constexpr int place_in_unit(int weight) {
 
 // The reader (see floats.h) of a coded panel. It decodes half a unit when asked for that half's first vector, and keeps
 // its place in the list of escapes. So the caller must ask for vectors in pairs and in order, though it may skip pairs.
+template <bool kEscapes = true>
 class CodedReader {
  public:
   using Format = Bf16Pair;
@@ -44,12 +45,18 @@ class CodedReader {
         escape_(reinterpret_cast<const Escape*>(header + 1)),
         until_escape_(escape_->half) {}
 
+  RINGMILL_INLINE bool has_escape(Index steps) const { return until_escape_ < steps * kPanelVectors / 2; }
+  RINGMILL_INLINE CodedReader<false> without_escapes() const { return {table_, data_}; }
+
   RINGMILL_INLINE Floats vector(int step, int v) {
     const int index = step * kPanelVectors + v, half = index / 2;
     const char* unit = data_ + half / 2 * 3 * kVectorBytes;
-    if (index % 2 == 0) decode_high_bytes(unit, half);
-    const Bytes low = load<Bytes>(unit + half % 2 * kVectorBytes);
-    return (Floats)(index % 2 ? interleave<1>(low, high_) : interleave<0>(low, high_));
+    if (index % 2) return (Floats)odd_;
+    const Bytes high = high_bytes(unit, half);
+    Bytes low = load<Bytes>(unit + half % 2 * kVectorBytes);
+    RINGMILL_IN_REGISTER(low);
+    odd_ = interleave<1>(low, high);
+    return (Floats)interleave<0>(low, high);
   }
 
   // By whole units.
@@ -59,16 +66,20 @@ class CodedReader {
   }
 
  private:
-  RINGMILL_INLINE void decode_high_bytes(const char* unit, int half) {
-    high_ = lookup(table_, (Bytes)(load<Shorts>(unit + 2 * kVectorBytes) >> half % 2 * 4) & 15);
-    for (; __builtin_expect(until_escape_ <= half, false); ++escape_) {
-      if (until_escape_ == half) high_ = byte_numbers() == Bytes{} + escape_->place ? Bytes{} + escape_->high : high_;
+  friend class CodedReader<true>;
+  RINGMILL_INLINE CodedReader(Bytes table, const char* data) : table_(table), data_(data) {}
+
+  RINGMILL_INLINE Bytes high_bytes(const char* unit, int half) {
+    Bytes high = lookup(table_, (Bytes)(load<Shorts>(unit + 2 * kVectorBytes) >> half % 2 * 4) & 15);
+    for (; kEscapes && __builtin_expect(until_escape_ <= half, false); ++escape_) {
+      if (until_escape_ == half) high = byte_numbers() == Bytes{} + escape_->place ? Bytes{} + escape_->high : high;
       until_escape_ += escape_[1].half - escape_->half;
     }
+    return high;
   }
 
-  Bytes table_, high_{};
+  Bytes table_, odd_{};
   const char* data_;
-  const Escape* escape_;
-  Index until_escape_;  // halves from `data_` to the next escape
+  const Escape* escape_ = nullptr;
+  Index until_escape_ = 0;  // halves from `data_` to the next escape
 };

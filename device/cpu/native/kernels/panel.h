@@ -102,38 +102,54 @@ struct CachingReader {
   }
 };
 
-template <int kSteps, int kRows, int kVectors, class Inputs, class Reader>
-RINGMILL_INLINE void multiply_steps(Inputs& x, Reader& w, int first, Floats (&sums)[kRows][kVectors]) {
+// One step of a tile. It holds a few vectors of weights in registers, and the inputs pass by.
+template <int kRows, int kVectors, class Inputs, class Reader>
+RINGMILL_INLINE void multiply_holding_weights(Inputs x, Reader& w, int step, int first,
+                                              Floats (&sums)[kRows][kVectors]) {
   using Format = typename Reader::Format;
-  RINGMILL_UNROLL for (int step = 0; step < kSteps; ++step) {
-    if constexpr (kRows < kVectors && kRows * kVectors == kAccumulators && Format::kParts == 1) {
-      // The registers that are left can hold the step's inputs, but not its weights.
-      Floats inputs[kRows];
-      RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = splat(x[r][step]);
-      RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
-        Floats stored = w.vector(step, first + v);
-        RINGMILL_IN_REGISTER(stored);
-        RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
-          sums[r][v] = Format::accumulate(inputs[r], stored, sums[r][v]);
-          RINGMILL_IN_REGISTER(sums[r][v]);
-        }
-      }
-      continue;
-    }
-    Floats stored[kVectors];
-    RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) stored[v] = w.vector(step, first + v);
+  constexpr int kHeld = Format::kParts > 1 ? 2 : kVectors;  // a vector's parts take registers too
+  RINGMILL_UNROLL for (int at = 0; at < kVectors; at += kHeld) {
+    Floats stored[kHeld];
+    RINGMILL_UNROLL for (int v = 0; v < kHeld; ++v) stored[v] = w.vector(step, first + at + v);
     RINGMILL_UNROLL for (int part = 0; part < Format::kParts; ++part) {
       RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
         const Floats input = splat(x[r][step * Format::kParts + part]);
-        RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = Format::accumulate(input, Format::part(stored[v], part), sums[r][v]);
-          RINGMILL_IN_REGISTER(sums[r][v]);
+        RINGMILL_UNROLL for (int v = 0; v < kHeld; ++v) {
+          sums[r][at + v] = Format::accumulate(input, Format::part(stored[v], part), sums[r][at + v]);
+          RINGMILL_IN_REGISTER(sums[r][at + v]);
         }
       }
     }
   }
+}
+
+// The other way round, for a wide tile whose sums leave too few registers for a step's weights.
+template <int kRows, int kVectors, class Inputs, class Reader>
+RINGMILL_INLINE void multiply_holding_inputs(Inputs x, Reader& w, int step, int first,
+                                             Floats (&sums)[kRows][kVectors]) {
+  Floats inputs[kRows];
+  RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = splat(x[r][step]);
+  RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
+    Floats stored = w.vector(step, first + v);
+    RINGMILL_IN_REGISTER(stored);
+    RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
+      sums[r][v] = Reader::Format::accumulate(inputs[r], stored, sums[r][v]);
+      RINGMILL_IN_REGISTER(sums[r][v]);
+    }
+  }
+}
+
+template <int kSteps, int kRows, int kVectors, class Inputs, class Reader>
+RINGMILL_INLINE void multiply_steps(Inputs& x, Reader& w, int first, Floats (&sums)[kRows][kVectors]) {
+  constexpr int kParts = Reader::Format::kParts;
+  RINGMILL_UNROLL for (int step = 0; step < kSteps; ++step) {
+    if constexpr (kRows < kVectors && kRows * kVectors == kAccumulators && kParts == 1)
+      multiply_holding_inputs(x, w, step, first, sums);
+    else
+      multiply_holding_weights(x, w, step, first, sums);
+  }
   w.advance(kSteps);
-  x = x.from(0, kSteps * Format::kParts);
+  x = x.from(0, kSteps * kParts);
 }
 
 // out[kRows, kVectors] = inputs * panel, for the panel's vectors from `first` on, with the sums in registers.
@@ -153,6 +169,15 @@ RINGMILL_INLINE Reader multiply_pass(Inputs x, Reader w, int first, Index steps,
     if constexpr (kRows > 2 && kIsDecoded<Reader>) {
       RINGMILL_UNROLL for (int i = 0; i < kRows * kStepsPerTick; i += 16) __builtin_prefetch(next_tile + i);
       next_tile += kRows * kStepsPerTick;
+    }
+    // With a draft's few rows, decoding is a large share of the work. Most ticks need not look for escapes.
+    if constexpr (kRows > 1 && kRows <= 5 && requires { w.without_escapes(); }) {
+      if (__builtin_expect(!w.has_escape(kStepsPerTick), true)) {
+        auto plain = w.without_escapes();
+        multiply_steps<kStepsPerTick>(x, plain, first, sums);
+        w.advance(kStepsPerTick);
+        continue;
+      }
     }
     multiply_steps<kStepsPerTick>(x, w, first, sums);
   }

@@ -89,7 +89,7 @@ struct FloatWeights {
       const auto* header = reinterpret_cast<const PanelHeader*>(panel.data);
       const Index steps = round_up(ceil_div(panel.depth, 2), kStepsPerTick);
       if constexpr (kFastLookup) {
-        if (header->coded) return function(CodedReader(header), steps);
+        if (header->coded) return function(CodedReader<>(header), steps);
       }
       function(Strided<Numbers>{panel.data + header->bytes(), kPanel * Numbers::kBytes}, steps);
     } else {
