@@ -72,6 +72,8 @@ def loads_model(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_flags(**arguments: Any) -> None:
         settings = Settings(**{name: arguments.pop(name) for name in _MODEL_FLAGS})
+        if settings.draft and settings.speculate == 0:
+            print("--speculate 0 turns drafting off, so --draft is not loaded", file=sys.stderr)
         if only_follows(settings.device):
             open_engine(settings)  # loads this rank's shards, works for rank 0, and exits
         command(settings, **arguments)

@@ -51,7 +51,7 @@ def decode_bench(
     link: Link = None,
     link_latency: LinkLatency = None,
 ) -> None:
-    """Measure decode, and split each token's time into device, dispatch, readback and host."""
+    """Measure decode, and split each token's time into device, dispatch, readback, host and drafting."""
     cases = list(product(counts("--prompt-tokens", prompt_tokens), counts("--users", users)))
     speculate = settings.most_drafted if settings.draft else settings.speculate or 0
     settings = replace(settings, trace=not no_trace, prefix_cache=False, speculate=speculate)

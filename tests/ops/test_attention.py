@@ -148,3 +148,13 @@ def test_a_context_of_more_spans_than_a_gpu_has_parts(one_and_three_threads, win
         users.device.write(cache, whole.reshape(len(pages), PAGE, 1, -1).transpose(axes)[pages])
     users.check(span(1214, 1218))
     assert_same_bits(users.attend(span(1214, 1218))[2:3], users.attend(span(1216, 1217)))
+
+
+@pytest.mark.parametrize("poisoned", [250, 255, 256, 259])
+def test_a_nan_reaches_no_earlier_token_of_the_step(device, not_on_cuda, poisoned):
+    users, rows = Users(device, [262]), [(0, position) for position in range(262)]
+    clean = users.append(rows).attend(rows[248:])
+    users.k[0, poisoned, 0, 3] = users.v[0, poisoned, :, 5] = np.nan
+    mixed = users.append(rows).attend(rows[248:])
+    assert_same_bits(mixed[: poisoned - 248], clean[: poisoned - 248])
+    assert np.isnan(mixed[poisoned - 248 :]).any(axis=1).all()

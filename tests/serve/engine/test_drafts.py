@@ -4,7 +4,9 @@ import json
 import shutil
 import time
 
+import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from ringmill.device import RingmillError
 from ringmill.device.cpu import CpuDevice
@@ -118,6 +120,19 @@ def test_a_long_prompts_first_token_comes_before_the_drafts_prefill(tiny, verdic
         assert [(chunk.start, chunk.stop) for [chunk] in prefills] == [(0, 64), (64, 128), (128, 192)]
         engine.generate(prompt, **SEEDED)
     assert len(prefills) == 3  # the draft has a prefix cache too
+
+
+@pytest.mark.parametrize("kv_cache", ["f16", "q8"])
+def test_a_rejected_token_that_gives_nan_fails_nothing(tmp_path, verdicts, monkeypatch, kv_cache):
+    folder = write_tiny(tmp_path, tie_word_embeddings=False)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][200] = float("nan")
+    save_file({name: each.clone() for name, each in weights.items()}, folder / "poisoned")
+    (folder / "poisoned").replace(folder / "model.safetensors")
+    monkeypatch.setattr(DraftRunner, "draft", lambda *_: (np.array([[200]]), np.array([[9]])))
+    with Engine(folder, kv_cache=kv_cache) as plain, Engine(folder, kv_cache=kv_cache, draft="self") as drafted:
+        [one], [other] = (engine.generate([5, 6], **SEEDED, logit_bias={200: -100}) for engine in (plain, drafted))
+    assert one.token_ids == other.token_ids and other.timings.draft_tokens > 20
 
 
 def test_a_long_copy_wins(tiny, verdicts, monkeypatch):

@@ -237,14 +237,31 @@ class Attention final : public Kernel {
       if (kScaled) rescale(scores[query], count, scales[1]);
     }
     // Values past the end are never read: a reused page may hold anything there, and zero times NaN is NaN.
+    weigh_values<Numbers>(values, queries, scores, count, out, key_prefetcher, span_bytes);
+    // Nor may a NaN in a later token of the tile reach the earlier ones. It may be a drafted token that is rejected.
+    if (keys.end <= tile.position + 1 || !has_nan(out[0])) return;
+    for (Index query = 0; query < queries; query += group_) {
+      const Index seen = std::clamp<Index>(tile.position + query / group_ + 1 - keys.begin, 0, count);
+      weigh_values<Numbers>(values, group_, scores.from(query), seen, out.from(query), key_prefetcher, 0);
+    }
+  }
+
+  // out[queries, dim] = weights * the span's first `count` values. Meanwhile it prefetches that many bytes.
+  template <class Numbers>
+  void weigh_values(const SpanPages& values, Index queries, Scores weights, Index count, Rows out,
+                    PacedPrefetcher<PagePrefetcher>& prefetcher, Index bytes) const {
     for (Index d = 0; d < dim_; d += kPanel) {
       PagedValues<Numbers> panel{values.starts, d * Numbers::kBytes, values_.stride[2]};
       for (Index at = 0; at < count; at += kChunkWords) {
         const Index steps = std::min<Index>(kChunkWords, count - at);
-        key_prefetcher.request(span_bytes * steps * kPanel / (count * width_));
-        multiply_chunk(queries, scores.from(0, at), panel, steps, out.from(0, d), at > 0, key_prefetcher);
+        prefetcher.request(bytes * steps * kPanel / (count * width_));
+        multiply_chunk(queries, weights.from(0, at), panel, steps, out.from(0, d), at > 0, prefetcher);
       }
     }
+  }
+
+  bool has_nan(const float* sums) const {
+    return std::any_of(sums, sums + dim_, [](float sum) { return sum != sum; });
   }
 
   static RINGMILL_INLINE void rescale(float* scores, Index count, const float* const* pages) {
