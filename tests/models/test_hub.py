@@ -47,9 +47,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body.encode())
-            if status == 200 and name in hub.files:
+            if status == 200 and name in hub.files:  # first, since the test goes on as soon as the body has come
                 hub.sent.append(name)
+            self.wfile.write(body.encode())
 
     do_HEAD = do_GET
 
