@@ -24,7 +24,8 @@ SAMPLING_PARAMS = np.dtype(
         ("bias_stop", np.int32),
     ]
 )
-HISTORY_STOP_WORD = SAMPLING_PARAMS.itemsize // 4 - 3  # where `history_stop` lies in a record that is read as int32
+assert SAMPLING_PARAMS.fields
+HISTORY_STOP_WORD = SAMPLING_PARAMS.fields["history_stop"][1] // 4  # its place in a record that is read as int32
 BIAS = np.dtype([("token", np.int32), ("value", np.float32)])
 
 NO_TOKEN = -1  # the result for a row with NaN in it, or with every token forbidden

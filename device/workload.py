@@ -44,7 +44,7 @@ class Timeline:
     """Clock readings of one run, in nanoseconds of `time.monotonic_ns`."""
 
     submitted: int
-    spans: Array  # int64 [kernels, 2]: the first worker's start and the last worker's finish
+    spans: Array  # int64 [kernels, 2]: when its items were handed out, and the last worker's finish
     workers: Array  # int64 [kernels, workers, 3]: each one's start, finish and busy time; no workers unless profiling
 
     @classmethod

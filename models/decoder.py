@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import ops
 from ..device import Tensor
+from ..device.formats import KvFormat
 from .config import Config
 from .kv_layout import KvLayout
 from .layers import Attention, Experts, Mlp, Positions
@@ -16,7 +17,7 @@ from .step import Step
 
 class Decoder:
     def __init__(self, config: Config, load: Loader, embedding: Weights | None = None) -> None:
-        self.config, self.kv = config, KvLayout.of(config)
+        self.config, self.kv, self._device = config, KvLayout.of(config), load.device
         ropes = dict.fromkeys(layer.rope for layer in config.layer_pattern if layer.rope)
         [self.embedding] = [embedding] if embedding else load.matrices("embedding")
         self.frequencies = {rope: load.device.tensor(rope.frequencies()) for rope in ropes}
@@ -31,8 +32,13 @@ class Decoder:
         ]
         self.head = load.linear("final_norm", "head", tied_to=self.embedding if load.source.tied else None)
 
+    def allocate_cache(self, pages: int, format: KvFormat) -> list[ops.Pages]:
+        """An entry for each layer of one group of the KvLayout."""
+        shape = pages, self.config.kv_heads, self.config.head_dim
+        return [ops.Pages.allocate(self._device, *shape, format) for _ in range(self.kv.depth)]
+
     def __call__(self, step: Step, cache: Sequence[ops.Pages]) -> Tensor:
-        """Logits, [outputs, vocab]. `cache` has an entry for each layer of one group of the KvLayout."""
+        """Logits, [outputs, vocab]."""
         return self.logits(self.hidden_states(step, cache), step)
 
     def hidden_states(self, step: Step, cache: Sequence[ops.Pages]) -> Tensor:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import zip_longest
 
 from ... import ops
@@ -42,7 +43,7 @@ class Draft:
     checkpoint: Checkpoint
     target: Config
 
-    @property
+    @cached_property
     def weight_bytes(self) -> int:
         return Precision("q4", self.config).bytes_for(self.checkpoint, self.device)
 
@@ -68,9 +69,7 @@ class Draft:
             decoder = Decoder(config.for_context(context), loader)
             pages = max(int(capacity.pages * self._pages_per_page()), 1)
             capacity = Capacity(pages, context, MOST_SEQUENCES, _STEP_TOKENS, MOST_SEQUENCES, decoder.kv.windows)
-            cache = [
-                ops.Pages.allocate(device, pages, config.kv_heads, config.head_dim) for _ in range(decoder.kv.depth)
-            ]
+            cache = decoder.allocate_cache(pages, KV_F16)
         runner = DraftRunner(device, decoder, cache, capacity, passes, self.target.vocab, settings.trace)
         return runner, loader.weight_bytes
 
@@ -86,6 +85,7 @@ def open_draft(
     device: Device,
     target: Config,
     checkpoint: Checkpoint,
+    target_bytes: int,
     tokenizer: Tokenizer,
     opened: ExitStack,
     progress: bool,
@@ -96,7 +96,7 @@ def open_draft(
     device.require(Feature.DRAFT)
     if settings.drafts_itself:
         draft = Draft(settings, device, target, checkpoint, target)
-        if draft.weight_bytes > _MOST_SHARE * Precision(settings.weights, target).bytes_for(checkpoint, device):
+        if draft.weight_bytes > _MOST_SHARE * target_bytes:
             raise RingmillError(
                 "this model's weights are already as small as its own draft's would be, so that could not be faster; "
                 "name a smaller model, or serve an unquantised one as exact or q8 (--draft, --weights)"

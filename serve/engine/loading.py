@@ -86,9 +86,10 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runner,
         with source.checkpoint(config) as checkpoint, ExitStack() as opened:
             _check_kernels(device, config, checkpoint, bool(adapters))
             precision = Precision(settings.weights, config)
-            weight_bytes = precision.bytes_for(checkpoint, device) + sum(each.nbytes for each in adapters.values())
+            model_bytes = precision.bytes_for(checkpoint, device)
+            weight_bytes = model_bytes + sum(each.nbytes for each in adapters.values())
             tokenizer = Tokenizer(source)
-            if draft := open_draft(settings, device, config, checkpoint, tokenizer, opened, progress):
+            if draft := open_draft(settings, device, config, checkpoint, model_bytes, tokenizer, opened, progress):
                 _check_kernels(device, draft.config, draft.checkpoint, False)
             capacity = _plan(settings, config, device, weight_bytes, draft)
             chat = Chat(ChatTemplate(source, tokenizer, settings.chat_template), tokenizer, settings.tool_format)

@@ -77,16 +77,7 @@ def predict(
     with MockMesh(members) as device:
         loader = Loader(device, shapes, Precision(weights, config))
         decoder, pages = Decoder(config, loader), ceil_div(length, PAGE)
-        cache = [
-            ops.Pages.allocate(
-                device,
-                users * pages_for(decoder.kv.windows, length, 1),
-                config.kv_heads,
-                config.head_dim,
-                KV_FORMATS[kv_cache],
-            )
-            for _ in range(decoder.kv.depth)
-        ]
+        cache = decoder.allocate_cache(users * pages_for(decoder.kv.windows, length, 1), KV_FORMATS[kv_cache])
         tokens = np.random.default_rng(0).integers(0, config.vocab, users)
         rows, positions = device.tensor(np.arange(users)), device.tensor([prompt_tokens + new_tokens // 2] * users)
         table = device.empty((users, pages), rows.dtype)

@@ -78,13 +78,10 @@ class Runner:
     def __init__(
         self, device: Device, decoder: Decoder, capacity: Capacity, trace: bool, adapters: bool = False
     ) -> None:
-        self._device, self._decoder, self._capacity, config = device, decoder, capacity, decoder.config
-        self.cache = [
-            ops.Pages.allocate(device, capacity.pages, config.kv_heads, config.head_dim, capacity.kv_format)
-            for _ in range(decoder.kv.depth)
-        ]
+        self._device, self._decoder, self._capacity = device, decoder, capacity
+        self.cache = decoder.allocate_cache(capacity.pages, capacity.kv_format)
         self._inputs = StepInputs(device, capacity, adapters)
-        self._sampler = SamplerInputs(device, capacity, config.vocab)
+        self._sampler = SamplerInputs(device, capacity, decoder.config.vocab)
         # Kernels skip a bucket's unused rows, so a few widely spaced ones are enough.
         sizes = [size for size in (1, 8, 64, 512) if size < capacity.step_tokens] + [capacity.step_tokens]
         # The largest goes first, so that the others can share its scratch memory.

@@ -180,9 +180,9 @@ class Stepper:
     def _propose(self, progress: list[Progress]) -> None:
         """The proposer is told only how its own drafts fared."""
         if self._proposer and progress:
-            others = self.drafter.proposals if self.drafter else ()
             requests = [DraftRequest(p.choice.sequence, p.choice.draft_room, p.drafted, p.accepted) for p in progress]
-            requests = [each._replace(drafted=0, accepted=0) if each.sequence in others else each for each in requests]
+            if self.drafter and (others := self.drafter.proposals):
+                requests = [r._replace(drafted=0, accepted=0) if r.sequence in others else r for r in requests]
             for request, draft in zip(requests, self._proposer.propose(requests), strict=True):
                 request.sequence.draft = draft[: max(request.room, 0)]
 
