@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +17,9 @@ from .features import Feature
 from .formats import EXACT, GROUPED, KV_FORMATS, QUANTISED, Format, KvFormat
 from .formula import fuse
 from .matrix import Matrix
+from .store.weights import CachedMatrix
 from .tensor import ShardSpec, Storage, Tensor
-from .workload import Bound, Op, Timeline, Trace, Workload
+from .workload import Bound, ExpertCounts, Op, Timeline, Trace, Workload
 
 ALIGNMENT = 64
 
@@ -36,10 +38,13 @@ class Device(ABC):
     computes = True  # false for the mock, which only counts costs
     has_probe = False  # whether perf/limits.py can measure it
     times_workers = False  # set it to fill Timeline.workers
+    caches_weights = False  # whether it reads a CachedMatrix from disk, and can page experts
+    in_host_memory = False  # whether it has `host_arrays`
 
     def __init__(self) -> None:
         self._recording: Workload | None = None
         self._closed = False
+        self.resources = ExitStack()  # closed with the device
 
     def __str__(self) -> str:
         return f"{self.name}, {self._counted_threads()}"
@@ -48,6 +53,11 @@ class Device(ABC):
     def quantisations(self) -> tuple[int, ...]:
         """The values that `weights` takes for `bits`."""
         return tuple(each.bits for each in self.formats if each.bits)
+
+    @property
+    def build(self) -> tuple[object, ...]:
+        """What decides its results' bits, apart from the Python code."""
+        return (self.name,)
 
     def require(self, feature: Feature) -> None:
         if feature not in self.features:
@@ -87,6 +97,24 @@ class Device(ABC):
     def packed_bytes(self, matrix: Matrix, format: Format) -> int:
         """What each expert's matrix will take here, known before it is loaded."""
         return format.nbytes(matrix.inputs, matrix.outputs)
+
+    # What uses the disk.
+
+    def host_arrays(self, cache: Tensor) -> list[Array]:
+        """The very memory of a KV cache, as arrays [pages, ...], for other threads to copy pages from and to."""
+        raise NotImplementedError
+
+    def page_experts(self, layers: int, experts: int, nbytes: int) -> None:
+        """Set this much memory aside for the experts of `paged_weights`, which is then called once for each layer."""
+        raise NotImplementedError
+
+    def paged_weights(self, matrices: Sequence[tuple[CachedMatrix, Format]]) -> list[Tensor]:
+        """As `weights`, for a layer's gate, up and down, whose experts stay on disk until a step needs them."""
+        raise NotImplementedError
+
+    def take_expert_counts(self) -> ExpertCounts | None:
+        """Since the last call, if experts are paged."""
+        return None
 
     # What a mesh changes.
 
@@ -250,6 +278,7 @@ class Device(ABC):
 
     def close(self) -> None:
         self._closed = True
+        self.resources.close()
 
     def __enter__(self) -> Self:
         return self

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from itertools import product
 from typing import Any, Protocol
 
@@ -30,6 +31,22 @@ class Matrix(Protocol):
     @property
     def dtype(self) -> np.dtype[Any]: ...
     def read(self, expert: int, start: int, stop: int) -> Array: ...
+
+
+@dataclass(frozen=True)
+class SubMatrix:
+    """Some of a matrix. It is cut before it is packed, so the rest is never read."""
+
+    whole: Matrix
+    experts: int
+    outputs: int
+    inputs: int
+    dtype: np.dtype[Any]
+    first_expert: int
+    first_output: int
+
+    def read(self, expert: int, start: int, stop: int) -> Array:
+        return self.whole.read(self.first_expert + expert, self.first_output + start, self.first_output + stop)
 
 
 def read_slices(matrix: Matrix, threads: int) -> Iterator[tuple[int, int, Array]]:

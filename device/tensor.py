@@ -45,6 +45,15 @@ class ShardSpec:
         return self.shards * self.shard_shape[1]
 
 
+@dataclass(frozen=True)
+class Paging:
+    """What the kernels need to use experts that are read from disk as they are wanted."""
+
+    shifts: Tensor  # an int64 for each expert: how far it now lies from its place in the whole matrix
+    tensors: dict[str, Tensor]  # for the kernel that waits for them
+    numbers: dict[str, float]
+
+
 @dataclass(eq=False)
 class Storage:
     """A block of device memory. One made during a capture has no `memory` until the capture ends."""
@@ -53,6 +62,7 @@ class Storage:
     memory: Any = None
     kept: bool = False  # a capture's temporary that stays readable after a run
     scratch: bool = False  # a capture's temporary whose memory is reused within a run
+    paging: Paging | None = None  # if it is there, `memory` holds none of the weights
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -17,6 +17,7 @@ from .tensor import Storage, Tensor
 REDUCTIONS = ("sum", "max", "prod", "replace")
 ACTIVATIONS = (None, "silu", "relu", "gelu", "clamped_silu")
 ALL_GATHER = "all_gather"  # the kind of op that moves data between a mesh's members
+FETCH_EXPERTS = "fetch_experts"  # and the kind that waits for experts from disk
 
 Bound = Callable[[Array, Array], None]  # ops bound to kernels: runs them, and fills in a Timeline's two arrays
 
@@ -28,6 +29,12 @@ class Term(NamedTuple):
     operands: tuple[str | int | float, ...]  # the name of a tensor, the number of an earlier term, or a constant
     shape: Shape  # of its operands
     axis: int | None  # that it reduces
+
+
+class ExpertCounts(NamedTuple):
+    lookups: int = 0  # an expert counts once in a step, however many rows want it
+    hits: int = 0  # of those, the ones that were in memory by then
+    read_bytes: int = 0  # wrong guesses included
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,14 @@ class Workload:
     def collective_ns(self, timeline: Timeline) -> int:
         """The part of a run's device time that went on exchanging data, waits for other members included."""
         return int(np.diff(timeline.spans[self._collectives]).sum()) if len(self._collectives) else 0
+
+    @cached_property
+    def _fetches(self) -> Array:
+        return np.flatnonzero([op.kind == FETCH_EXPERTS for op in self.ops])
+
+    def disk_ns(self, timeline: Timeline) -> int:
+        """The part of a run's device time that went on waiting for experts."""
+        return int(np.diff(timeline.spans[self._fetches]).sum()) if len(self._fetches) else 0
 
     def load(self, arrays: Sequence[Array]) -> None:
         given = [(array.shape, array.dtype) if isinstance(array, np.ndarray) else type(array) for array in arrays]

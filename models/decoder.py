@@ -1,6 +1,7 @@
 """The decoder that every family shares. A family only chooses each layer's properties and a few scalars."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -30,6 +31,8 @@ class Decoder:
         self.feed_forwards = [
             (Experts if config.layer(layer).experts else Mlp)(config, load, layer) for layer in range(config.layers)
         ]
+        for experts, following in pairwise(each for each in self.feed_forwards if isinstance(each, Experts)):
+            experts.next = following if load.pages_experts else None
         self.head = load.linear("final_norm", "head", tied_to=self.embedding if load.source.tied else None)
 
     def allocate_cache(self, pages: int, format: KvFormat) -> list[ops.Pages]:

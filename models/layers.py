@@ -1,5 +1,6 @@
 """The blocks of a layer. Each takes the residual stream, [rows, hidden], and returns it with its own part added."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from .. import ops
@@ -93,16 +94,22 @@ class Experts:
     def __init__(self, config: Config, load: Loader, layer: int) -> None:
         self.kind, self.scale = config.layer(layer), config.residual_scale
         self.router = load.linear("mlp_norm", "router", layer=layer)
-        self.gate, self.up, self.down = (load.matrices(name, layer)[0].values for name in ("gate", "up", "down"))
+        self.gate, self.up, self.down = load.experts(layer)
+        self.next: Experts | None = None  # whose experts are read ahead, if they are on disk
         self.gate_bias, self.up_bias, self.down_bias = (
             load.vector(f"{name}_bias", layer) for name in ("gate", "up", "down")
         )
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         kind, norm = self.kind, self.router.norm
-        routes = ops.route(self.router(x, adapters), kind.experts_per_token, kind.softmax_over_all)
+        routes = self._route(x, adapters)
+        if self.next:  # one layer changes x little, so the next router's choice can mostly be seen already
+            routes = replace(routes, ahead=self.next._route(x, adapters).offsets)
         hidden = ops.expert_swiglu(  # [rows * top, intermediate]
             x, self.gate, self.up, routes, norm, gate_bias=self.gate_bias, up_bias=self.up_bias, gating=kind.gating
         )
         answers = ops.expert_matmul(hidden, self.down, routes, self.scale, self.down_bias)
         return ops.moe_combine(answers, routes, into=x)
+
+    def _route(self, x: Tensor, adapters: Tensor | None) -> ops.Routes:
+        return ops.route(self.router(x, adapters), self.kind.experts_per_token, self.kind.softmax_over_all)

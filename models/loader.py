@@ -1,6 +1,8 @@
 """Moves a source's weights onto a device."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,11 +10,19 @@ from .. import ops
 from ..device import Device, Tensor
 from ..device.arrays import BFLOAT16, FLOAT32, Array
 from ..device.formats import EXACT
+from ..device.matrix import Matrix
+from ..device.store.weights import CachedMatrix, PackedModel
 from .linear import Linear, Weights
-from .outliers import MatrixPart, Neurons, split_neurons
-from .precision import Precision
+from .outliers import MatrixPart, Neurons, find_outliers
+from .precision import EXPERT_MATRICES, Precision
 from .sources.adapter import Adapter, stack_factors
-from .weights import WeightSource, weight_specs
+from .weights import SourceMatrix, WeightSource, weight_specs
+
+
+class Cache(NamedTuple):
+    model: PackedModel
+    check: Callable[[], None]  # raises if the checkpoint has changed since it was opened
+    pages_experts: bool = False
 
 
 class Loader:
@@ -25,7 +35,9 @@ class Loader:
         precision: Precision,
         adapters: Sequence[Adapter] = (),
         on_read: Callable[[int], None] = lambda weights: None,
+        cache: Cache | None = None,
     ) -> None:
+        self._cache, self.pages_experts = cache, bool(cache and cache.pages_experts)
         self.device, self.source, self._precision = device, source, precision
         self._adapters, self._on_read = adapters, on_read
         self._specs = {(spec.name, spec.layer): spec for spec in weight_specs(precision.config)}
@@ -62,23 +74,37 @@ class Loader:
 
     def matrices(self, name: str, layer: int | None = None, neurons: Neurons | None = None) -> list[Weights]:
         loaded = []
-        for stored in self.source.matrices(name, layer):
+        for number, stored in enumerate(self.source.matrices(name, layer)):
             matrix, format = self._precision.source(stored, name, layer)
             exact = neurons and neurons.exact
-            part = MatrixPart(matrix, neurons, name == "down") if neurons else matrix
+            part: Matrix = MatrixPart(matrix, neurons, name == "down") if neurons else matrix
+            part = self._cached(part, name, layer, number, exact) if self._cache else part
             tensor = self.device.weights(part, format=EXACT[part.dtype] if exact else format)
-            tensor.label = f"{name} outliers" if exact else name, layer
-            self.weight_bytes += tensor.storage.nbytes
-            self._on_read(0 if exact else max(stored.experts, 1) * stored.outputs * stored.inputs)
+            self._note(tensor, f"{name} outliers" if exact else name, layer, None if exact else stored)
             loaded.append(Weights(tensor, None if stored.order is None else self._tensor(stored.order)))
         return loaded
+
+    def experts(self, layer: int) -> list[Tensor]:
+        """Gate, up and down."""
+        if not self.pages_experts:
+            return [self.matrices(name, layer)[0].values for name in EXPERT_MATRICES]
+        stored = {name: self.source.matrices(name, layer)[0] for name in EXPERT_MATRICES}
+        sources = {name: self._precision.source(matrix, name, layer) for name, matrix in stored.items()}
+        tensors = self.device.paged_weights(
+            [(self._cached(matrix, name, layer, 0, None), format) for name, (matrix, format) in sources.items()]
+        )
+        for tensor, (name, matrix) in zip(tensors, stored.items(), strict=True):
+            self._note(tensor, name, layer, matrix)
+        return tensors
 
     def feed_forward_parts(self, layer: int) -> Sequence[Neurons | None]:
         """The outliers and the rest, if this load would quantise some outliers. Otherwise None, for the whole."""
         gate, up, down = (self.source.matrices(name, layer)[0] for name in ("gate", "up", "down"))
         if self._precision.weights == "exact" or not self.source.has_values or gate.format or up.format or down.format:
             return [None]
-        return split_neurons(down, self.device.threads) or [None]
+        find = partial(find_outliers, down, self.device.threads)
+        outliers = self._cache.model.remembered(find, "outliers", layer) if self._cache else find()
+        return [Neurons(outliers, exact=True), Neurons(outliers, exact=False)] if len(outliers) else [None]
 
     def norm(self, name: str, layer: int | None = None) -> ops.Norm | None:
         gain = self.vector(name, layer)
@@ -86,6 +112,15 @@ class Loader:
 
     def vector(self, name: str, layer: int | None = None) -> Tensor | None:
         return self._tensor(self.source.vector(name, layer)) if (name, layer) in self._specs else None
+
+    def _cached(self, matrix: Matrix, *name: object) -> CachedMatrix:
+        assert self._cache
+        return CachedMatrix(matrix, self._cache.model, name, self._cache.check)
+
+    def _note(self, tensor: Tensor, name: str, layer: int | None, read: SourceMatrix | None) -> None:
+        tensor.label = name, layer
+        self.weight_bytes += tensor.storage.nbytes
+        self._on_read(max(read.experts, 1) * read.outputs * read.inputs if read else 0)
 
     def _tensor(self, values: Array) -> Tensor:
         tensor = self.device.tensor(values)

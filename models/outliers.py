@@ -62,8 +62,8 @@ class MatrixPart:
         return Neurons(among_these, exact=False).of(self.whole.read(expert, start, stop), 0)
 
 
-def split_neurons(down: Matrix, threads: int) -> list[Neurons]:
-    """The TILE neurons that have the largest weights, and the rest. Nothing, if there is no outlier."""
+def find_outliers(down: Matrix, threads: int) -> Array:
+    """The TILE neurons that have the largest weights. None of them, if there is no outlier."""
     unsigned = np.dtype(f"u{down.dtype.itemsize}")
     peaks, squares = np.zeros(down.inputs, unsigned), []
     for _, _, rows in read_slices(down, threads):
@@ -72,6 +72,5 @@ def split_neurons(down: Matrix, threads: int) -> list[Neurons]:
         squares.append(np.square(rows[::16].astype(FLOAT32)).mean(axis=1))
     rms = np.sqrt(np.concatenate(squares).mean(dtype=np.float64))
     if down.inputs <= TILE or not peaks.view(down.dtype).astype(FLOAT32).max() > _OUTLIER * rms:
-        return []
-    outliers = np.sort(np.argsort(peaks, kind="stable")[-TILE:])
-    return [Neurons(outliers, exact=True), Neurons(outliers, exact=False)]
+        return np.empty(0, np.int64)
+    return np.sort(np.argsort(peaks, kind="stable")[-TILE:])

@@ -10,6 +10,7 @@ from .sources.checkpoint import Checkpoint
 from .weights import SourceMatrix
 
 WEIGHTS: dict[str, tuple[Format, ...]] = {"exact": (), "q8": (Q8,), "q4": (Q4, Q5, Q6, Q8)}  # what each may quantise to
+EXPERT_MATRICES = ("gate", "up", "down")
 
 
 def main_format(weights: str) -> Format:
@@ -40,6 +41,17 @@ class Precision:
             held = device.largest_share(matrix.experts if matrix.experts > 1 else ceil_div(matrix.outputs, TILE))
             total += max(matrix.experts, 1) * round(packed * held)
         return total
+
+    def expert_bytes(self, checkpoint: Checkpoint, device: Device) -> list[int]:
+        """The experts' part of that, for each layer that has any."""
+        return [
+            sum(
+                experts * device.packed_bytes(*self.source(checkpoint.matrices(name, layer)[0], name, layer))
+                for name in EXPERT_MATRICES
+            )
+            for layer in range(self.config.layers)
+            if (experts := self.config.layer(layer).experts)
+        ]
 
     def _q4_mix(self, name: str, layer: int | None) -> Format:
         """Each further bit cuts a matrix's share of the KL to about a quarter, so the extra bits go to the matrices

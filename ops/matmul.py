@@ -136,6 +136,8 @@ def project(
         "offsets": offsets,
         "order": order,
     }
+    pagings = {name: each.storage.paging for name, each in (("w", w), ("gate", gate)) if each}
+    tensors |= {f"{name}_shifts": paging.shifts for name, paging in pagings.items() if paging}
     numbers = {"scale": scale, "eps": eps}
     numbers |= _gate_numbers(code, x, gating) if gate else {"activation": ACTIVATIONS.index(activation)}
     launch("matmul", f"RMSNorm{code}" if norm else code, rows, tensors, **numbers)

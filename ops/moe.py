@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ..device import RingmillError, Tensor
 from ..device.arrays import INT32
 from ..device.features import Feature
+from ..device.workload import FETCH_EXPERTS
 from .launch import expect, launch
 from .matmul import SWIGLU, Gating, Norm, project
 from .reshuffle import as_blocks, scatter
@@ -21,6 +22,7 @@ class Routes:
     tokens: Tensor  # int32 [rows]
     shares: Tensor  # [rows]: the router's weight
     offsets: Tensor  # int32 [experts + 1]: where each expert's rows start
+    ahead: Tensor | None = None  # the offsets of a guess at the next layer's routes, if experts are read from disk
 
 
 def route(logits: Tensor, top: int, over_all: bool = False) -> Routes:
@@ -54,6 +56,7 @@ def expert_swiglu(
     gating: Gating = SWIGLU,
 ) -> Tensor:
     """From a row per token to a row per route. Weights are [experts, K, N], and biases [experts, N]."""
+    _fetch(up, routes)
     return project(
         "MatmulSwiGLU",
         x,
@@ -71,6 +74,7 @@ def expert_swiglu(
 def expert_matmul(x: Tensor, w: Tensor, routes: Routes, scale: float = 1.0, bias: Tensor | None = None) -> Tensor:
     """Each route's row of x times its expert's weights."""
     expect("expert_matmul: x", x, [routes.tokens.shape[0], None])
+    _fetch(w, routes)
     return project("Matmul", x, w, bias=bias, scale=scale, offsets=routes.offsets)
 
 
@@ -79,3 +83,10 @@ def moe_combine(rows: Tensor, routes: Routes, into: Tensor) -> Tensor:
     expect("moe_combine: into", into, [None, None])
     scatter("MoeCombine", rows, routes.tokens, as_blocks(into), "sum", routes.shares)
     return into
+
+
+def _fetch(w: Tensor, routes: Routes) -> None:
+    """If these weights are paged, wait for the experts that have rows."""
+    if isinstance(w, Tensor) and (paging := w.storage.paging):
+        tensors = {"offsets": routes.offsets, "ahead": routes.ahead, **paging.tensors}
+        launch(FETCH_EXPERTS, "FetchExperts", routes.offsets, tensors, **paging.numbers)

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from .cache import cache
 from .chat import chat
 from .command import run
 from .generate import generate
@@ -15,7 +16,7 @@ app = typer.Typer(
     epilog="--version prints the version.",
     add_completion=False,
 )
-for command in (serve, generate, chat, report):
+for command in (serve, generate, chat, report, cache):
     app.command()(command)
 
 

@@ -53,6 +53,14 @@ _MODEL_FLAGS = {
         "The most to draft, by prompt lookup or by --draft; 0 turns both off.",
         f"{DEFAULT_SPECULATE}; 0 in benchmarks without --draft",
     ),
+    "cache": _flag(
+        str | None, "FOLDER", "Where packed weights and KV pages are kept, or off.", "ringmill under XDG_CACHE_HOME"
+    ),
+    "cache_size": _flag(str | None, "SIZE", "The most that packed weights take there.", "a quarter of the disk"),
+    "kv_disk": _flag(str, "SIZE", "Keep this much of the KV pages there, across restarts. They reveal prompts."),
+    "weight_memory": _flag(
+        str | None, "SIZE", "Memory for weights; experts beyond it are read from the cache as needed.", "what fits"
+    ),
 }
 
 

@@ -27,7 +27,7 @@ from .accuracy import agreement, sample_text
 from .command import loads_model, open_engine, run
 from .flags import NewTokens, Users, counts, option, switch
 from .prediction import Bandwidth, HardwareFlags, Link, LinkLatency, MultiplyRate, is_mock, predictions
-from .tables import case_name, draft_line, kv_note, split_table
+from .tables import case_name, draft_line, expert_note, kv_note, split_table
 
 FORMAT_VERSION = 1
 _MOST_KERNELS = 1_000_000
@@ -54,7 +54,7 @@ def decode_bench(
     """Measure decode, and split each token's time into device, dispatch, readback, host and drafting."""
     cases = list(product(counts("--prompt-tokens", prompt_tokens), counts("--users", users)))
     speculate = settings.most_drafted if settings.draft else settings.speculate or 0
-    settings = replace(settings, trace=not no_trace, prefix_cache=False, speculate=speculate)
+    settings = replace(settings, trace=not no_trace, prefix_cache=bool(settings.size("kv_disk")), speculate=speculate)
     hardware_flags = HardwareFlags(bandwidth, multiply_rate, link, link_latency)
     hardware_flags.check(settings.device)
     if is_mock(settings.device):
@@ -82,6 +82,7 @@ def _time(engine: Engine, cases: list[tuple[int, int]], new_tokens: int, as_json
         check_case(model.capacity, users, prompt_tokens, new_tokens)
     if not as_json:
         weights = f"{format_size(model.weight_bytes)} of {model.weights} weights{kv_note(settings)}"
+        weights += expert_note(model.expert_memory)
         weights += f", drafted by {model.draft}" if model.draft else ""
         print(f"{model.name} on {device}, {weights}\n")
     profiler = engine.profiler(profile) if profile else None
@@ -148,8 +149,8 @@ def _compare(settings: Settings, as_json: bool) -> None:
     context = settings.max_context or source.config().max_positions
     tokens = Tokenizer(source).encode(sample_text())[:context]
     logits, names = [], []
-    settings = replace(settings, draft=None)
-    for each in (settings, replace(settings, device="numpy", weights="exact", kv_cache="f16")):
+    settings = replace(settings, draft=None, kv_disk=0)
+    for each in (settings, replace(settings, device="numpy", weights="exact", kv_cache="f16", weight_memory=None)):
         with open_engine(each, progress=True) as engine:
             logits.append(engine.logits(tokens))
             names.append(engine.model.device.name)

@@ -52,8 +52,8 @@ def print_report(dump: Dump) -> None:
     for s in sections(dump):
         heading = f"\n{s.title}: {s.device_rate:.2f} {s.unit} on the device, {s.rate:.2f} end to end"
         console.print(printable(heading), style="bold", soft_wrap=True)
-        if s.speculation:
-            console.print(f"  {s.speculation}", soft_wrap=True)
+        for sentence in filter(None, (s.speculation, s.paging)):
+            console.print(f"  {sentence}", soft_wrap=True)
         for rank, loss in enumerate(s.losses[:3], 1):
             line = f"  {rank}. {loss.ms:.3f} ms goes to {loss.what}. Without it: {loss.rate_without:.2f} {s.unit}."
             console.print(printable(line), soft_wrap=True)

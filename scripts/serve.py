@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated
 
 from ..device import RingmillError
+from ..device.store.folder import cache_folder
 from ..ops import PAGE
 from ..serve import Engine
 from ..serve.chat.tools.formats import TOOL_FORMATS
@@ -18,6 +19,7 @@ from ..serve.telemetry.profile.profiler import check_folder
 from .command import loads_model, open_engine
 from .flags import option
 from .interrupts import exit_on_interrupt
+from .tables import expert_note
 
 
 @loads_model
@@ -106,10 +108,12 @@ def _summarise(engine: Engine, name: str, url: str) -> None:
     lines = {
         "model": name if name == model.name else f"{model.name} as {name}",
         "device": str(model.device),
-        "weights": f"{format_size(model.weight_bytes)}, {model.weights}",
+        "weights": f"{format_size(model.weight_bytes)}, {model.weights}{expert_note(model.expert_memory)}",
         "draft": model.draft and f"{model.draft}, {format_size(model.draft_bytes)}",
         "adapters": ", ".join(model.adapters),
         "KV cache": f"{capacity.pages // len(capacity.windows) * PAGE:,} {kv_format}tokens{windows}; context {context}",
+        "KV disk": (size := model.settings.size("kv_disk"))
+        and f"{format_size(size)} in {cache_folder(model.settings.cache)}",
         "defaults": ", ".join(f"{name} {value}" for name, value in defaults.items() if value is not None),
         "chat": model.chat.template.problem,
         "serving": url,

@@ -7,6 +7,7 @@ from rich.table import Table
 
 from ..serve import Timings
 from ..serve.engine.settings import Settings
+from ..serve.sizes import format_size
 
 _PARTS = {
     "device": "inside kernels",
@@ -14,6 +15,7 @@ _PARTS = {
     "readback": "results to the host",
     "host": "scheduling, inputs, text",
     "draft": "the draft model",
+    "disk": "waiting for experts",
     "other": "unaccounted for",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -30,6 +32,10 @@ def case_name(users: int, prompt_tokens: int) -> str:
 
 def kv_note(settings: Settings) -> str:
     return "" if settings.kv_cache == Settings.kv_cache else f", a {settings.kv_cache} KV cache"
+
+
+def expert_note(expert_memory: int | None) -> str:
+    return "" if expert_memory is None else f", with {format_size(expert_memory)} of experts in memory"
 
 
 def split_table(timings: Timings, title: str) -> Table:
@@ -64,4 +70,5 @@ def draft_line(t: Timings) -> str:
 
 
 def _parts(timings: Timings) -> dict[str, str]:
-    return {part: meaning for part, meaning in _PARTS.items() if part != "draft" or timings.draft_ms}
+    absent = [part for part in ("draft", "disk") if not getattr(timings, f"{part}_ms")]
+    return {part: meaning for part, meaning in _PARTS.items() if part not in absent}

@@ -25,6 +25,7 @@ class Timings:
     draft_acceptance: float | None = None
     draft_ms: float | None = None
     tokens_per_step: float | None = None
+    disk_ms: float | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from hypothesis import settings
 from ringmill.device import RingmillError, open_device
 from support.grids import thin
 
+os.environ["RINGMILL_CACHE"] = "off"  # a test that wants a cache names a temporary folder
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

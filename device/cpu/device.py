@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 
@@ -11,17 +13,20 @@ from ..formats import EXACT, Format
 from ..host import numa
 from ..host.cores import physical_cores
 from ..host.device import HostDevice
-from ..matrix import Matrix, read_slices
+from ..matrix import Matrix, SubMatrix, read_slices
+from ..store.entry import checksum
+from ..store.weights import CachedMatrix
 from ..tensor import Storage, Tensor
-from ..workload import Bound, Op, Timeline
-from . import _kernels, memory
+from ..workload import Bound, ExpertCounts, Op, Timeline
+from . import _kernels, cached, memory
 from .joining import join
 from .lower import Call, lower, plain_view
 from .packing import NATIVE_TYPES, Layout, compressed_bytes_per_weight
+from .pager import PagedMatrix, Pager
 
 
 class CpuDevice(HostDevice):
-    has_probe = True
+    has_probe = caches_weights = True
     codes_bf16 = True  # in 12 bits, where a panel and the kernel set gain by it
 
     def __init__(self, kernel_set: str | None, threads: int | None) -> None:
@@ -30,6 +35,7 @@ class CpuDevice(HostDevice):
         self.name = f"cpu:{self._kernel_set}"
         self.threads = threads or physical_cores()
         self._heap = memory.WeightHeap()
+        self._pager: Pager | None = None
         try:
             self.pool = _kernels.Pool(self.threads)
         except RuntimeError as error:
@@ -38,13 +44,64 @@ class CpuDevice(HostDevice):
         for worker, place in enumerate(self._places[1:], 1):  # worker 0 is the caller, which is pinned while it runs
             self.pool.pin(worker, sorted(place.cpus or ()))
 
+    @property
+    def build(self) -> tuple[object, ...]:
+        return self.name, self.codes_bf16, _library_checksum()
+
+    def page_experts(self, layers: int, experts: int, nbytes: int) -> None:
+        self._pager = Pager(self, layers, experts, nbytes)
+
+    def paged_weights(self, matrices: Sequence[tuple[CachedMatrix, Format]]) -> list[Tensor]:
+        assert self._pager
+        paged, tables = zip(*(self._paged(*each) for each in matrices), strict=True)
+        return [
+            self._packed(matrix, format, Storage(own.bounds[-1], table, paging=paging))
+            for (matrix, format), own, table, paging in zip(
+                matrices, paged, tables, self._pager.add_layer(paged), strict=True
+            )
+        ]
+
+    def take_expert_counts(self) -> ExpertCounts | None:
+        return self._pager.take_counts() if self._pager else None
+
     def _pack(self, matrix: Matrix, format: Format) -> Tensor:
-        shape = (max(matrix.experts, 1), matrix.inputs, matrix.outputs)
-        layout = Layout.of(shape, format)
-        block = self._allocate_weights(layout.most_bytes)
+        layout = _layout(matrix, format)
+        block, experts = self._allocate_weights(layout.most_bytes), layout.shape[0]
         if self._places:  # any worker may read any expert
-            nbytes = shape[0] * format.expected_bytes(matrix.inputs, matrix.outputs)
-            numa.place_memory(block[:nbytes], self._places, interleave=shape[0] > 1)
+            nbytes = experts * format.expected_bytes(matrix.inputs, matrix.outputs)
+            numa.place_memory(block[:nbytes], self._places, interleave=experts > 1)
+        if not isinstance(matrix, CachedMatrix):
+            size = len(self._pack_into(block, matrix, layout))
+        elif not (size := cached.read(matrix, layout, block, self.threads)):
+            size = len(packed := self._pack_into(block, matrix, layout))
+            cached.write(matrix, layout, packed)
+        block = self._heap.trim(block, size) if layout.table_bytes else block
+        # One tile to a shard, whatever the thread count: small work items balance best.
+        return self._packed(matrix, format, Storage(len(block), block))
+
+    def _paged(self, matrix: CachedMatrix, format: Format) -> tuple[PagedMatrix, Array]:
+        """Make sure that the cache has the matrix. Only its table stays in memory."""
+        layout = _layout(matrix, format)
+        table = memory.allocate(layout.table_bytes + 1)
+        if not (reader := cached.open_experts(matrix, table[:-1], layout)):
+            packed = self._pack_into(memory.allocate(layout.most_bytes), matrix, layout)
+            table[:-1] = packed[: layout.table_bytes]
+            cached.write(matrix, layout, packed)
+            reader = cached.open_experts(matrix, table[:-1], layout)
+        bounds, repack = cached.expert_bounds(layout, table[:-1]), partial(self._repack, matrix, format)
+        return PagedMatrix(table.ctypes.data, bounds, reader, matrix.model.store, repack), table
+
+    def _repack(self, matrix: CachedMatrix, format: Format, expert: int) -> Array:
+        """It is called in the middle of a replay, so it needs workers of its own."""
+        one = SubMatrix(matrix, 0, matrix.outputs, matrix.inputs, matrix.dtype, expert, 0)
+        layout = _layout(one, format)
+        with CpuDevice(self._kernel_set, 1) as helper:
+            packed = helper._pack_into(memory.allocate(layout.most_bytes), one, layout)
+        matrix.check()
+        return packed[layout.table_bytes :]
+
+    def _pack_into(self, block: Array, matrix: Matrix, layout: Layout) -> Array:
+        """Returns the part of the block that it has filled."""
         offsets = block[: layout.table_bytes].view(np.int64)
         offsets[:1] = layout.table_bytes
         unused = Timeline.starting(1)
@@ -62,10 +119,7 @@ class CpuDevice(HostDevice):
             }
             numbers: dict[str, float] = {"first_panel": first, "coded": self.codes_bf16}
             self._program([("pack", views, numbers)])(unused.spans, unused.workers)
-        if len(offsets):
-            block = self._heap.trim(block, int(offsets[shape[0] * layout.shape[1]]))
-        # One tile to a shard, whatever the thread count: small work items balance best.
-        return self._packed(matrix, format, Storage(len(block), block))
+        return block[: int(offsets[layout.shape[0] * layout.shape[1]])] if len(offsets) else block
 
     def packed_bytes(self, matrix: Matrix, format: Format) -> int:
         """How far bf16 weights compress depends on their values, so this looks at one panel from the middle."""
@@ -81,7 +135,10 @@ class CpuDevice(HostDevice):
 
     def close(self) -> None:
         if not self._closed:
+            if self._pager:
+                self._pager.close()
             super().close()
+            self._pager = None
             del self.pool, self._heap
 
     def _allocate(self, nbytes: int) -> Array:
@@ -95,7 +152,15 @@ class CpuDevice(HostDevice):
         return self._heap.take(nbytes)
 
     def _bind(self, ops: Sequence[Op]) -> Bound:
-        return self._program(join([lower(op) for op in ops]))
+        run = self._program(join([lower(op) for op in ops]))
+        if not (pager := self._pager):
+            return run
+
+        def run_checked(spans: Array, workers: Array) -> None:
+            run(spans, workers)
+            pager.check()
+
+        return run_checked
 
     def _program(self, calls: Sequence[Call]) -> Bound:
         program = self._kernels_for(calls, None)
@@ -111,6 +176,15 @@ class CpuDevice(HostDevice):
             return _kernels.Program(self._kernel_set, calls, link)
         except ValueError as error:
             raise RingmillError(str(error)) from None
+
+
+def _layout(matrix: Matrix, format: Format) -> Layout:
+    return Layout.of((max(matrix.experts, 1), matrix.inputs, matrix.outputs), format)
+
+
+@cache
+def _library_checksum() -> int:
+    return checksum(Path(_kernels.__file__).read_bytes())
 
 
 def _choose(wanted: str | None) -> str:

@@ -16,6 +16,11 @@ def view(tensor: Tensor) -> Array:
 
 
 class HostDevice(Device):
+    in_host_memory = True
+
+    def host_arrays(self, cache: Tensor) -> list[Array]:
+        return [view(cache)]
+
     def free_memory(self) -> int:
         return memory.free_memory()
 

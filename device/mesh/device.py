@@ -13,7 +13,8 @@ from ..arrays import FLOAT16, TILE, Array, Shape, dense_strides
 from ..base import Device
 from ..errors import RingmillError
 from ..formats import Format
-from ..matrix import Matrix
+from ..matrix import Matrix, SubMatrix
+from ..store.weights import CachedMatrix
 from ..tensor import Storage, Tensor
 from ..workload import Bound, Op
 from .memory import Copies, Shards, cut
@@ -28,22 +29,6 @@ class MeshOp(Op):
 
     parts: Sequence[Op] = ()
     serial: int = 0  # the same on every rank
-
-
-@dataclass(frozen=True)
-class _Part:
-    """Some of a matrix. It is cut before it is packed, so a member never reads the rest."""
-
-    whole: Matrix
-    experts: int
-    outputs: int
-    inputs: int
-    dtype: np.dtype[Any]
-    first_expert: int
-    first_output: int
-
-    def read(self, expert: int, start: int, stop: int) -> Array:
-        return self.whole.read(self.first_expert + expert, self.first_output + start, self.first_output + stop)
 
 
 class Mesh(Device):
@@ -92,11 +77,12 @@ class Mesh(Device):
         def load(member: int, device: Device) -> Tensor | None:
             if experts > 1:
                 first, end = cut(experts, self.members)[member : member + 2]
-                part = _Part(matrix, end - first, outputs, inputs, matrix.dtype, first, 0)
+                part = SubMatrix(matrix, end - first, outputs, inputs, matrix.dtype, first, 0)
             else:
                 first, end = cut(outputs, self.members, TILE)[member : member + 2] if outputs > TILE else (0, outputs)
-                part = _Part(matrix, 0, end - first, inputs, matrix.dtype, 0, first)
-            return device.weights(part, format=format) if first < end else None
+                part = SubMatrix(matrix, 0, end - first, inputs, matrix.dtype, 0, first)
+            own = matrix.shard(part, member) if isinstance(matrix, CachedMatrix) else part
+            return device.weights(own, format=format) if first < end else None
 
         shards = self._on_each(load)
         doing = f"loading {shape} of {matrix.dtype} as {format if format.quantised else 'exact'}"

@@ -9,7 +9,9 @@ from ..base import Device
 from ..cpu import CpuDevice, _kernels
 from ..errors import RingmillError
 from ..host import numa
+from ..host.device import view
 from ..host.memory import free_memory
+from ..tensor import Tensor
 from ..workload import Bound
 from .device import Mesh, MeshOp, T
 from .memory import cut
@@ -18,6 +20,8 @@ from .memory import cut
 class LocalMesh(Mesh):
     """Each member is made and loaded by a pinned thread. Its workers inherit the pinning, and Linux places its
     weights on the NUMA node of the thread that first writes them."""
+
+    in_host_memory = True
 
     def __init__(self, members: int, threads: int | None) -> None:
         self.name, self._places = f"mesh:{members}", numa.places(members, numa.nodes())
@@ -42,6 +46,9 @@ class LocalMesh(Mesh):
             self.memory_name = f"memory ({self.members} times what a member can have on the fullest NUMA node)"
             return on_node * self.members
         return free
+
+    def host_arrays(self, cache: Tensor) -> list[Array]:
+        return [view(shard) for shard in cache.storage.memory.tensors if shard]
 
     def close(self) -> None:
         if not self._closed:

@@ -13,6 +13,7 @@ from ...device.arrays import Array
 from ..config import Config
 from ..families.family import TensorName, TensorNames
 from ..weights import WeightSpec, weight_specs
+from .origin import Origin
 from .stored import Part, Stored, StoredMatrix, Transposed, same_values
 
 Key = tuple[str, int | None]  # a weight's name and layer
@@ -41,6 +42,7 @@ class Checkpoint:
         files: ExitStack,
         layout: Layout,
         config: Config,
+        origin: Origin,
         head_optional: bool = False,
     ) -> None:
         """If this succeeds, it takes over the `files`. An embedding model may come without a head."""
@@ -50,6 +52,7 @@ class Checkpoint:
         self._where, self._tensors, self._layout, self._config = where, tensors, layout, config
         self._vectors: dict[Key, list[list[Part]]] = {}
         self._matrices: dict[Key, list[StoredMatrix]] = {}
+        self.origin = origin
         self._used: set[str] = set()
         self.vector_bytes = 0  # once they are loaded
         for spec in weight_specs(config):
@@ -68,6 +71,11 @@ class Checkpoint:
 
     def __exit__(self, *exception: object) -> None:
         self._files.close()
+
+    @property
+    def file_formats(self) -> tuple[str, ...]:
+        """Of the weights that came quantised."""
+        return tuple(sorted({matrix.format.name for *_, matrix in self.all_matrices() if matrix.format}))
 
     def vector(self, name: str, layer: int | None = None) -> Array:
         parts = self._vectors[name, layer]

@@ -15,6 +15,7 @@ from ..fields import Fields
 from .checkpoint import Checkpoint, Layout
 from .config_json import read_config
 from .files import read_json
+from .origin import Origin
 from .pooling import MODULES, Pooling, read_pooling
 from .quantised import merger
 from .safetensors import open_tensors
@@ -53,9 +54,11 @@ class Folder:
         family = FAMILIES[config.model_type]
         layout = Layout(family.safetensors, "model.layers.{}.", "config.json", family.norm_offset)
         with ExitStack() as files:
-            merger(settings := self.document("config.json"))(tensors := open_tensors(self.path, files))
+            merge = merger(settings := self.document("config.json"))
+            origin = Origin((tensors := open_tensors(self.path, files)).values(), settings.values)
+            merge(tensors)
             embeds = (self.path / MODULES).exists() or "Model'" in str(settings.values.get("architectures"))
-            return Checkpoint(str(self.path), tensors, files, layout, config, head_optional=embeds)
+            return Checkpoint(str(self.path), tensors, files, layout, config, origin, head_optional=embeds)
 
     def pooling(self) -> Pooling:
         return read_pooling(self.path)

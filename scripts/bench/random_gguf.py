@@ -13,7 +13,7 @@ from ...device.arrays import Array
 from ..command import run
 from ..flags import option
 
-_VOCAB, _HEADS, _HEAD_DIM = 151936, 32, 128
+_HEADS, _HEAD_DIM, _POOL_BLOCKS = 32, 128, 2_000_000
 _SCALES = {
     "Q4_K": (0, [1e-4, 7.5e-4]),
     "Q6_K": (208, [2e-5]),
@@ -26,9 +26,16 @@ class Shape(NamedTuple):
     kv_heads: int
     intermediate: int
     experts: int = 0
+    experts_per_token: int = 8
+    architecture: str = "qwen3"
+    vocab: int = 151936
 
 
-SHAPES = {"qwen3-4b": Shape(36, 2560, 8, 9728), "qwen3-30b-a3b": Shape(48, 2048, 4, 768, 128)}
+SHAPES = {
+    "qwen3-4b": Shape(36, 2560, 8, 9728),
+    "qwen3-30b-a3b": Shape(48, 2048, 4, 768, 128, architecture="qwen3moe"),
+    "mixtral-8x7b": Shape(32, 4096, 8, 14336, 8, 2, "llama", 32000),
+}
 
 app = typer.Typer(add_completion=False)
 
@@ -43,7 +50,7 @@ def random_gguf(
     if shape not in SHAPES:
         raise RingmillError(f"there is no shape {shape!r}; choose {' or '.join(SHAPES)}")
     sizes, rng = SHAPES[shape]._replace(layers=layers or SHAPES[shape].layers), np.random.default_rng(0)
-    writer = gguf.GGUFWriter(path, "qwen3moe" if sizes.experts else "qwen3", use_temp_file=False)
+    writer = gguf.GGUFWriter(path, sizes.architecture, use_temp_file=False)
     _add_metadata(writer, sizes)
     pools = {kind: _blocks(rng, kind) for kind in _SCALES}
     for name, kind, (*rows, inputs) in _tensors(sizes):
@@ -62,7 +69,7 @@ def random_gguf(
 def _blocks(rng: np.random.Generator, kind: str) -> Array:
     """Enough for the largest tensor. Each takes them from another place, so that no two are alike."""
     size, (at, scales) = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1], _SCALES[kind]
-    blocks = rng.integers(0, 256, (_VOCAB * 11, size), np.uint8)
+    blocks = rng.integers(0, 256, (_POOL_BLOCKS, size), np.uint8)
     blocks[:, at : at + 2 * len(scales)] = np.array(scales, np.float16).view(np.uint8)
     return blocks
 
@@ -79,26 +86,26 @@ def _add_metadata(writer: gguf.GGUFWriter, sizes: Shape) -> None:
     writer.add_layer_norm_rms_eps(1e-6)
     if sizes.experts:
         writer.add_expert_count(sizes.experts)
-        writer.add_expert_used_count(8)
+        writer.add_expert_used_count(sizes.experts_per_token)
         writer.add_expert_feed_forward_length(sizes.intermediate)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
-    writer.add_token_list(list(map(str, range(_VOCAB))))
+    writer.add_token_list(list(map(str, range(sizes.vocab))))
     writer.add_token_merges(["1 0"])
 
 
 def _tensors(sizes: Shape) -> Iterator[tuple[str, str, tuple[int, ...]]]:
     hidden, queries, keys = sizes.hidden, _HEADS * _HEAD_DIM, sizes.kv_heads * _HEAD_DIM
     experts, ending = ((sizes.experts,), "_exps") if sizes.experts else ((), "")
-    yield "token_embd", "Q4_K" if sizes.experts else "Q6_K", (_VOCAB, hidden)
+    yield "token_embd", "Q4_K" if sizes.experts else "Q6_K", (sizes.vocab, hidden)
     yield "output_norm", "F32", (hidden,)
     if sizes.experts:
-        yield "output", "Q6_K", (_VOCAB, hidden)
+        yield "output", "Q6_K", (sizes.vocab, hidden)
     for layer in range(sizes.layers):
         richer = "Q6_K" if layer % 2 else "Q4_K"
         tensors = [
             *((name, "F32", (hidden,)) for name in ("attn_norm", "ffn_norm")),
-            *((f"attn_{part}_norm", "F32", (_HEAD_DIM,)) for part in "qk"),
+            *((f"attn_{part}_norm", "F32", (_HEAD_DIM,)) for part in "qk" if "qwen3" in sizes.architecture),
             ("attn_q", "Q4_K", (queries, hidden)),
             ("attn_k", "Q4_K", (keys, hidden)),
             ("attn_v", richer, (keys, hidden)),

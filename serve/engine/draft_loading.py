@@ -25,6 +25,7 @@ from ..decoding.draft_policy import MOST_FIRST_ROWS, MOST_SEQUENCES
 from ..scheduling.capacity import Capacity, bytes_per_page
 from ..scheduling.scheduler import DRAFTING_ROWS
 from ..text.tokenizer import Tokenizer
+from .disk import Disk
 from .draft_runner import DraftRunner
 from .settings import Settings
 
@@ -56,17 +57,26 @@ class Draft:
         return math.ceil(self._pages_per_page() * bytes_per_page(self.config, KV_F16, share))
 
     def load(
-        self, target: Decoder, cache: Sequence[ops.Pages], capacity: Capacity, on_read: Callable[[int], None]
+        self,
+        target: Decoder,
+        cache: Sequence[ops.Pages],
+        capacity: Capacity,
+        on_read: Callable[[int], None],
+        disk: Disk,
     ) -> tuple[DraftRunner, int]:
         """Takes the target's decoder, KV cache and capacity. Returns the runner, and the bytes of its weights."""
         config, device, settings = self.config, self.device, self.settings
         passes = min(settings.most_drafted, DRAFTING_ROWS - 1, max(capacity.outputs - 1, 1))
-        loader = Loader(device, self.checkpoint, Precision("q4", config), on_read=on_read)
-        if settings.drafts_itself:  # only its head would read a table whole
-            decoder = Decoder(target.config, loader, None if self.checkpoint.tied else target.embedding)
-        else:
-            context = min(capacity.context, config.max_positions)
-            decoder = Decoder(config.for_context(context), loader)
+        precision, context = Precision("q4", config), min(capacity.context, config.max_positions)
+        name = settings.model if settings.drafts_itself else settings.draft
+        with ExitStack() as opened:
+            packed = disk.weights(name, self.checkpoint, precision, self.weight_bytes, opened)
+            loader = Loader(device, self.checkpoint, precision, on_read=on_read, cache=packed)
+            if settings.drafts_itself:  # only its head would read a table whole
+                decoder = Decoder(target.config, loader, None if self.checkpoint.tied else target.embedding)
+            else:
+                decoder = Decoder(config.for_context(context), loader)
+        if not settings.drafts_itself:
             pages = max(int(capacity.pages * self._pages_per_page()), 1)
             capacity = Capacity(pages, context, MOST_SEQUENCES, _STEP_TOKENS, MOST_SEQUENCES, decoder.kv.windows)
             cache = decoder.allocate_cache(pages, KV_F16)

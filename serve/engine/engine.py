@@ -1,6 +1,7 @@
 """The one door to a served model. Python callers, the commands, the benchmarks and HTTP all come through it."""
 
 import os
+import secrets
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -51,10 +52,10 @@ class Engine:
         self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, progress: bool = False, **settings: Any
     ) -> None:
         checked = Settings(**_given({"model": model, **settings}, [each.name for each in fields(Settings)]))
-        self.model, runner, draft_runner = load_model(checked, progress)
+        self.model, runners = load_model(checked, progress)
         self._admission = Admission(self.model)
         lookup = PromptLookup(checked.most_drafted) if checked.most_drafted else None
-        self._stepper = Stepper(self.model, runner, lookup, draft_runner)
+        self._stepper = Stepper(self.model, runners, lookup)
         self._loop = Loop(self._stepper, checked.max_queue)
         self._finalizer = weakref.finalize(self, _close, self._loop, self._admission, "the engine was closed")
 
@@ -203,6 +204,8 @@ class Engine:
             raise RingmillError("a benchmark's batch needs the engine to itself, and it has open requests")
         check_case(self.model.capacity, users, prompt_tokens, new_tokens)
         prompts = np.random.default_rng(0).integers(0, self.model.config.vocab, (users, prompt_tokens)).tolist()
+        if self.model.settings.size("kv_disk"):  # so that its pages are written, and no run finds another's
+            sampling["cache_salt"] = secrets.token_hex()
         choices = []
         for user, prompt in enumerate(prompts):
             adapter = self.model.adapters[user % len(self.model.adapters)] if self.model.adapters else None

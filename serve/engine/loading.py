@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn
@@ -26,10 +26,11 @@ from ..chat.conversation import Chat
 from ..chat.template import ChatTemplate
 from ..decoding.defaults import Defaults, read_defaults
 from ..scheduling.capacity import Capacity, Memory, plan_capacity
-from ..sizes import parse_size
 from ..text.tokenizer import Tokenizer
+from .disk import Disk
 from .draft_loading import Draft, open_draft
 from .draft_runner import DraftRunner
+from .kv_disk import KvDisk
 from .runner import Runner
 from .settings import Settings
 
@@ -52,6 +53,7 @@ class LoadedModel:
     final_gain: Array  # of the last norm, which embeddings go through on the host
     headless: bool  # it can only embed
     draft_bytes: int  # of a draft model's weights; 0 if there is none
+    expert_memory: int | None  # if only this many bytes of experts are in memory
 
     @property
     def name(self) -> str:
@@ -68,22 +70,32 @@ class LoadedModel:
 
     def describe(self) -> dict[str, Any]:
         """The settings as they took effect, for a profile."""
-        unrelated = ("chat_template", "tool_format", "max_queue", "max_step_ms", "lora")
+        unrelated = ("chat_template", "tool_format", "max_queue", "max_step_ms", "lora", "cache", "cache_size")
         asked = {name: value for name, value in vars(self.settings).items() if name not in unrelated}
         device = {"device": self.device.name, "threads": self.device.threads, "members": self.device.members}
         names = {"model": self.name, "weights": self.weights, "draft": self.draft}
-        return asked | device | names | {"weight_bytes": self.weight_bytes}
+        return asked | device | names | {"weight_bytes": self.weight_bytes, "expert_memory": self.expert_memory}
 
 
-def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runner, DraftRunner | None]:
-    """The runners hold the weights and the KV caches. Under MPI, only rank 0 returns."""
+class Runners(NamedTuple):
+    """They hold the weights and the KV caches."""
+
+    main: Runner
+    draft: DraftRunner | None
+    kv_disk: KvDisk | None
+
+
+def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners]:
+    """Under MPI, only rank 0 returns."""
     with ExitStack() as on_failure:
         device = on_failure.enter_context(open_device(settings.device, settings.threads))
         _check_device(device, settings.weights)
+        disk = Disk(settings, device)
         source = open_source(resolve(settings.model, revision=settings.revision, progress=progress))
         config, defaults = source.config(), read_defaults(source)
         adapters = {name: read_adapter(folder, config) for name, folder in settings.adapters().items()}
-        with source.checkpoint(config) as checkpoint, ExitStack() as opened:
+        with ExitStack() as files, ExitStack() as opened:
+            checkpoint = files.enter_context(source.checkpoint(config))
             _check_kernels(device, config, checkpoint, bool(adapters))
             precision = Precision(settings.weights, config)
             model_bytes = precision.bytes_for(checkpoint, device)
@@ -91,22 +103,30 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runner,
             tokenizer = Tokenizer(source)
             if draft := open_draft(settings, device, config, checkpoint, model_bytes, tokenizer, opened, progress):
                 _check_kernels(device, draft.config, draft.checkpoint, False)
-            capacity = _plan(settings, config, device, weight_bytes, draft)
+                weight_bytes += draft.weight_bytes
+            experts = disk.plan_experts(checkpoint, precision, weight_bytes)
+            capacity = _plan(settings, config, device, experts.resident if experts else weight_bytes, draft)
             chat = Chat(ChatTemplate(source, tokenizer, settings.chat_template), tokenizer, settings.tool_format)
             bar = opened.enter_context(_progress_bar(progress))
             task = bar.add_task("", total=_weights_in(checkpoint) + (_weights_in(draft.checkpoint) if draft else 0))
-            loader = Loader(device, checkpoint, precision, [*adapters.values()], partial(bar.advance, task))
+            on_read = partial(bar.advance, task)
+            cache = disk.weights(settings.model, checkpoint, precision, model_bytes, files, experts)
+            loader = Loader(device, checkpoint, precision, [*adapters.values()], on_read, cache)
             decoder = Decoder(config.for_context(capacity.context), loader)
             runner = Runner(device, decoder, capacity, settings.trace, bool(adapters))
             draft_runner, draft_bytes = None, 0
             if draft:
-                draft_runner, draft_bytes = draft.load(decoder, runner.cache, capacity, partial(bar.advance, task))
-            formats = tuple(sorted({matrix.format.name for *_, matrix in checkpoint.all_matrices() if matrix.format}))
+                draft_runner, draft_bytes = draft.load(decoder, runner.cache, capacity, on_read, disk)
             embedding = source.pooling(), checkpoint.vector("final_norm"), checkpoint.headless
+            kv_disk = disk.kv_pages(checkpoint, precision, decoder.config, adapters.values(), runner.cache)
+            if experts:  # one that the cache cannot supply is packed again from the checkpoint
+                device.resources.enter_context(files.pop_all())
         device.lead()
         on_failure.pop_all()
-    parts = tokenizer, chat, defaults, tuple(adapters), formats, *embedding, draft_bytes
-    return LoadedModel(settings, config, device, capacity, loader.weight_bytes, *parts), runner, draft_runner
+    parts = tokenizer, chat, defaults, tuple(adapters), checkpoint.file_formats, *embedding, draft_bytes
+    expert_memory = experts.nbytes if experts else None
+    model = LoadedModel(settings, config, device, capacity, loader.weight_bytes, *parts, expert_memory)
+    return model, Runners(runner, draft_runner, kv_disk)
 
 
 def _weights_in(checkpoint: Checkpoint) -> int:
@@ -135,8 +155,8 @@ def _plan(settings: Settings, config: Config, device: Device, weight_bytes: int,
     kv_share = device.largest_share(config.kv_heads)
     memory = Memory(device.free_memory(), weight_bytes, kv_share, device.row_bytes, device.memory_name)
     if draft:
-        memory = replace(memory, weights=weight_bytes + draft.weight_bytes, draft_page=draft.page_bytes)
-    kv_memory = None if settings.kv_memory is None else parse_size(settings.kv_memory)
+        memory = replace(memory, draft_page=draft.page_bytes)
+    kv_memory = settings.size("kv_memory")
     return plan_capacity(
         config, memory, settings.max_users, settings.max_step_tokens, settings.max_context, kv_memory, kv_format
     )

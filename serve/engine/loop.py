@@ -90,9 +90,7 @@ class Loop:
             while not self.stopped:
                 self._commands.get()()  # sleeps until there is something to do
                 self._run_commands()
-                while not self.stopped and (
-                    self._stepper.step(self._notify, self._deliver) or self._stepper.awaits_masks
-                ):
+                while not self.stopped and (self._stepper.step(self._notify, self._deliver) or self._stepper.waits):
                     self._run_commands()
                 self._notify()
         except BaseException as error:

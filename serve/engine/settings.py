@@ -46,6 +46,10 @@ class Settings:
     lora: Mapping[str, str | os.PathLike[str]] | Sequence[str] | None = None  # folders by name, or texts NAME=FOLDER
     kv_cache: str = "f16"
     draft: str | os.PathLike[str] | None = None  # a small model with the same vocabulary, or "self"
+    cache: str | os.PathLike[str] | None = None  # a folder, or "off"; by default RINGMILL_CACHE, or the user's own
+    cache_size: int | str | None = None  # of the packed weights there; by default a quarter of the disk
+    kv_disk: int | str = 0  # of the KV pages there
+    weight_memory: int | str | None = None  # experts beyond it stay on disk; by default, what fits
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -62,7 +66,7 @@ class Settings:
             raise RingmillError(
                 f"tool_format is {self.tool_format!r}; choose one of {', '.join(TOOL_FORMATS)} (--tool-format)"
             )
-        for name, kind in (("revision", (str,)), ("chat_template", (str, os.PathLike))):
+        for name, kind in (("revision", (str,)), *((name, (str, os.PathLike)) for name in ("chat_template", "cache"))):
             if (given := getattr(self, name)) is not None and not isinstance(given, kind):
                 raise RingmillError(f"{name} is {given!r:.40}; it must be text")
         for name, (least, most) in _RANGES.items():
@@ -70,9 +74,12 @@ class Settings:
             if not (isinstance(value, int) and least <= value <= most) and value is not getattr(Settings, name):
                 flag = name.replace("_", "-")
                 raise RingmillError(f"{name} is {value!r}; it must be a whole number from {least} to {most} (--{flag})")
-        if self.kv_memory is not None:
-            parse_size(self.kv_memory)
+        for name in ("kv_memory", "cache_size", "kv_disk", "weight_memory"):
+            self.size(name)
         self.adapters()
+
+    def size(self, name: str) -> int | None:
+        return None if (given := getattr(self, name)) is None else parse_size(given, name)
 
     @property
     def most_drafted(self) -> int:

@@ -11,14 +11,14 @@ from ..scheduling.sequence import Chunk, Sequence
 from ..telemetry.events import AnswerStep, Listeners, StepEvent
 from ..telemetry.timing import StepClock, StepTime
 from .choice import Choice
-from .draft_runner import DraftRunner
 from .drafter import Drafter
-from .loading import LoadedModel
+from .loading import LoadedModel, Runners
 from .masks import MaskFetcher
-from .runner import Runner, Sampled
+from .runner import Sampled
 
 # A step waits for grammar masks for a quarter of its own length, within these bounds. Most come in under a millisecond.
 _LEAST_MASK_WAIT, _MOST_MASK_WAIT = 0.003, 0.05  # seconds
+_DISK_WAIT = 0.003  # seconds that an idle engine waits for KV pages, before it looks for new requests
 
 
 @dataclass(slots=True)
@@ -41,11 +41,10 @@ class Progress:
 
 
 class Stepper:
-    def __init__(
-        self, model: LoadedModel, runner: Runner, proposer: Proposer | None, draft: DraftRunner | None
-    ) -> None:
-        self.device, self.runner, self._proposer = model.device, runner, proposer
-        self.scheduler = Scheduler(model.capacity, model.settings.prefix_cache)
+    def __init__(self, model: LoadedModel, runners: Runners, proposer: Proposer | None) -> None:
+        self.device, self._proposer = model.device, proposer
+        self.runner, draft, self._kv_disk = runners
+        self.scheduler = Scheduler(model.capacity, model.settings.prefix_cache, self._kv_disk)
         self.listeners = Listeners()
         self._choices: dict[Sequence, Choice] = {}
         self._clock, self._masks = StepClock(), MaskFetcher()
@@ -71,10 +70,16 @@ class Stepper:
 
     @property
     def awaits_masks(self) -> bool:
-        """A step that found nothing to run should then be tried again."""
         return bool(self._masks.waiting)
 
+    @property
+    def waits(self) -> bool:
+        """For masks or for KV pages. A step that found nothing to run should then be tried again."""
+        return self.awaits_masks or bool(self.scheduler.restorer)
+
     def close(self) -> None:
+        if self._kv_disk:
+            self._kv_disk.close()
         self.device.close()
         self.__dict__.pop("runner", None)  # frees the weights and the cache
         self.drafter = None
@@ -98,6 +103,9 @@ class Stepper:
             else:
                 for listener in listeners:
                     listener.on_idle()
+                if self.scheduler.restorer:
+                    before_launch()
+                    self.scheduler.restorer.wait(_DISK_WAIT)
             return None
         chunks.sort(key=lambda chunk: self._choices[chunk.sequence].pooler is not None)
         choices = [self._choices[chunk.sequence] for chunk in chunks]
@@ -105,6 +113,7 @@ class Stepper:
         job = self.runner.prepare(chunks, choices)
         before_launch()
         timeline = job.run()
+        clock.replay_returned()
         sampled = job.read()
         clock.results_read()
 
@@ -115,7 +124,14 @@ class Stepper:
         spent = clock.tokens_made(job.workload, timeline)
 
         answers = [_bill(each, spent) for each in progress]
-        event = StepEvent(spent, job.workload, timeline, answers, self.scheduler.preemptions - preemptions)
+        event = StepEvent(
+            spent,
+            job.workload,
+            timeline,
+            answers,
+            self.scheduler.preemptions - preemptions,
+            self.device.take_expert_counts(),
+        )
         if self._pacer:
             self._pacer.record(event.rows, spent.device)
         if self.drafter:
@@ -161,6 +177,8 @@ class Stepper:
             progress.error = error
         if drafted and not progress.error:
             self.scheduler.confirm(sequence)
+        if self._kv_disk and not progress.error:
+            self._kv_disk.save(self.scheduler.tables, sequence, sequence.computed)
         if progress.ended:
             self.remove(choice)
         return progress

@@ -5,13 +5,15 @@ A group with a window holds pages only from where its window starts to where the
 entries are NO_PAGE. Most models have one group and no window, and then the list is simply their pages.
 """
 
+from collections.abc import Container
+
 from ...device.arrays import ceil_div
 from ...ops import PAGE
 from .capacity import Capacity
 from .pages import PagePool
 from .sequence import Sequence
 
-NO_PAGE = -1
+NO_PAGE, ON_DISK = -1, -2
 
 
 class PageTables:
@@ -20,13 +22,17 @@ class PageTables:
         self._windows, self._groups = capacity.windows, len(capacity.windows)
         self._windowed = [(group, window) for group, window in enumerate(capacity.windows) if window]
 
-    def find(self, sequence: Sequence, most: int) -> list[int]:
-        """The table of the longest cached prefix, of up to `most` pages, that the sequence can go on from."""
+    def find(self, sequence: Sequence, most: int, disk: Container[bytes] = ()) -> list[int]:
+        """The table of the longest cached prefix, of up to `most` pages, that the sequence can go on from.
+
+        A page that only `disk` has is ON_DISK in it.
+        """
         table: list[int] = []
         usable, gaps = 0, [-1] * self._groups  # each group's latest page that is not cached
         for page in range(most):
             for group, window in enumerate(self._windows):
-                table.append(self.pool.find(self._key(sequence, page, group), NO_PAGE))
+                found = self.pool.find(key := self._key(sequence, page, group), NO_PAGE)
+                table.append(ON_DISK if found == NO_PAGE and key in disk else found)
                 if table[-1] == NO_PAGE and not window:
                     return self._visible(table, usable)
                 gaps[group] = page if table[-1] == NO_PAGE else gaps[group]
@@ -36,6 +42,13 @@ class PageTables:
 
     def tokens_in(self, table: list[int]) -> int:
         return len(table) // self._groups * PAGE
+
+    def entries_for(self, tokens: int) -> int:
+        """How many of a table's entries this many tokens fill."""
+        return tokens // PAGE * self._groups
+
+    def key_at(self, sequence: Sequence, at: int) -> bytes:
+        return self._key(sequence, *divmod(at, self._groups))
 
     def start(self, sequence: Sequence, cached: list[int]) -> bool:
         """Give a sequence that holds nothing what `find` found, and pages for its other tokens, or else nothing."""
@@ -67,8 +80,8 @@ class PageTables:
 
     def publish(self, sequence: Sequence, start: int) -> None:
         """Cache the pages that it has filled since position `start`."""
-        for at in range(start // PAGE * self._groups, sequence.computed // PAGE * self._groups):
-            self.pool.publish(sequence.pages[at], self._key(sequence, *divmod(at, self._groups)))
+        for at in range(self.entries_for(start), self.entries_for(sequence.computed)):
+            self.pool.publish(sequence.pages[at], self.key_at(sequence, at))
 
     def _fill(self, sequence: Sequence, table: list[int], computed: int, tokens: int, cached: list[int]) -> bool:
         groups, pages = self._groups, ceil_div(tokens, PAGE)

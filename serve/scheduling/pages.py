@@ -2,7 +2,7 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 
@@ -29,6 +29,7 @@ class PagePool:
         self._touched = 0  # pages from here on have never been used, and take no memory yet
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
+        self._generations: Counter[int] = Counter()
 
     @property
     def free(self) -> int:
@@ -37,6 +38,10 @@ class PagePool:
     def find(self, key: bytes, otherwise: int) -> int:
         return self._by_key.get(key, otherwise)
 
+    def generation(self, page: int) -> int:
+        """It changes whenever the page is handed out to be written. Any thread may ask."""
+        return self._generations[page]
+
     def acquire(self, cached: Sequence[int], fresh: int) -> list[int] | None:
         """Hold the cached pages and `fresh` more, or nothing if there are too few."""
         if fresh + sum(page in self._idle for page in cached) > self.free:
@@ -44,6 +49,7 @@ class PagePool:
         for page in cached:
             self._idle.pop(page, None)
         pages = [*cached, *(self._take() for _ in range(fresh))]
+        self._generations.update(pages[len(cached) :])
         for page in pages:
             self._holders[page] = self._holders.get(page, 0) + 1
         return pages

@@ -13,6 +13,7 @@ from ...ops import PAGE
 from .budget import StepBudget
 from .capacity import Capacity
 from .page_tables import PageTables
+from .restoring import PageSource, Restorer
 from .sequence import Chunk, Sequence
 from .waiting import WaitQueue
 
@@ -26,9 +27,10 @@ class Scheduler:
     The oldest sequence of the first priority is never preempted and always fits, so none of that priority can starve.
     """
 
-    def __init__(self, capacity: Capacity, prefix_cache: bool = True) -> None:
+    def __init__(self, capacity: Capacity, prefix_cache: bool = True, disk: PageSource | None = None) -> None:
         self.tables = PageTables(capacity)
         self.pool = self.tables.pool
+        self.restorer = Restorer(self.tables, disk) if disk else None  # true while it reads
         self.waiting = WaitQueue()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -54,6 +56,8 @@ class Scheduler:
         run before the next call. Drafted tokens do not count until `confirm` says how many were right."""
         capacity, preemptions = self._capacity, self.preemptions
         budget = StepBudget(capacity.step_tokens, capacity.outputs, prefill_tokens or capacity.step_tokens)
+        if self.restorer:
+            self.restorer.collect()
         for sequence in list(self.running):
             if not sequence.paused:
                 self._grow(sequence)
@@ -120,7 +124,11 @@ class Scheduler:
             reusable = sequence.next_output // PAGE if self._prefix_cache else 0  # logits are not cached
             cached = self.tables.find(sequence, reusable)
             found = self.tables.tokens_in(cached) // PAGE
-            if self._is_early(sequence, found if found < reusable else None):
+            if self._is_early(sequence, found if found < reusable else None) or (
+                self.restorer is not None
+                and found < reusable
+                and self.restorer.delays(sequence, reusable, self._has_slot())
+            ):
                 skipped.add(sequence.request)
             elif self._admit(sequence, cached):
                 admitted.append(sequence)
@@ -148,8 +156,12 @@ class Scheduler:
         least = shares[sequence.request] + 2
         return [each for each in self.running if each.priority >= sequence.priority and shares[each.request] >= least]
 
+    def _has_slot(self) -> bool:
+        """A sequence whose pages are being read has one kept for it."""
+        return len(self.running) + len(self.restorer or ()) < self._capacity.users
+
     def _admit(self, sequence: Sequence, cached: list[int]) -> bool:
-        if len(self.running) >= self._capacity.users or not self.tables.start(sequence, cached):
+        if not (self._has_slot() and self.tables.start(sequence, cached)):
             return False
         if sequence.cache_hits is None:
             sequence.cache_hits = sequence.computed

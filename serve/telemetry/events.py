@@ -3,7 +3,7 @@
 import threading
 from typing import NamedTuple
 
-from ...device.workload import Timeline, Workload
+from ...device.workload import ExpertCounts, Timeline, Workload
 from ..results import Delta
 from .timing import StepTime, Stopwatch
 
@@ -27,6 +27,7 @@ class StepEvent(NamedTuple):
     timeline: Timeline
     answers: list[AnswerStep]
     preemptions: int
+    experts: ExpertCounts | None = None  # if they are read from disk
 
     @property
     def rows(self) -> int:

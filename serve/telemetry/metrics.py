@@ -29,6 +29,11 @@ class Metrics(Listener):
         self._drafts = self._counter("spec_decode_num_drafts", "Drafts that a step verified")
         self._drafted = self._counter("spec_decode_num_draft_tokens", "Tokens drafted")
         self._accepted = self._counter("spec_decode_num_accepted_tokens", "Drafted tokens that were right")
+        self._experts = (
+            self._counter("expert_lookups", "Experts that steps needed, when some are on disk"),
+            self._counter("expert_hits", "Experts that were in memory when a step needed them"),
+            self._counter("expert_read_bytes", "Bytes of experts read from disk"),
+        )
         ended = self._family("request_success", "Answers that ended", "finished_reason")
         self._ended = {reason: ended.labels(model, reason) for reason in ("stop", "length", "abort", "error")}
         parts = self._family("step_seconds", "Time spent in steps, by part of the split", "part")
@@ -51,6 +56,8 @@ class Metrics(Listener):
             counter.inc(getattr(step.time, part) / 1e9)
         self._step_tokens.observe(step.rows)
         self._preemptions.inc(step.preemptions)
+        for counter, count in zip(self._experts, step.experts or (), strict=False):
+            counter.inc(count)
         for answer in step.answers:
             if answer.drafted:
                 self._drafts.inc()

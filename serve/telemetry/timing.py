@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...device.workload import Timeline, Workload
 from ..results import Timings
 
-PARTS = ("device", "dispatch", "readback", "host", "draft")  # the measured fields of StepTime
+PARTS = ("device", "dispatch", "readback", "host", "draft", "disk")  # the measured fields of StepTime
 
 
 class StepTime(NamedTuple):
@@ -22,13 +22,15 @@ class StepTime(NamedTuple):
     host: int
     collective: int = 0  # a part of `device`
     draft: int = 0  # all that a draft model took: its inputs, its kernels and their results
+    disk: int = 0  # waiting for experts, which `device` leaves out
+    returned: int = 0  # when the replay came back to Python, and the readback began
 
 
 class StepClock:
     """Bills each step's time to the parts of the split. Call the methods in order, once in each step."""
 
     def __init__(self) -> None:
-        self._began = self._read = self._ended = 0
+        self._began = self._returned = self._read = self._ended = 0
         self._carried = self._draft = 0
 
     def begin(self) -> None:
@@ -40,14 +42,21 @@ class StepClock:
         yield
         self._draft += time.monotonic_ns() - began
 
+    def replay_returned(self) -> None:
+        """Since the last kernel, this thread has waited for the GIL. That is host time."""
+        self._returned = time.monotonic_ns()
+
     def results_read(self) -> None:
         self._read = time.monotonic_ns()
 
     def tokens_made(self, workload: Workload, timeline: Timeline) -> StepTime:
         self._ended = time.monotonic_ns()
         host = self._carried + (timeline.submitted - self._began) + (self._ended - self._read) - self._draft
-        parts = timeline.device_ns, timeline.dispatch_ns, self._read - timeline.finished, host
-        return StepTime(self._began, self._ended, *parts, workload.collective_ns(timeline), self._draft)
+        host, disk = host + self._returned - timeline.finished, workload.disk_ns(timeline)
+        parts = timeline.device_ns - disk, timeline.dispatch_ns, self._read - self._returned, host
+        return StepTime(
+            self._began, self._ended, *parts, workload.collective_ns(timeline), self._draft, disk, self._returned
+        )
 
     def carry(self) -> None:
         """The step only waited for host work, and ran nothing. Bill that time to the next one."""
@@ -69,7 +78,7 @@ class Stopwatch:
         self.gap = 0.0  # per token of the latest step
         self._tokens = 0.0
         self._last = self._longest_gap = self._drafted = self._accepted = self._steps = 0
-        self._device = self._dispatch = self._readback = self._host = self._collective = self._draft = 0
+        self._device = self._dispatch = self._readback = self._host = self._collective = self._draft = self._disk = 0
 
     def record(self, step: StepTime, computed: int, tokens: float) -> None:
         """Note a step that computed some of this user's rows and made `tokens` new ones."""
@@ -91,6 +100,7 @@ class Stopwatch:
         self._host += step.host
         self._collective += step.collective
         self._draft += step.draft
+        self._disk += step.disk
 
     def record_draft(self, drafted: int, accepted: int) -> None:
         self._drafted += drafted
@@ -111,8 +121,8 @@ class Stopwatch:
         return Timings(**fields, draft_tokens=self._drafted)
 
     def _per_token(self, elapsed: int) -> dict[str, float]:
-        totals = elapsed, self._device, self._dispatch, self._readback, self._host, self._draft
-        e2e, device, dispatch, readback, host, draft = (total / self._tokens / 1e6 for total in totals)
+        totals = elapsed, self._device, self._dispatch, self._readback, self._host, self._draft, self._disk
+        e2e, device, dispatch, readback, host, draft, disk = (total / self._tokens / 1e6 for total in totals)
         return {
             "e2e_ms": e2e,
             "e2e_tsu": 1000 / e2e,
@@ -122,7 +132,8 @@ class Stopwatch:
             "readback_ms": readback,
             "host_ms": host,
             "draft_ms": draft,
-            "other_ms": e2e - device - dispatch - readback - host - draft,
+            "disk_ms": disk,
+            "other_ms": e2e - device - dispatch - readback - host - draft - disk,
             "max_gap_ms": self._longest_gap / 1e6,
             "collective_ms": self._collective / self._tokens / 1e6,
             "zero_dispatch_speedup": e2e / (e2e - dispatch),

@@ -7,6 +7,7 @@ from ringmill.device.cpu import CpuDevice
 from ringmill.ops import PAGE
 from ringmill.serve import Engine
 from support.devices import NATIVE
+from support.disk import count_packing, least_weight_memory
 from support.drafts import always_draft
 from support.gguf_files import WIDTHS, write_gguf
 from support.models import SMOL_135M, TINY_PAGE_BYTES, random_tokens, scheduler_of, watch_steps
@@ -141,6 +142,39 @@ def test_a_gguf_file(tmp_path, model_type, monkeypatch):
     for split in SPLITS[4:]:
         assert np.array_equal(logit_bits(path, **split), whole), split
     check_company_and_history(path, TINY_PAGE_BYTES, SEEDED, monkeypatch, {})
+
+
+@pytest.mark.parametrize("weights", ["exact", "q4"])
+@pytest.mark.parametrize("model_type", ["mixtral", "granitemoe", "gpt_oss", "gguf"])
+def test_weights_and_experts_from_disk(tiny, tmp_path, model_type, weights, monkeypatch):
+    if model_type == "gguf":
+        folder = write_tiny(tmp_path / "folder", "mixtral", **WIDTHS)
+        model = write_gguf(folder, tmp_path / "a.gguf", lambda name: "Q8_0" if "up" in name else "Q4_1")
+    else:
+        model = tiny(model_type)
+    whole, cached = logit_bits(model, weights=weights), {"weights": weights, "cache": tmp_path}
+    paged = cached | {"weight_memory": least_weight_memory(model, **cached)}
+    assert np.array_equal(logit_bits(model, **paged), whole)
+    packed = count_packing(monkeypatch)
+    for settings in (cached, paged | SPLITS[5], paged | SPLITS[7]):
+        assert np.array_equal(logit_bits(model, **settings), whole), settings
+    assert not packed
+
+
+@pytest.mark.parametrize("settings", [{}, {"kv_cache": "q8"}, {"device": "mesh:2"}, {"draft": "self"}], ids=str)
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss"])
+def test_kv_pages_from_disk(tiny, tmp_path, model_type, settings, monkeypatch):
+    always_draft(monkeypatch)
+    settings = settings | {"cache": tmp_path, "kv_disk": "8MiB"}
+    with Engine(tiny(model_type), **settings) as engine:
+        [first] = engine.generate(PROMPT, **SEEDED)
+    longer = [*PROMPT, *first.token_ids, 5]  # its ninth page was filled by decode
+    with Engine(tiny(model_type), **settings | {"kv_disk": 0}) as engine:
+        [expected] = engine.generate(longer, **SEEDED)
+    with Engine(tiny(model_type), **settings, threads=3) as engine:
+        restored = engine.generate([PROMPT, longer], **SEEDED)
+    assert [each.cached_tokens for each in restored] == [8 * PAGE, 9 * PAGE]
+    assert [*map(answer, restored)] == [answer(first), answer(expected)]
 
 
 def test_logits_of_a_trained_model(long):

@@ -152,7 +152,7 @@ def command(model, *flags, before=(), **environment):
     """A client of `ringmill serve`. Its `process` has stdout and stderr on one pipe. `before` is a wrapper."""
     arguments = [*before, RINGMILL, "serve", model, "--port", "0", "--threads", "1", "--kv-memory", "4MiB", *flags]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RINGMILL_")}
-    inherited["RINGMILL_LOG_FORMAT"] = "off"
+    inherited |= {"RINGMILL_LOG_FORMAT": "off", "RINGMILL_CACHE": "off"}
     with subprocess.Popen(
         arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=inherited | environment
     ) as process:

@@ -11,6 +11,7 @@ from ....device import RingmillError
 from ...config import Config
 from ...fields import Fields
 from ..checkpoint import Checkpoint, Layout
+from ..origin import Origin
 from ..pooling import Pooling
 from .config import ROPE_TENSORS, TENSOR_NAMES, config_keys, family_of
 from .container import Container
@@ -51,7 +52,7 @@ class GgufSource:
         layout = Layout({**TENSOR_NAMES, **own.tensors}, "blk.{}.", "its metadata", paired_rope=own.paired_rope)
         with ExitStack() as files:
             tensors = {name: each for name, each in self._container.open(files).items() if name not in ROPE_TENSORS}
-            return Checkpoint(str(self.path), tensors, files, layout, config)
+            return Checkpoint(str(self.path), tensors, files, layout, config, Origin(tensors.values()))
 
     def tokenizer(self) -> Tokenizer:
         return self._vocabulary.tokenizer()

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 import statistics
 import sys
 import time
@@ -180,7 +181,10 @@ class Worker:
         lc.llama_log_set(QUIET, None)
         lc.llama_backend_init()
         self.path = converted(model, weights)
-        self.model = lc.llama_model_load_from_file(bytes(self.path), lc.llama_model_default_params())
+        params = lc.llama_model_default_params()
+        # Repacking copies the weights out of the mapped file, so a model that is larger than memory must go without.
+        params.use_extra_bufts = self.path.stat().st_size < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self.model = lc.llama_model_load_from_file(bytes(self.path), params)
         self.threads, self.kv_type = int(threads), kv_type
         self.flashes = (True, False) if kv_type == "f16" else (True,)
         self.contexts: list[Context] = []
@@ -207,6 +211,12 @@ class Worker:
         positions = range(self.position, self.position + steps)
         self.position += steps
         return min(statistics.median(context.step(self.users, p) for p in positions) for context in self.contexts)
+
+    def mean_step(self, steps: int) -> float:
+        """For steps that differ in what they read from disk."""
+        positions = range(self.position, self.position + steps)
+        self.position += steps
+        return statistics.mean(self.contexts[0].step(self.users, position) for position in positions)
 
     def logits(self, tokens: list[int], path: str) -> None:
         context = Context(self.model, 1, len(tokens), self.threads, self.flashes[-1], self.kv_type)

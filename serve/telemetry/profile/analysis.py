@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from ....device.arrays import Array
+from ...sizes import format_size
 from ..timing import PARTS
 from .dump import Dump, Kernel, Step
 
@@ -14,6 +15,7 @@ _OUTSIDE_KERNELS = {
     "dispatch": "the gaps between kernels",
     "readback": "bringing results to the host",
     "host": "scheduling, inputs and text on the host",
+    "disk": "waiting for experts from disk",
     "other": "time between steps that no part accounts for",
 }
 
@@ -51,8 +53,7 @@ class Section:
         self.expert_rows = dump.expert_rows.get(self.title)
         self._tokens = np.array([step.tokens for step in steps])
         totals = {part: np.array([step.parts[part] for step in steps]) for part in PARTS}
-        if not totals["draft"].any():
-            del totals["draft"]
+        totals = {part: ns for part, ns in totals.items() if part not in ("draft", "disk") or ns.any()}
         e2e = np.array([step.e2e for step in steps])
         totals["other"] = e2e - sum(totals.values())
         self.parts = {part: self._mean(ns) for part, ns in totals.items()}
@@ -75,6 +76,17 @@ class Section:
             f"{accepted / drafted:.0%} of {drafted} drafted tokens accepted; {self._tokens.mean():.2f} tokens per step."
         )
 
+    @property
+    def paging(self) -> str:
+        """A sentence on the experts, if some were on disk."""
+        lookups, hits, nbytes = np.sum([step.experts for step in self.steps], axis=0)
+        if not lookups:
+            return ""
+        return (
+            f"{hits / lookups:.0%} of the experts were in memory when needed; "
+            f"{format_size(nbytes / self._tokens.sum())} read per token."
+        )
+
     @cached_property
     def ops(self) -> list[OpTime]:
         """Slowest first."""
@@ -82,12 +94,13 @@ class Section:
         for index, step in enumerate(self.steps):
             for kernel in step.kernels:
                 groups[kernel.name].append((index, kernel))
+        groups.pop("FetchExperts", None)  # its time is the part called disk
         return sorted((self._op_time(name, group) for name, group in groups.items()), key=lambda op: -op.ms)
 
     @cached_property
     def losses(self) -> list[Loss]:
         """Time beyond what the machine's bandwidth and multiply rate would need, largest first."""
-        found = [(part, what, self.parts[part]) for part, what in _OUTSIDE_KERNELS.items()]
+        found = [(part, what, self.parts.get(part, 0)) for part, what in _OUTSIDE_KERNELS.items()]
         for op in self.ops:
             if op.name == "AllGather":
                 found.append((op.name, "all-gathers, with their waits for slower members", op.ms))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ....device import RingmillError
+from ....device.workload import ExpertCounts
 from ..timing import PARTS
 from .kernels import GAP_NS, KERNEL_NS, START_NS
 
@@ -36,6 +37,7 @@ class Step:
     kernels: list[Kernel]
     drafted: int  # tokens
     accepted: int
+    experts: ExpertCounts
 
     @property
     def title(self) -> str:
@@ -93,7 +95,7 @@ def _amount(value: Any) -> int:
 
 
 def _step(step: dict[str, Any]) -> Step:
-    step = {"draft_ns": 0, "drafted": 0, "accepted": 0} | step  # the first release did not write them
+    step = {"draft_ns": 0, "disk_ns": 0, "drafted": 0, "accepted": 0} | step  # the first release did not write them
     tokens, e2e, parts = (
         float(step["tokens"]),
         _amount(step["e2e_ns"]),
@@ -110,6 +112,7 @@ def _step(step: dict[str, Any]) -> Step:
         [],
         _amount(step["drafted"]),
         _amount(step["accepted"]),
+        ExpertCounts(*(_amount(step.get(f"expert_{name}", 0)) for name in ExpertCounts._fields)),
     )
 
 

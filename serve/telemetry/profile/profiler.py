@@ -93,6 +93,7 @@ class Profiler:
                     "drafted": s.drafted,
                     "accepted": s.accepted,
                 }
+                | {f"expert_{name}": count for name, count in s.experts._asdict().items()}
                 | {f"{part}_ns": getattr(s.time, part) for part in PARTS}
                 for s in steps
             ],
@@ -128,7 +129,9 @@ def _write_kernels(folder: Path, steps: list[Recorded], workers: int) -> None:
 def _expert_rows(steps: list[Recorded]) -> dict[str, Any]:
     totals: dict[str, Any] = {}
     for step in steps:
-        if loads := [np.diff(step.values(op.tensors["offsets"])) for op in step.workload.ops if op.kind == "route"]:
+        guesses = {op.tensors["ahead"].storage for op in step.workload.ops if "ahead" in op.tensors}
+        routes = [op.tensors["offsets"] for op in step.workload.ops if op.kind == "route"]
+        if loads := [np.diff(step.values(offsets)) for offsets in routes if offsets.storage not in guesses]:
             key = f"{step.case}, {step.phase}"
             totals[key] = totals.get(key, 0) + np.array(loads, np.int64)
     return {key: rows.tolist() for key, rows in totals.items()}

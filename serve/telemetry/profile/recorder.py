@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from ....device import Tensor
 from ....device.arrays import INT32, Array
 from ....device.tensor import Storage
-from ....device.workload import Timeline, Workload
+from ....device.workload import ExpertCounts, Timeline, Workload
 from ..events import Listener, StepEvent
-from ..timing import StepTime
+from ..timing import PARTS, StepTime
 
 _WORK_SIZES = ("live", "offsets", "positions", "users")  # device data that says how much work an op had
 
@@ -24,6 +24,7 @@ class Recorded:
     integers: dict[Storage, Array]
     drafted: int  # tokens
     accepted: int
+    experts: ExpertCounts
 
     def values(self, tensor: Tensor) -> Array:
         """What one of the _WORK_SIZES tensors held in this step."""
@@ -42,7 +43,7 @@ class Recorder(Listener):
         self._waiting_since: int | None = None
 
     def on_step(self, step: StepEvent) -> None:
-        time, workload, timeline, answers, _ = step
+        time, workload, timeline, answers, _, experts = step
         self._room -= len(workload.ops)
         self.truncated = self._room < 0
         if self.truncated:
@@ -51,16 +52,17 @@ class Recorder(Listener):
         phase = "mixed" if len(decoding) == 2 else "decode" if True in decoding else "prefill"
         tokens = step.deltas / len(answers) if phase == "decode" else step.rows
         case = self.case or (_users(len(answers)) if phase == "decode" else "all users")
-        if (
-            self._waiting_since is None
-        ):  # the engine was idle, so host time carried over from the last step delayed nobody
-            time = time._replace(
-                host=time.ended - time.began - time.device - time.dispatch - time.readback - time.draft
-            )
+        if self._waiting_since is None:  # the engine was idle, so host time from the last step delayed nobody
+            others = sum(getattr(time, part) for part in PARTS if part != "host")
+            time = time._replace(host=time.ended - time.began - others)
         e2e = time.ended - (self._waiting_since or time.began)
         integers = {tensor.storage: tensor.numpy() for tensor in self._watch(workload)}
         drafts = sum(answer.drafted for answer in answers), sum(answer.accepted for answer in answers)
-        self.steps.append(Recorded(case, phase, tokens or 1, time, e2e, workload, timeline, integers, *drafts))
+        self.steps.append(
+            Recorded(
+                case, phase, tokens or 1, time, e2e, workload, timeline, integers, *drafts, experts or ExpertCounts()
+            )
+        )
         self._waiting_since = time.ended
 
     def on_idle(self) -> None:

@@ -23,11 +23,15 @@ def step_events(number: int, step: Recorded, rows: Sequence[dict[str, Any]], ori
         min(time.began + time.draft, timeline.submitted),
         timeline.submitted,
         timeline.finished,
-        timeline.finished + time.readback,
+        time.returned,
+        time.returned + time.readback,
         time.ended,
     )
     for name, start, end in zip(
-        ("between steps", "draft", "schedule", step.phase, "readback", "text"), edges, edges[1:], strict=False
+        ("between steps", "draft", "schedule", step.phase, "back to Python", "readback", "text"),
+        edges,
+        edges[1:],
+        strict=False,
     ):
         if end > start:
             yield _slice(name, _HOST, start - origin, end - origin) | {"args": {"step": number, "case": step.case}}

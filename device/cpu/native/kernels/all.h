@@ -24,6 +24,7 @@ std::unique_ptr<Kernel> make_kernel(const Call& call) {
 #include "kernels/reshuffle.h"
 #include "kernels/formula.h"
 #include "kernels/route.h"
+#include "kernels/fetch.h"
 #include "kernels/sample.h"
 #include "kernels/draft.h"
 #include "kernels/pause.h"
@@ -37,6 +38,7 @@ std::unique_ptr<Kernel> make(const Call& call) {
   if (call.kind == "reshuffle") return make_kernel<Reshuffle>(call);
   if (call.kind == "formula") return make_kernel<Formula>(call);
   if (call.kind == "route") return make_kernel<Route>(call);
+  if (call.kind == "fetch_experts") return make_kernel<FetchExperts>(call);
   if (call.kind == "embedding") return make_kernel<Embedding>(call);
   if (call.kind == "rms_norm") return make_kernel<RmsNorm>(call);
   if (call.kind == "rope_angles") return make_kernel<RopeAngles>(call);

@@ -28,7 +28,9 @@ class Matmul final : public Kernel {
       if (!w) continue;
       const WeightFormat& format = format_of(w);
       const bool shares = !operands_.empty() && operands_[0].format->prepare == format.prepare;
-      operands_.push_back({w, &format, ceil_div(depth_, format.chunk) * format.row_bytes, shares ? 0 : row_bytes});
+      const Index* shifts = call.optional(std::string(name) + "_shifts").at<Index>();
+      operands_.push_back(
+          {w, shifts, &format, ceil_div(depth_, format.chunk) * format.row_bytes, shares ? 0 : row_bytes});
       row_bytes += shares ? 0 : operands_.back().row_bytes;
     }
     phases = 2;
@@ -87,9 +89,17 @@ class Matmul final : public Kernel {
   // The weights, or the gate.
   struct Operand {
     View weights;
+    const Index* shifts;  // of paged experts: how many bytes from its place in `weights` each one now lies
     const WeightFormat* format;
     Index row_bytes;  // of a whole row of prepared activations
     Index before;     // the bytes of each row that are the other operand's. Formats that prepare alike share them.
+
+    Index shift(Index expert) const { return shifts ? shifts[expert] : 0; }
+    Panel panel(Index expert, Index index, Index depth) const {
+      Panel found = panel_of(weights, expert, index, depth);
+      found.data += shift(expert);
+      return found;
+    }
   };
 
   struct Work {
@@ -192,8 +202,9 @@ class Matmul final : public Kernel {
 
   // About where a place's weights lie.
   const char* at(const Operand& w, const RowBlock& block, Place place) const {
-    if (place.k == 0 || place.k == depth_) return panel_at(w.weights, block.expert, place.panel + (place.k > 0));
-    const Panel panel = panel_of(w.weights, block.expert, place.panel, depth_);
+    if (place.k == 0 || place.k == depth_)
+      return panel_at(w.weights, block.expert, place.panel + (place.k > 0)) + w.shift(block.expert);
+    const Panel panel = w.panel(block.expert, place.panel, depth_);
     return panel.data + panel.bytes * place.k / depth_;
   }
 
@@ -209,7 +220,7 @@ class Matmul final : public Kernel {
   // sums[rows, kPanel] = a block times some sections of a panel. The worker will probably read on until `stop`.
   void multiply(const Operand& w, const RowBlock& block, Index index, Section whole, Place stop, const Context& context,
                 float* sums) const {
-    const Panel panel = panel_of(w.weights, block.expert, index, depth_);
+    const Panel panel = w.panel(block.expert, index, depth_);
     WeightPrefetcher ahead = prefetcher(w, block, {index, whole.first}, stop);
     for (Index k = whole.first; k < whole.end; k += kSection) {
       char* x = inputs(w, block, context) +

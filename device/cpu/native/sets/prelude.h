@@ -2,6 +2,9 @@
 // code, which the linker shares between sets, is built for the baseline processor.
 #pragma once
 
+#include <sys/socket.h>
+#include <unistd.h>
+
 #include <cmath>
 #include <cstring>
 #include <limits>
