@@ -17,6 +17,7 @@ import typer
 from ...device import RingmillError
 from ...device.store.entry import BLOCK
 from ...device.store.folder import cache_folder
+from ...device.workload import ExpertCounts
 from ...serve import Engine
 from ...serve.engine.settings import Settings
 from ...serve.sizes import format_size
@@ -80,10 +81,10 @@ def prompt(settings: Settings, prompt_tokens: PromptTokens = 3000, rounds: Round
 
 class _Experts(Listener):
     def __init__(self) -> None:
-        self.counts = np.zeros(3, np.int64)
+        self.counts = np.zeros(4, np.int64)
 
     def on_step(self, step: StepEvent) -> None:
-        self.counts += step.experts or 0
+        self.counts += (*(step.experts or ExpertCounts()), step.time.disk)
 
 
 @app.command()
@@ -108,13 +109,14 @@ def experts(
         _take(answer, warm_up)
         before, began = seen.counts.copy(), time.perf_counter()
         _take(answer, steps)
-        seconds, (lookups, hits, nbytes) = (time.perf_counter() - began) / steps, seen.counts - before
+        seconds, (lookups, hits, nbytes, waited) = (time.perf_counter() - began) / steps, seen.counts - before
         print(f"ringmill: {1 / seconds:.3f} tokens/s, peak memory {format_size(resident_bytes(os.getpid(), 'VmHWM'))}")
         threads, expert_memory = engine.model.device.threads, engine.model.expert_memory
     if expert_memory:
         rate = _disk_rate(folder)
         print(
             f"  {format_size(expert_memory)} of experts in memory, {hits / lookups:.0%} hits, "
+            f"{waited / steps / seconds / 1e9:.0%} of the time waiting, "
             f"{format_size(nbytes / steps)} read per token; the disk gives {rate / 1e9:.2f} GB/s, "
             f"which allows {rate * steps / max(nbytes, 1):.3f} tokens/s"
         )

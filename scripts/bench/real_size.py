@@ -58,7 +58,7 @@ def reference(folder: str, tokens: list[int]) -> Array:
 
 def measure(folder: str, weights: str, tokens: list[int]) -> tuple[Array, str]:
     began = time.perf_counter()
-    with Engine(folder, weights=weights, speculate=0) as engine:
+    with Engine(folder, weights=weights, cache="off", speculate=0) as engine:
         seconds = time.perf_counter() - began
         logits, [result] = engine.logits(tokens), engine.generate(tokens, max_tokens=8, ignore_eos=True)
         peak = resident_bytes(os.getpid(), "VmHWM")

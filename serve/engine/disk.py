@@ -59,8 +59,8 @@ class Disk:
     ) -> Cache | None:
         """A folder that the user has named takes every model. The default one takes those that are slow to pack."""
         chosen = self._settings.cache or os.environ.get("RINGMILL_CACHE")
-        quantises = precision.weights != "exact" and not checkpoint.file_formats
-        worth = chosen or experts or (quantises and nbytes >= _WORTH_CACHING)
+        quantised = precision.weights != "exact" or checkpoint.file_formats
+        worth = chosen or experts or (quantised and nbytes >= _WORTH_CACHING)
         if not (self._store and self._device.reporter.caches_weights and worth):
             return None
         weights = ", ".join(checkpoint.file_formats) or precision.weights

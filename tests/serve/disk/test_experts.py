@@ -123,7 +123,8 @@ def test_slots_stay_within_the_budget_and_always_hold_a_layer():
         for layer, size in enumerate(sizes):
             times = slots.idle_times(np.ones((len(sizes), experts)), layer)
             for _ in range(experts):
-                assert slots.sizes[slot := slots.choose(layer, times)] >= size
+                slot = slots.choose(layer, times)
+                assert slots.sizes[slot] >= size
                 times[slot] = -1
 
 

@@ -14,7 +14,7 @@ from support.server import command
 from support.tiny import write_tiny
 
 PROMPT = random_tokens(6 * PAGE + 5)
-TWELVE_PAGES = 25 * (TINY_PAGE_BYTES + 4096) // 2
+TWELVE_PAGES = 13 * (TINY_PAGE_BYTES + 4096)  # and their indexes
 
 
 @pytest.fixture
