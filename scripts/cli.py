@@ -9,6 +9,7 @@ from .chat import chat
 from .command import run
 from .generate import generate
 from .report import report
+from .run_batch import run_batch
 from .serve import one_name_per_flag, serve
 
 app = typer.Typer(
@@ -16,7 +17,7 @@ app = typer.Typer(
     epilog="--version prints the version.",
     add_completion=False,
 )
-for command in (serve, generate, chat, report, cache):
+for command in (serve, generate, chat, run_batch, report, cache):
     app.command()(command)
 
 

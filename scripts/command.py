@@ -62,6 +62,7 @@ _MODEL_FLAGS = {
         str | None, "SIZE", "Memory for weights; experts beyond it are read from the cache as needed.", "what fits"
     ),
 }
+_SWEPT_WEIGHTS = _flag(str, "FORMAT,...", "exact, q8 or q4. With several, every case is run for each.")
 
 
 def open_engine(settings: Settings, progress: bool = False, **changes: Any) -> Engine:
@@ -75,11 +76,23 @@ def only_adapter(engine: Engine) -> str | None:
 
 
 def loads_model(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the model's flags. It receives them as its first argument, a Settings."""
+    """Give a command the model's flags. It receives them as its first argument, a Settings.
+
+    If it has an argument `formats`, --weights may be a list, and that argument gets a Settings for each.
+    """
+    parameters = dict(list(inspect.signature(command).parameters.items())[1:])
+    sweeps = parameters.pop("formats", None) is not None
+    flags = _MODEL_FLAGS | ({"weights": _SWEPT_WEIGHTS} if sweeps else {})
 
     @functools.wraps(command)
     def with_flags(**arguments: Any) -> None:
-        settings = Settings(**{name: arguments.pop(name) for name in _MODEL_FLAGS})
+        given = {name: arguments.pop(name) for name in flags}
+        if sweeps:
+            names = dict.fromkeys(name.strip() for name in given["weights"].split(","))
+            arguments["formats"] = [Settings(**given | {"weights": name}) for name in names]
+            if len(names) > 1 and given["device"] == "mpi":
+                raise RingmillError("an MPI job loads one model, so give it one format (--weights)")
+        settings = arguments["formats"][0] if sweeps else Settings(**given)
         if settings.draft and settings.speculate == 0:
             print("--speculate 0 turns drafting off, so --draft is not loaded", file=sys.stderr)
         if only_follows(settings.device):
@@ -87,10 +100,10 @@ def loads_model(command: Callable[..., None]) -> Callable[..., None]:
         command(settings, **arguments)
 
     keyword = inspect.Parameter.KEYWORD_ONLY
-    own = [parameter.replace(kind=keyword) for parameter in list(inspect.signature(command).parameters.values())[1:]]
+    own = [parameter.replace(kind=keyword) for parameter in parameters.values()]
     shared = [
         inspect.Parameter(name, keyword, default=getattr(Settings, name), annotation=annotation)
-        for name, annotation in _MODEL_FLAGS.items()
+        for name, annotation in flags.items()
     ]
     with_flags.__dict__["__signature__"] = inspect.Signature([*own, *shared])
     with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.live import Live
 
 from ..device import RingmillError
+from ..device.host.contention import Contention
 from ..models.sources.hub import resolve
 from ..models.sources.source import open_source
 from ..serve import Engine, Timings
@@ -39,6 +40,7 @@ app = typer.Typer(add_completion=False)
 @loads_model
 def decode_bench(
     settings: Settings,
+    formats: list[Settings],
     users: Users = "1,8,32",
     prompt_tokens: Annotated[str, option("N,N,...", "And for each of these context lengths.")] = "128",
     new_tokens: NewTokens = 64,
@@ -54,7 +56,8 @@ def decode_bench(
     """Measure decode, and split each token's time into device, dispatch, readback, host and drafting."""
     cases = list(product(counts("--prompt-tokens", prompt_tokens), counts("--users", users)))
     speculate = settings.most_drafted if settings.draft else settings.speculate or 0
-    settings = replace(settings, trace=not no_trace, prefix_cache=bool(settings.size("kv_disk")), speculate=speculate)
+    caches = bool(settings.size("kv_disk"))
+    formats = [replace(each, trace=not no_trace, prefix_cache=caches, speculate=speculate) for each in formats]
     hardware_flags = HardwareFlags(bandwidth, multiply_rate, link, link_latency)
     hardware_flags.check(settings.device)
     if is_mock(settings.device):
@@ -62,17 +65,20 @@ def decode_bench(
             raise RingmillError("the mock runs no kernels, so it takes none of --accuracy, --profile and --no-trace")
         if settings.draft:
             raise RingmillError("the mock makes no tokens, so it cannot predict what a draft would gain (--draft)")
-        for fields in predictions(settings, hardware_flags, cases, new_tokens, as_json):
-            _print_json(settings, fields)
+        for each in formats:
+            for fields in predictions(each, hardware_flags, cases, new_tokens, as_json):
+                _print_json(each, fields)
         return
     if accuracy and profile:
         raise RingmillError("--accuracy times nothing, so it cannot be combined with --profile")
-    if accuracy:
-        return _compare(settings, as_json)
-    if profile:
-        check_folder(profile)
-    with open_engine(settings, progress=True) as engine:
-        _time(engine, cases, new_tokens, as_json, profile)
+    for each in formats:
+        if accuracy:
+            _compare(each, as_json)
+            continue
+        if folder := profile / each.weights if profile and len(formats) > 1 else profile:
+            check_folder(folder)
+        with open_engine(each, progress=True) as engine:
+            _time(engine, cases, new_tokens, as_json, folder)
 
 
 def _time(engine: Engine, cases: list[tuple[int, int]], new_tokens: int, as_json: bool, profile: Path | None) -> None:
@@ -93,7 +99,12 @@ def _time(engine: Engine, cases: list[tuple[int, int]], new_tokens: int, as_json
             if profiler and profiler.recorder:
                 profiler.recorder.case = name
             with _status(f"case {number} of {len(cases)}: {name}..."):
-                batch = engine.batch(users, prompt_tokens, new_tokens).run()
+                batch = engine.batch(users, prompt_tokens, new_tokens)
+                contention = Contention(device.threads)
+                batch.run()
+                seconds, lost = contention.seconds, contention.take()
+            if warning := lost.warning(seconds):
+                print(f"decode-bench: warning for {name}: {warning}", file=sys.stderr)
             timings, spread = batch.watch.timings(), np.percentile(batch.gaps_ms, [10, 50, 90]).tolist()
             if as_json:
                 machine = {
@@ -105,7 +116,9 @@ def _time(engine: Engine, cases: list[tuple[int, int]], new_tokens: int, as_json
                 case = {"users": users, "prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
                 modes = {"traced": settings.trace, "speculate": settings.speculate, "draft": model.draft}
                 percentiles = dict(zip(("e2e_p10_ms", "e2e_median_ms", "e2e_p90_ms"), spread, strict=True))
-                _print_json(settings, machine | case | modes | vars(timings) | percentiles)
+                _print_json(
+                    settings, machine | case | modes | vars(timings) | percentiles | {"cpu_lost": lost._asdict()}
+                )
             else:
                 _print_case(name, users, timings, spread)
 
@@ -158,7 +171,8 @@ def _compare(settings: Settings, as_json: bool) -> None:
     if as_json:
         _print_json(settings, {"device": names[0], "reference": "numpy", "tokens": len(tokens)} | vars(result))
     else:
-        print(f"{names[0]}{kv_note(settings)} against numpy, teacher-forced on {len(tokens)} tokens of text")
+        tested = f"{names[0]}, {settings.weights} weights{kv_note(settings)}"
+        print(f"{tested} against numpy, teacher-forced on {len(tokens)} tokens of text")
         print(f"mean KL {result.mean_kl:.2e}, largest {result.max_kl:.2e}, top-1 agreement {result.top1:.1%}")
 
 

@@ -1,5 +1,6 @@
 """ringmill report"""
 
+import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
@@ -13,10 +14,12 @@ from rich.table import Table
 
 from ..device import RingmillError
 from ..device.arrays import ceil_div
-from ..serve.telemetry.profile.analysis import Section, describe, sections
-from ..serve.telemetry.profile.comparison import Change, Comparison, compare, judged, largest_change, unpaired
+from ..serve.telemetry.profile.analysis import TERMS, Section, describe, sections
+from ..serve.telemetry.profile.as_json import comparison_json, report_json
+from ..serve.telemetry.profile.comparison import Change, Comparison, compare, headline, judged, unpaired
 from ..serve.telemetry.profile.dump import Dump, read_dump
-from .flags import option
+from ..serve.telemetry.profile.page import render_comparison, render_page
+from .flags import option, switch
 from .tables import printable
 
 _SHADES = " ▁▂▃▄▅▆▇█"
@@ -28,16 +31,25 @@ def report(
     fail_over: Annotated[
         float | None, option("PERCENT", "Exit with 3 if a decode case got slower by more than this.", "never fail")
     ] = None,
+    as_json: Annotated[bool, switch("--json", "Print one JSON object, for scripts.")] = False,
+    html: Annotated[Path | None, option("FILE", "Also write the report or the comparison as a page.", "none")] = None,
 ) -> None:
     """Say where a profile's time went, or what changed since an earlier one."""
     if fail_over is not None and (against is None or not 0 <= fail_over < math.inf):
         raise RingmillError("--fail-over takes a percentage of 0 or more, and needs --against")
     dump = read_dump(folder)
     if against is None:
-        return print_report(dump)
+        if html:
+            _write_page(html, render_page(dump))
+        return print(json.dumps(report_json(dump))) if as_json else print_report(dump)
     earlier = read_dump(against)
     comparisons = compare(earlier, dump)
-    print_comparison(earlier, dump, comparisons)
+    if html:
+        _write_page(html, render_comparison(earlier, dump, comparisons))
+    if as_json:
+        print(json.dumps(comparison_json(earlier, dump, comparisons)))
+    else:
+        print_comparison(earlier, dump, comparisons)
     worst = max(judged(comparisons), key=lambda comparison: comparison.percent)
     if fail_over is not None and worst.percent > fail_over:
         print(
@@ -46,13 +58,22 @@ def report(
         raise typer.Exit(3)
 
 
+def _write_page(path: Path, page: str) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):  # so that a slip cannot overwrite a dump
+        raise RingmillError(f"--html is {path}; give a file name that ends in .html")
+    try:
+        path.write_text(page, "utf-8", "replace")
+    except OSError as error:
+        raise RingmillError(f"cannot write to {path} ({error.strerror})") from None
+
+
 def print_report(dump: Dump) -> None:
     console = _console()
     console.print(printable(describe(dump)), soft_wrap=True)
     for s in sections(dump):
         heading = f"\n{s.title}: {s.device_rate:.2f} {s.unit} on the device, {s.rate:.2f} end to end"
         console.print(printable(heading), style="bold", soft_wrap=True)
-        for sentence in filter(None, (s.speculation, s.paging)):
+        for sentence in filter(None, (s.warning and f"WARNING: {s.warning}", s.speculation, s.paging)):
             console.print(f"  {sentence}", soft_wrap=True)
         for rank, loss in enumerate(s.losses[:3], 1):
             line = f"  {rank}. {loss.ms:.3f} ms goes to {loss.what}. Without it: {loss.rate_without:.2f} {s.unit}."
@@ -65,13 +86,13 @@ def print_report(dump: Dump) -> None:
             console.print(f"  Expert load: a line for each layer, a mark for each expert; the tallest is {most} rows.")
             for layer, rows in enumerate(s.expert_rows):
                 console.print(f"  {layer:3} " + "".join(_SHADES[ceil_div(8 * count, most)] for count in rows))
+    for term, meaning in TERMS.items():
+        console.print(f"{term}: {meaning}", style="dim")
 
 
 def print_comparison(before: Dump, after: Dump, comparisons: list[Comparison]) -> None:
-    console, lines = _console(), ["No change stands out from the noise"]
-    if largest := largest_change(comparisons):
-        c, top = largest
-        lines = [f"Largest change: {top.name}, {top.ms:+.3f} ms per token (noise {_noise(top)}) in {c.after.title}"]
+    console, lines = _console(), headline(before, after, comparisons)
+    lines += (f"WARNING for {c.after.title}. {warning}" for c in judged(comparisons) for warning in c.warnings)
     lines += f"before: {describe(before)}", f"after:  {describe(after)}"
     lines += (f"not compared, because only one has it: {title}" for title in unpaired(before, after))
     console.print(printable("\n".join(lines)), soft_wrap=True)
@@ -90,7 +111,7 @@ def print_comparison(before: Dump, after: Dump, comparisons: list[Comparison]) -
 
 
 def _row(change: Change) -> tuple[str, ...]:
-    clear = "" if change.noise is None or change.is_noise else "*"
+    clear = "*" * change.is_clear
     return change.name, f"{change.before:.3f}", f"{change.after:.3f}", f"{change.ms:+.3f}", _noise(change), clear
 
 
@@ -102,7 +123,7 @@ def _ops_table(section: Section) -> Table:
     rows = [
         (
             *(op.name, f"{op.ms:.3f}", f"{op.gb_per_s:.1f}", f"{op.gflops:.0f}" if op.gflops else ""),
-            *(f"{op.roof_ms / op.ms:.0%}" if op.roof_ms and op.ms else "", f"{op.imbalance:.0%}"),
+            *(op.of_roof, f"{op.imbalance:.0%}"),
         )
         for op in section.ops
     ]

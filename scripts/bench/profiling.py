@@ -21,7 +21,7 @@ def profiling(
 ) -> None:
     """Print the median of a recorded step's time over that of the step before it, for one user."""
     with open_engine(settings, speculate=0) as engine:
-        batch, recorder, ratios = engine.batch(1, 128, 2 * pairs + 1), Recorder(10**9), []
+        batch, recorder, ratios = engine.batch(1, 128, 2 * pairs + 1), Recorder(10**9, engine.model.device.threads), []
         for _ in range(pairs):
             seconds = []
             for switch_recording in (engine.listeners.remove, engine.listeners.add):

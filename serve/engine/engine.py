@@ -191,6 +191,10 @@ class Engine:
         scheduler = self._stepper.scheduler
         return Load(len(scheduler.running), len(scheduler.waiting), 1 - scheduler.pool.free / scheduler.pool.size)
 
+    def keep_few_prefixes(self) -> None:
+        """For work that is sorted by prefix. The cache would otherwise fill the whole KV pool with dead ones."""
+        self._stepper.scheduler.pool.frugal = True
+
     def profiler(self, folder: Path) -> Profiler:
         """Make it before any request is submitted, because it measures the machine on the engine's device."""
         return Profiler(folder, self.model.device, self.model.describe(), self.listeners)

@@ -38,10 +38,10 @@ def error_response(scope: Scope, failure: Failure) -> Response:
 
 
 async def _handle(request: Request, error: Exception) -> Response:
-    return error_response(request.scope, _classify(error))
+    return error_response(request.scope, classify(error))
 
 
-def _classify(error: Exception) -> Failure:
+def classify(error: Exception) -> Failure:
     if isinstance(error, RequestError):
         message = str(error) if (error.param or "") in str(error) else f"{error.param}: {error}"
         return Failure(404 if error.code == "model_not_found" else 400, message, error.param, error.code)

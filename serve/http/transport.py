@@ -78,31 +78,31 @@ class Answer(Response, Generic[Event]):
 
     def __init__(self, engine: Engine, request: Request[Event], writer: WholeWriter[Event], streamed: bool) -> None:
         super().__init__()
-        self._engine, self._request, self._writer, self._streamed = engine, request, writer, streamed
+        self._engine, self.request, self.writer, self._streamed = engine, request, writer, streamed
         self._ready = asyncio.Event()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         entry = scope.setdefault("state", {}).setdefault("log", LogEntry())
         try:
-            compiling = self._engine.compile(self._request)
+            compiling = self._engine.compile(self.request)
             if compiling and not await _until_hangup(asyncio.wrap_future(compiling), receive):
                 return
             notify = partial(scope["app"].state.waker.wake, asyncio.get_running_loop(), self._ready)
-            self._engine.submit(self._request, notify, self._streamed)
+            self._engine.submit(self.request, notify, self._streamed)
             await _until_hangup(self._stream(send, entry) if self._streamed else self._whole(send), receive)
         finally:
-            self._engine.cancel(self._request)
-            entry.usage, entry.timings = self._request.usage, self._request.timings
+            self._engine.cancel(self.request)
+            entry.usage, entry.timings = self.request.usage, self.request.timings
 
     async def _whole(self, send: Send) -> None:
         await self._ready.wait()
-        await JsonReply(lambda: self._writer.whole(self._request.results())).send(send)
+        await JsonReply(lambda: self.writer.whole(self.request.results())).send(send)
 
     async def _stream(self, send: Send, entry: LogEntry) -> None:
         await _start(
             send, {b"content-type": b"text/event-stream", b"cache-control": b"no-cache", b"x-accel-buffering": b"no"}
         )
-        request, writer, unsent = self._request, self._writer, []
+        request, writer, unsent = self.request, self.writer, []
         assert isinstance(writer, Writer)
         try:
             while not request.finished:

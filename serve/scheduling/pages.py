@@ -23,6 +23,8 @@ class PagePool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.frugal = False  # keep no more pages idle than were ever held at once, and leave the rest untouched
+        self._most_held = 0
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._blank: list[int] = []
@@ -52,6 +54,7 @@ class PagePool:
         self._generations.update(pages[len(cached) :])
         for page in pages:
             self._holders[page] = self._holders.get(page, 0) + 1
+        self._most_held = max(self._most_held, len(self._holders))
         return pages
 
     def publish(self, page: int, key: bytes) -> None:
@@ -74,7 +77,7 @@ class PagePool:
     def _take(self) -> int:
         if self._blank:
             return self._blank.pop()
-        if self._touched < self.size:
+        if self._touched < self.size and not (self.frugal and len(self._idle) > self._most_held):
             self._touched += 1
             return self._touched - 1
         page, _ = self._idle.popitem(last=False)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ringmill.device import open_device
-from ringmill.device.host import numa
+from ringmill.device.host import contention, numa
 from ringmill.device.host.cores import physical_cores
 from ringmill.device.host.memory import free_memory
 
@@ -110,3 +110,29 @@ def test_each_page_is_first_written_on_its_readers_node(monkeypatch, interleave,
     monkeypatch.setattr(os, "sched_setaffinity", pin)
     numa.place_memory(block, numa.worker_places(4, NODES), interleave)
     assert written_on.tolist() == np.repeat(homes, 512).tolist()
+
+
+@pytest.mark.parametrize(
+    ("group", "file", "line"),
+    [("0::/", "cpu.stat", "throttled_usec {}000"), ("3:cpu:/", "cpu/cpu.stat", "throttled_time {}000000")],
+)
+def test_lost_cpu_time(tmp_path, monkeypatch, group, file, line):
+    def machine_at(ms):
+        monkeypatch.setattr(contention.time, "monotonic_ns", lambda: ms * 10**6)
+        files = {
+            "proc/self/cgroup": group,
+            f"sys/fs/cgroup/{file}": line.format(ms // 5),
+            "proc/self/task/1/schedstat": f"7 {ms * 10**6 // 2} 7",
+            "proc/stat": f"cpu 1 1 1 1 1 1 1 9{ms}\ncpu0 {ms // 10} 0 0 5 0 0 0 {ms // 100}\ncpu9 0 0 0 0 0 0 0 {ms}",
+        }
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+
+    monkeypatch.setattr(contention.os, "sched_getaffinity", lambda _: {0, 1})
+    machine_at(1000)
+    watch = contention.Contention(2, tmp_path)
+    machine_at(2000)
+    lost = watch.take()
+    assert lost == pytest.approx((0.25, 0.05, 0.1)) and "for 30% of the time" in lost.warning(1)
+    assert not lost.warning(0.01) and not contention.Lost(0.01).warning(100)

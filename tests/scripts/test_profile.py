@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -113,9 +115,88 @@ def test_a_sweep_has_a_case_for_each_pair(command, tiny, tmp_path):
     assert command("ringmill", "report", tmp_path).stdout.count(", decode:") == 4
 
 
+def set_lost(folder, share):
+    run = json.loads((folder / "profile.json").read_text())
+    for step in run["steps"]:
+        step["cpu_lost"] = {"run_queue": share, "steal": 0, "throttled": 0}
+    (folder / "profile.json").write_text(json.dumps(run))
+
+
+def with_times(folder, copy, ms_by_name):
+    """A copy of a dump in which those kernels take that long in each step, and all others 1 µs each."""
+    rows, run = kernels(shutil.copytree(folder, copy)), json.loads((folder / "profile.json").read_text())
+    for number, step in enumerate(run["steps"]):
+        own = [row for row in rows if row["STEP"] == str(number)]
+        for row in own:
+            calls = sum(other["NAME"] == row["NAME"] for other in own)
+            row[KERNEL] = int(ms_by_name.get(row["NAME"], 0) * 1e6 / calls) or 1000
+        total = sum(row[KERNEL] for row in own)
+        step |= {"device_ns": total, "e2e_ns": total, "dispatch_ns": 0, "readback_ns": 0, "host_ns": 0}
+    (copy / "profile.json").write_text(json.dumps(run))
+    with (copy / "ops.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+    set_lost(copy, 0)
+    return copy
+
+
+def test_the_headline_names_what_moved_with_the_token(command, profile, tmp_path):
+    folder, _ = profile()
+    before = with_times(folder, tmp_path / "a", {"Attention": 10, "Rope": 1, "Sample": 1})
+    after = with_times(folder, tmp_path / "b", {"Attention": 5, "Rope": 5, "Sample": 4})
+    lines = command("ringmill", "report", after, "--against", before).stdout.splitlines()
+    assert lines[0].startswith("+2.000 ms per token") and lines[2].startswith("Largest change: Rope, +4.000")
+
+    done = command("ringmill", "report", after, "--against", before, "--json", "--fail-over", 5)
+    report = json.loads(done.stdout)
+    case = report["against"]["cases"][0]
+    assert (done.returncode, report["format_version"], case["phase"], case["largest"]) == (3, 1, "decode", "Rope")
+    assert case["total"]["change_ms"] == pytest.approx(2) and report["against"]["differences"] == {}
+    assert {op["name"]: op["ms"] for op in report["cases"][0]["ops"]}["Sample"] == pytest.approx(4)
+    assert "ends in .html" in command("ringmill", "report", after, "--html", after / "ops.csv").stderr
+
+
+def test_lost_cpu_is_not_blamed_on_a_kernel(command, profile, tmp_path):
+    folder = with_times(profile()[0], tmp_path / "a", {"Attention": 100})
+    assert "WARNING" not in command("ringmill", "report", folder).stdout
+    set_lost(folder, 0.6)
+    assert "not running for 60% of the time" in command("ringmill", "report", folder).stdout
+    losses = json.loads(command("ringmill", "report", folder, "--json").stdout)["cases"][0]["losses"]
+    assert [(loss["name"], round(loss["ms"])) for loss in losses[:2]] == [("lost CPU", 60), ("Attention", 40)]
+
+
+def test_a_busy_core_is_noticed(tiny, tmp_path):
+    def on_one_core():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+    flags = "--users", "8", "--new-tokens", "300", "--threads", "1", "--json", "--profile", tmp_path
+    bench = [Path(sys.executable).with_name("decode-bench"), tiny(), *flags]
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"], preexec_fn=on_one_core) as busy:
+        try:
+            done = subprocess.run(bench, preexec_fn=on_one_core, capture_output=True, text=True)
+        finally:
+            busy.kill()
+    assert json.loads(done.stdout)["cpu_lost"]["run_queue"] > 0.25 and "waiting for a core" in done.stderr
+    assert "waiting for a core" in (tmp_path / "report.html").read_text()
+
+
+def test_a_sweep_of_formats(command, tiny, tmp_path):
+    flags = "--users", "1,2", "--new-tokens", 3, "--json", "--profile", tmp_path
+    lines = command("decode-bench", tiny(), "--weights", "exact, q8", *flags).stdout.splitlines()
+    cases = [(case["weights"], case["users"]) for case in map(json.loads, lines)]
+    assert cases == [("exact", 1), ("exact", 2), ("q8", 1), ("q8", 2)]
+    compared = command("ringmill", "report", tmp_path / "q8", "--against", tmp_path / "exact").stdout
+    assert "Settings that differ: weights exact -> q8\n" in compared
+    refused = command("decode-bench", tiny(), "--weights", "exact,q3")
+    assert "q3" in refused.stderr and not refused.stdout
+
+
 def test_a_comparison_names_a_q8_cache(command, profile):
     (plain, _), (small, _) = profile("plain"), profile("small", "--kv-cache", "q8")
-    before, after = command("ringmill", "report", small, "--against", plain).stdout.splitlines()[1:3]
+    lines = command("ringmill", "report", small, "--against", plain).stdout.splitlines()
+    before, after = (line for line in lines if line.startswith(("before:", "after:")))
+    assert lines[1] == "Settings that differ: kv_cache f16 -> q8"
     assert "KV cache" not in before and "a q8 KV cache" in after
 
 
@@ -123,14 +204,17 @@ def test_a_slowed_kernel_leads_the_comparison_and_fails_the_gate(command, profil
     fast, _ = profile("fast")
     slow_attention(monkeypatch, 20_000_000)
     slow, _ = profile("slow")
+    set_lost(slow, 0)  # other tests share the cores
     assert " ms goes to Attention" in command("ringmill", "report", slow).stdout.split("1. ")[1].splitlines()[0]
 
     worse = command("ringmill", "report", slow, "--against", fast, "--fail-over", 50)
-    assert worse.stdout.startswith("Largest change: Attention, +") and worse.returncode == 3
+    assert re.match(r"\+\S+ ms per token .*slower.*\n.*: none\nLargest change: Attention, \+", worse.stdout)
+    assert worse.returncode == 3
     assert "slower" in worse.stderr
 
     better = command("ringmill", "report", fast, "--against", slow, "--fail-over", 50)
-    assert better.stdout.startswith("Largest change: Attention, -") and better.returncode == 0
+    assert re.match(r"-\S+ ms per token .*faster.*\n.*: none\nLargest change: Attention, -", better.stdout)
+    assert better.returncode == 0
     name, predicted, gained, *_ = better.stdout.split("earlier loss")[1].splitlines()[2].split()
     assert name == "Attention" and min(float(predicted), float(gained)) > 39  # two layers
 
@@ -139,13 +223,13 @@ def test_a_kernel_slowed_in_a_later_case_leads_too(command, tiny, tmp_path):
     flags = "--prompt-tokens", 8, "--new-tokens", 9, "--profile"
     command("decode-bench", tiny(), "--users", "1,2", *flags, tmp_path / "before")
     after = shutil.copytree(tmp_path / "before", tmp_path / "after")
-    assert command("ringmill", "report", after, "--against", tmp_path / "before").stdout.startswith("No change")
+    assert "No op or part" in command("ringmill", "report", after, "--against", tmp_path / "before").stdout
     rows = kernels(after)
     with (after / "ops.csv").open("w", newline="", encoding="utf-8-sig") as file:  # as a spreadsheet might save it
         writer = csv.DictWriter(file, rows[0], delimiter=";")
         writer.writeheader()
         writer.writerows(r | {KERNEL: "1,5E+07"} if (r["NAME"], r["ROWS"]) == ("Rope", "2") else r for r in rows)
-    first = command("ringmill", "report", after, "--against", tmp_path / "before").stdout.splitlines()[0]
+    first = command("ringmill", "report", after, "--against", tmp_path / "before").stdout.splitlines()[3]
     assert first.startswith("Largest change: Rope, +") and "2 users" in first
 
     command("decode-bench", tiny(), "--users", "1", *flags, after)

@@ -1,4 +1,7 @@
 // The server's API, as the page uses it.
+import { recall, remember } from "./store.js";
+
+let key = recall("key"); // gone with the tab
 
 export class Refusal extends Error {
   constructor(status, message, code) {
@@ -8,12 +11,12 @@ export class Refusal extends Error {
   }
 }
 
-export function setKey(key) {
-  sessionStorage.setItem("key", key); // gone with the tab
+export function setKey(given) {
+  key = given;
+  remember("key", key);
 }
 
 export async function call(route, options = {}) {
-  const key = sessionStorage.getItem("key");
   const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
   const response = await fetch(route, { ...options, headers });
   if (response.ok) return response;
@@ -22,8 +25,8 @@ export async function call(route, options = {}) {
 }
 
 // Yields the events of one answer. A stream that ends without [DONE] was cut.
-export async function* streamChat(messages, signal) {
-  const body = JSON.stringify({ messages, stream: true, stream_options: { continuous_timings: true } });
+export async function* streamChat(fields, signal) {
+  const body = JSON.stringify({ ...fields, stream: true, stream_options: { continuous_timings: true } });
   const response = await call("v1/chat/completions", { method: "POST", body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
@@ -41,9 +44,10 @@ export async function* streamChat(messages, signal) {
   throw new Error("the answer was cut off");
 }
 
-// Prometheus samples by name, without the prefix and the labels.
+// Prometheus samples by name, without the prefix and the labels. `process` differs from one run of the server to the next.
 export async function readMetrics() {
-  const text = await (await call("metrics")).text();
+  const text = await (await call("metrics", { signal: AbortSignal.timeout(5000) })).text();
   const samples = text.matchAll(/^ringmill:(\w+)\{.*\} (\S+)$/gm);
-  return Object.fromEntries([...samples].map(([, name, value]) => [name, Number(value)]));
+  const process = text.match(/^(process_start_time_seconds|ringmill:generation_tokens_created).*$/gm)?.join();
+  return { process, ...Object.fromEntries([...samples].map(([, name, value]) => [name, Number(value)])) };
 }

@@ -1,38 +1,18 @@
-// The conversation and the server's figures. Whatever comes from the server is set as textContent, never as HTML.
-import { call, readMetrics, setKey, streamChat } from "./api.js";
+// The conversation: asking, stopping, retrying and editing. Nothing typed is lost when an answer does not come.
+import { streamChat } from "./api.js";
+import { setUpChatList } from "./chat-list.js";
+import { $, button, element, fromTemplate, submitOnEnter } from "./dom.js";
+import { askForKey, chosenModel, resetFigures, watchServer } from "./server.js";
+import { settings } from "./settings.js";
+import { loadChat, messagesOf, newChat, onChatChangedElsewhere, recall, remember, saveChat } from "./store.js";
+import { drawAnswer, turnView } from "./turn.js";
 
-const PARTS = ["device", "dispatch", "readback", "host", "draft", "other"];
-const HISTORY_SECONDS = 60;
-const $ = (id) => document.getElementById(id);
+const DRAW_MS = 50;
+const empty = $("empty");
+const actions = element("div", "row actions");
 
-let messages = [];
-let running = null; // the AbortController of the answer in progress
-
-function element(tag, className, textContent = "") {
-  return Object.assign(document.createElement(tag), { className, textContent });
-}
-
-function drawSplit(split, timings, note = "") {
-  const rates = [];
-  if (timings?.e2e_ms) {
-    rates.push(`${timings.e2e_tsu.toFixed(1)} t/s/u end to end`, `${timings.device_tsu.toFixed(1)} on the device`);
-    const shown = PARTS.filter((part) => part !== "draft" || timings.draft_ms);
-    const times = shown.map((part) => [part, Math.max(timings[`${part}_ms`], 0)]);
-    split.querySelector(".parts").replaceChildren(...times.map(([part, ms]) => element("li", part, `${part} ${ms.toFixed(2)} ms`)));
-    split.querySelector(".bar").replaceChildren(
-      ...times.map(([part, ms]) => {
-        const span = element("span", part);
-        span.style.width = `${(100 * ms) / timings.e2e_ms}%`;
-        return span;
-      }),
-    );
-  }
-  if (timings?.ttft_ms) rates.push(`first token ${timings.ttft_ms.toFixed(0)} ms`);
-  if (timings?.draft_tokens) rates.push(`${Math.round(100 * timings.draft_acceptance)}% of drafts accepted`);
-  if (note) rates.push(note);
-  split.querySelector(".rates").textContent = rates.join(" · ");
-  split.hidden = rates.length === 0;
-}
+let chat = null;
+let running = null; // the answer in progress: { turn, replaced, view, controller, drawing }
 
 // Keeps the end of the conversation in view, unless the reader has scrolled away from it.
 function following(change) {
@@ -42,12 +22,89 @@ function following(change) {
   if (atEnd) log.scrollTop = log.scrollHeight;
 }
 
-function setRunning(controller) {
+function show(shown) {
+  chat = shown;
+  remember("chat", chat.id);
+  $("log").replaceChildren(empty, ...chat.turns.map(turnView), ...(chat.turns.length ? [actions] : []));
+  $("log").scrollTop = $("log").scrollHeight;
+}
+
+function open(other) {
+  stop();
+  show(other);
+  $("message").focus();
+}
+
+function startNewChat() {
+  open(newChat());
+  resetFigures();
+}
+
+function setRunning(answer) {
   const onButton = [$("send"), $("stop")].includes(document.activeElement);
-  running = controller;
-  $("send").hidden = Boolean(controller);
-  $("stop").hidden = !controller;
+  running = answer;
+  $("send").hidden = Boolean(answer);
+  $("stop").hidden = !answer;
   if (onButton) $("message").focus();
+}
+
+// With `again`, the new turn takes the last one's place.
+async function ask(question, again = false) {
+  const { system, sampling } = settings();
+  const replaced = again ? chat.turns.pop() : null;
+  const turn = { system, question, answer: "", reasoning: "", model: "", timings: null, note: "" };
+  chat.turns.push(turn);
+  for (const stale of $("log").querySelectorAll(".problem, .actions, .editor")) stale.remove();
+  if (again) $("log").lastElementChild.remove();
+  const own = { turn, replaced, view: turnView(turn), controller: new AbortController(), drawing: 0 };
+  own.view.querySelector(".answer").ariaBusy = "true";
+  $("log").append(own.view);
+  $("log").scrollTop = $("log").scrollHeight;
+  setRunning(own);
+  $("message").focus();
+  try {
+    const body = { model: chosenModel(), messages: messagesOf(chat.turns, system).slice(0, -1), ...sampling };
+    for await (const event of streamChat(body, own.controller.signal)) {
+      if (running !== own) return;
+      const [choice] = event.choices;
+      turn.answer += choice?.delta.content ?? "";
+      turn.reasoning += choice?.delta.reasoning ?? "";
+      Object.assign(turn, { model: event.model, timings: event.timings ?? turn.timings });
+      if (choice?.finish_reason === "length") turn.note = "cut at the token limit";
+      own.drawing ||= setTimeout(() => ((own.drawing = 0), following(() => drawAnswer(own.view, turn))), DRAW_MS);
+    }
+    if (running === own) finish();
+  } catch (error) {
+    if (running !== own) return;
+    finish("cut off");
+    const problem = Object.assign(element("p", "problem", explain(error)), { role: "alert" });
+    following(() => $("log").append(problem));
+    if (error.status === 401) askForKey();
+  }
+}
+
+// `interruption` says why the answer is not whole. If nothing came at all, the turn is taken back.
+function finish(interruption) {
+  const { turn, replaced, view, controller, drawing } = running;
+  controller.abort();
+  clearTimeout(drawing);
+  setRunning(null);
+  if (interruption && !turn.answer && !turn.reasoning) {
+    chat.turns.splice(-1, 1, ...(replaced ? [replaced] : []));
+    show(chat);
+    if (!replaced) $("message").value = [turn.question, $("message").value].filter(Boolean).join("\n\n");
+    else if (replaced.question !== turn.question) edit(turn.question);
+    return;
+  }
+  turn.note = interruption ?? turn.note;
+  following(() => (drawAnswer(view, turn), $("log").append(actions)));
+  view.querySelector(".answer").ariaBusy = "false";
+  chat.updated = Date.now();
+  saveChat(chat);
+}
+
+function stop() {
+  if (running) finish("stopped");
 }
 
 function explain(error) {
@@ -55,100 +112,41 @@ function explain(error) {
   return error.code === "context_length_exceeded" ? `${error.message}. New chat starts afresh.` : error.message;
 }
 
-async function ask(content) {
-  const conversation = messages;
-  const card = $("answer").content.firstElementChild.cloneNode(true);
-  const [text, problem, split] = card.children;
-  const reasoning = element("p", "reasoning");
-  card.ariaBusy = "true";
-  $("log").append(element("p", "question", content), card);
-  $("log").scrollTop = $("log").scrollHeight;
-  setRunning(new AbortController());
-
-  let timings = null;
-  let note = "";
-  try {
-    for await (const event of streamChat([...conversation, { role: "user", content }], running.signal)) {
-      timings = event.timings ?? timings;
-      if (event.choices[0]?.finish_reason === "length") note = "cut at the token limit";
-      following(() => {
-        const thought = event.choices[0]?.delta.reasoning;
-        if (thought) card.prepend(reasoning), reasoning.append(thought);
-        text.append(event.choices[0]?.delta.content ?? "");
-        drawSplit(split, timings);
-      });
-    }
-  } catch (error) {
-    if (error.name === "AbortError") note = "stopped";
-    else following(() => Object.assign(problem, { hidden: false, textContent: explain(error) }));
-    if (error.status === 401) $("unlock").showModal();
-  }
-  if (text.textContent) conversation.push({ role: "user", content }, { role: "assistant", content: text.textContent });
-  else if (!problem.hidden) $("message").value ||= content; // so that it can be sent again
-  following(() => drawSplit(split, timings, note));
-  card.ariaBusy = "false";
-  setRunning(null);
+function edit(text) {
+  const editor = fromTemplate("editor");
+  const box = Object.assign(editor.querySelector("textarea"), { value: text });
+  submitOnEnter(box);
+  editor.onsubmit = (event) => (event.preventDefault(), box.value.trim() && ask(box.value.trim(), true));
+  editor.onreset = () => (editor.replaceWith(actions), actions.lastElementChild.focus());
+  editor.addEventListener("keydown", (event) => event.key === "Escape" && editor.reset());
+  following(() => actions.replaceWith(editor));
+  box.focus();
 }
 
-async function showModel() {
-  $("model").textContent = (await (await call("v1/models")).json()).data[0].id;
-}
-
-async function watchServer() {
-  const rates = Array(HISTORY_SECONDS).fill(0);
-  for (let before = null; ; await new Promise((resolve) => setTimeout(resolve, 1000))) {
-    const now = $("model").textContent && !document.hidden && (await readMetrics().catch(() => null));
-    if (!now) {
-      before = null;
-      for (const figure of document.querySelectorAll("dd")) figure.textContent = "–";
-      continue;
-    }
-    now.time = performance.now() / 1000;
-    if (before) rates.push(Math.max(now.generation_tokens_total - before.generation_tokens_total, 0) / (now.time - before.time));
-    rates.splice(0, rates.length - HISTORY_SECONDS);
-    before = now;
-    const most = Math.max(...rates, 1);
-    $("throughput").textContent = rates.at(-1).toFixed(1);
-    $("running").textContent = now.num_requests_running;
-    $("queued").textContent = now.num_requests_waiting;
-    $("kv").textContent = `${(100 * now.kv_cache_usage_perc).toFixed(1)}%`;
-    const points = rates.map((rate, i) => `${i},${20 - (20 * rate) / most}`);
-    $("history").setAttribute("points", points.join(" "));
-  }
-}
-
+actions.append(
+  button("Retry", () => ask(chat.turns.at(-1).question, true)),
+  button("Edit", () => edit(chat.turns.at(-1).question)),
+);
+submitOnEnter($("message"));
 $("ask").addEventListener("submit", (event) => {
   event.preventDefault();
-  const content = $("message").value.trim();
-  if (running || !content) return;
+  const question = $("message").value.trim();
+  if (running || !question) return;
   $("message").value = "";
-  ask(content);
+  ask(question);
 });
-$("message").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  $("ask").requestSubmit();
+// Send and Stop take each other's place, and neither must get the second half of a double click.
+$("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+$("stop").addEventListener("click", (event) => event.detail < 2 && stop());
+document.addEventListener("keydown", (event) => {
+  if (event.key === "Escape" && !event.isComposing && !document.querySelector("dialog[open]")) stop();
 });
-document.addEventListener("keydown", (event) => event.key === "Escape" && running?.abort());
-// Stop takes Send's place, and must not get the second half of a double click.
-$("stop").addEventListener("click", (event) => event.detail < 2 && running?.abort());
-$("clear").addEventListener("click", () => {
-  running?.abort();
-  messages = [];
-  $("log").replaceChildren($("empty"));
-  $("message").focus();
-});
-$("unlock").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  setKey($("key").value.trim());
-  try {
-    await showModel();
-    $("unlock").close();
-    $("message").focus();
-  } catch (error) {
-    $("key-problem").textContent = error.status === 401 ? "That is not the key." : error.message;
-  }
-});
+$("clear").addEventListener("click", startNewChat);
+// Leaving cuts the stream, and a browser may report that before or after this event.
+addEventListener("pagehide", () => (stop(), remember("draft", $("message").value)));
+onChatChangedElsewhere((id) => id === chat.id && !running && show(loadChat(id) ?? newChat()));
+setUpChatList({ current: () => chat, open, leave: startNewChat });
 
-await showModel().catch((error) => error.status === 401 && $("unlock").showModal());
+$("message").value ||= recall("draft") ?? "";
+show(loadChat(recall("chat")) ?? newChat());
 watchServer();

@@ -18,10 +18,14 @@ from ..transport import Answer
 from .logprobs import ChatToken, chat_token
 from .openai_messages import AllowedTools, Messages, Templating, Tool
 from .openai_replies import STREAM, ChoicesWriter, Envelope, error_body
-from .openai_requests import Generation, ranged
+from .openai_requests import Generation, example, ranged
 
 
 class ChatRequest(Templating, Generation):
+    model_config = example(
+        messages=[{"role": "user", "content": "Why is the sky blue?"}], max_tokens=64, temperature=0.7
+    )
+
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = Generation.UNSUPPORTED | {"echo": (False,)}
 
     messages: Messages

@@ -14,13 +14,15 @@ from ..protocol import Service, WireProtocol
 from ..transport import Answer
 from .logprobs import finite, token_text, top_by_text
 from .openai_replies import STREAM, ChoicesWriter, Envelope, error_body
-from .openai_requests import Generation, Ints, Strings, ranged
+from .openai_requests import Generation, Ints, Strings, example, ranged
 
 MAX_CHOICES_PER_REQUEST = 1024
 _DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(Generation):
+    model_config = example(prompt="The sky is", max_tokens=16, temperature=0.7)
+
     prompt: str | Ints | Strings | Annotated[list[Ints], Field(fail_fast=True)]
     echo: bool | None = None
     logprobs: int | None = ranged("logprobs")

@@ -17,12 +17,14 @@ from ..encoding import lazy
 from ..protocol import Service, WholeWriter, WireProtocol
 from ..transport import Answer
 from .openai_replies import error_body
-from .openai_requests import Body, Ints, Strings
+from .openai_requests import Body, Ints, Strings, example
 
 MAX_INPUTS = 2048
 
 
 class EmbeddingRequest(Body):
+    model_config = example(input=["The sky is blue."])
+
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {
         "add_special_tokens": (True,),
         "normalize": (True,),

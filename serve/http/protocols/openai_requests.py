@@ -31,6 +31,11 @@ def ranged(name: str) -> Any:
     return Field(None, json_schema_extra=bounds)
 
 
+def example(**body: Any) -> ConfigDict:
+    """The body that the OpenAPI page offers to send. It must work on any model."""
+    return ConfigDict(json_schema_extra={"examples": [body]})
+
+
 class Body(BaseModel):
     """Unknown fields are tolerated, and null means the default."""
 

@@ -14,13 +14,15 @@ from ..transport import JsonReply
 from .logprobs import token_text
 from .openai_messages import Messages, Templating
 from .openai_replies import error_body
-from .openai_requests import UNSUPPORTED_TEMPLATING, Body, Ints
+from .openai_requests import UNSUPPORTED_TEMPLATING, Body, Ints, example
 
 MAX_CHARACTERS = 4 << 20
 MAX_TEXT_BYTES = 16 << 20  # that /detokenize returns
 
 
 class TokenizeRequest(Templating):
+    model_config = example(prompt="The sky is blue.", return_token_strs=True)
+
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = UNSUPPORTED_TEMPLATING
 
     model: str | None = None
@@ -30,6 +32,8 @@ class TokenizeRequest(Templating):
 
 
 class DetokenizeRequest(Body):
+    model_config = example(tokens=[100, 101, 102])
+
     model: str | None = None
     tokens: Ints = Field(max_length=1 << 20)
 

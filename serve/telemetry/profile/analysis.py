@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from ....device.arrays import Array
+from ....device.host.contention import Lost
+from ....device.workload import ExpertCounts
 from ...sizes import format_size
 from ..timing import PARTS
 from .dump import Dump, Kernel, Step
@@ -18,6 +20,13 @@ _OUTSIDE_KERNELS = {
     "disk": "waiting for experts from disk",
     "other": "time between steps that no part accounts for",
 }
+TERMS = {
+    "of roof": "the time that the machine's memory bandwidth or multiply rate would allow, over the time taken. "
+    '"in cache" is an op that beat the bandwidth, because its data was still in the processor\'s cache.',
+    "imbalance": "how unevenly the workers were loaded: 1 - their mean busy time / the busiest one's. "
+    "0% is even, and 50% is what one worker alone gives on two threads.",
+}
+_WITHIN_ROOF = 1.1  # the limits themselves are measured only to about a tenth
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,13 @@ class OpTime:
     gb_per_s: float
     gflops: float
     imbalance: float
+
+    @property
+    def of_roof(self) -> str:
+        if not (self.roof_ms and self.ms):
+            return ""
+        share = self.roof_ms / self.ms
+        return "in cache" if share > _WITHIN_ROOF and self.bound == "memory" else f"{min(share, 1):.0%}"
 
 
 @dataclass(frozen=True)
@@ -59,6 +75,11 @@ class Section:
         self.parts = {part: self._mean(ns) for part, ns in totals.items()}
         self.part_samples = {part: ns / self._tokens / 1e6 for part, ns in totals.items()}
         self.ms, self.samples = self._mean(e2e), e2e / self._tokens / 1e6
+        self.experts = ExpertCounts(*np.sum([step.experts for step in steps], axis=0).tolist())
+        known = [step for step in steps if step.lost]  # the first release did not record it
+        shares = np.average([s.lost or () for s in known], 0, [s.e2e for s in known]).tolist() if known else None
+        self.lost = Lost(*shares) if shares else None
+        self.warning = self.lost.warning(e2e.sum() / 1e9) if self.lost else ""
         self.rate, self.device_rate = 1000 / self.ms, 1000 / self.parts["device"]
 
     @cached_property
@@ -79,7 +100,7 @@ class Section:
     @property
     def paging(self) -> str:
         """A sentence on the experts, if some were on disk."""
-        lookups, hits, nbytes = np.sum([step.experts for step in self.steps], axis=0)
+        lookups, hits, nbytes = self.experts
         if not lookups:
             return ""
         return (
@@ -100,14 +121,19 @@ class Section:
     @cached_property
     def losses(self) -> list[Loss]:
         """Time beyond what the machine's bandwidth and multiply rate would need, largest first."""
+        running = 1 - self.lost.total if self.lost and self.warning else 1.0  # taken to hit all kernels alike
         found = [(part, what, self.parts.get(part, 0)) for part, what in _OUTSIDE_KERNELS.items()]
+        found.append(
+            ("lost CPU", "other work, while the workers were not running", self.parts["device"] * (1 - running))
+        )
         for op in self.ops:
+            ms = op.ms * running
             if op.name == "AllGather":
-                found.append((op.name, "all-gathers, with their waits for slower members", op.ms))
+                found.append((op.name, "all-gathers, with their waits for slower members", ms))
             elif op.roof_ms is not None:
                 limit = "memory bandwidth" if op.bound == "memory" else "multiply rate"
-                what = f"{op.name} running at {op.roof_ms / max(op.ms, 1e-9):.0%} of the machine's {limit}"
-                found.append((op.name, what, op.ms - op.roof_ms))
+                what = f"{op.name} running at {op.roof_ms / max(ms, 1e-9):.0%} of the machine's {limit}"
+                found.append((op.name, what, ms - op.roof_ms))
         losses = [Loss(name, what, ms, self.rate_after(-ms)) for name, what, ms in found if ms > 0]
         return sorted(losses, key=lambda loss: -loss.ms)
 
@@ -117,7 +143,8 @@ class Section:
 
     def mean_of(self, name: str) -> float:
         """Of an op or a part."""
-        return (self.parts | {op.name: op.ms for op in self.ops}).get(name, 0.0)
+        lost = {"lost CPU": self.parts["device"] * self.lost.total if self.lost else 0.0}
+        return (self.parts | lost | {op.name: op.ms for op in self.ops}).get(name, 0.0)
 
     def rate_after(self, change_ms: float) -> float:
         return 1000 / max(self.ms + change_ms, 1e-6)

@@ -1,6 +1,7 @@
 """What changed between two profiles. Times are medians over the steps, in ms per token."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from .analysis import Loss, Section, sections
 from .dump import Dump
 
 _FEWEST_STEPS = 3  # to say anything about noise
+_UNSTATED = {"kv_cache": "f16", "draft": None, "weight_memory": None}  # what a dump from before these settings had
+_DERIVED = ("weight_bytes", "expert_memory")
 _ABSENT = np.zeros(_FEWEST_STEPS)
 
 
@@ -31,6 +34,10 @@ class Change:
         return self.noise is not None and abs(self.ms) <= self.noise
 
     @property
+    def is_clear(self) -> bool:
+        return self.noise is not None and not self.is_noise
+
+    @property
     def ms(self) -> float:
         return self.after - self.before
 
@@ -47,6 +54,17 @@ class Comparison:
         return 100 * self.total.ms / self.total.before
 
     @property
+    def largest(self) -> Change | None:
+        """Of the changes that noise does not explain. If the token has moved, it is one that moved the same way."""
+        found = [change for change in self.changes if change.ms and not change.is_noise]
+        return next((change for change in found if self.total.is_noise or change.ms * self.total.ms > 0), None)
+
+    @property
+    def warnings(self) -> list[str]:
+        runs = {"Before": self.before, "After": self.after}
+        return [f"{name}: {section.warning}" for name, section in runs.items() if section.warning]
+
+    @property
     def predictions(self) -> list[tuple[Loss, float]]:
         """The losses that the earlier report put first, each with the ms gained on it. Like a loss, that is a mean."""
         return [
@@ -59,10 +77,34 @@ def judged(comparisons: list[Comparison]) -> list[Comparison]:
     return [comparison for comparison in comparisons if comparison.after.decode] or comparisons
 
 
-def largest_change(comparisons: list[Comparison]) -> tuple[Comparison, Change] | None:
-    """The change that is the largest share of its case's token time, among those that noise does not explain."""
-    found = [(c, change) for c in judged(comparisons) for change in c.changes if change.ms and not change.is_noise]
-    return max(found, key=lambda pair: abs(pair[1].ms) / pair[0].total.before, default=None)
+def headline(before: Dump, after: Dump, comparisons: list[Comparison]) -> list[str]:
+    """How each case's token changed, what was set differently, and then the op or part that did most of it."""
+    lines, cases = [], judged(comparisons)
+    for c in cases:
+        verdict = "within the noise" if c.total.is_noise or not c.total.ms else "slower" if c.total.ms > 0 else "faster"
+        lines.append(
+            f"{c.total.ms:+.3f} ms per token ({c.percent:+.1f}%, {verdict}), "
+            f"from {c.total.before:.3f} to {c.total.after:.3f}, in {c.after.title}"
+        )
+    changed = (f"{name} {_shown(a)} -> {_shown(b)}" for name, (a, b) in differences(before, after).items())
+    lines.append(f"Settings that differ: {'; '.join(changed) or 'none'}")
+    found = [(c, c.largest) for c in cases if c.largest]
+    if not found:
+        return [*lines, "No op or part stands out from the noise"]
+    c, top = max(found, key=lambda pair: (not pair[0].total.is_noise, abs(pair[1].ms) / pair[0].total.before))
+    noise = "unknown" if top.noise is None else f"{top.noise:.3f}"
+    return [*lines, f"Largest change: {top.name}, {top.ms:+.3f} ms per token (noise {noise}) in {c.after.title}"]
+
+
+def differences(before: Dump, after: Dump) -> dict[str, tuple[Any, Any]]:
+    """In the settings, the machine and the release."""
+    old, new = (_UNSTATED | dump.settings | dump.hardware | {"ringmill": dump.release} for dump in (before, after))
+    names = [name for name in old | new if name not in _DERIVED and name in old and name in new]
+    return {name: (old[name], new[name]) for name in names if old[name] != new[name]}
+
+
+def _shown(value: object) -> str:
+    return "default" if value is None else str(value)
 
 
 def unpaired(before: Dump, after: Dump) -> list[str]:

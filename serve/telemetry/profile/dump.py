@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ....device import RingmillError
+from ....device.host.contention import Lost
 from ....device.workload import ExpertCounts
 from ..timing import PARTS
 from .kernels import GAP_NS, KERNEL_NS, START_NS
@@ -38,6 +39,7 @@ class Step:
     drafted: int  # tokens
     accepted: int
     experts: ExpertCounts
+    lost: Lost | None
 
     @property
     def title(self) -> str:
@@ -53,6 +55,7 @@ class Dump:
     truncated: bool
     steps: list[Step]
     expert_rows: dict[str, list[list[int]]]  # [layers, experts] for each "case, phase"
+    release: str
 
 
 def read_dump(folder: Path) -> Dump:
@@ -69,7 +72,16 @@ def read_dump(folder: Path) -> Dump:
             key: [[_amount(count) for count in (row[0], *row[1:])] for row in rows]
             for key, rows in run["expert_rows"].items()
         }
-        dump = Dump(dict(run["settings"]), dict(run["hardware"]), bandwidth, flops, run["truncated"], steps, experts)
+        dump = Dump(
+            dict(run["settings"]),
+            dict(run["hardware"]),
+            bandwidth,
+            flops,
+            run["truncated"],
+            steps,
+            experts,
+            str(run.get("ringmill")),
+        )
         path = folder / "ops.csv"
         with path.open(newline="", encoding="utf-8-sig") as file:
             delimiter = ";" if file.read(8).lstrip('"').startswith("STEP;") else ","  # as some spreadsheets save it
@@ -94,6 +106,12 @@ def _amount(value: Any) -> int:
     return int(number)
 
 
+def _share(value: Any) -> float:
+    if not 0 <= value <= 1:
+        raise ValueError(f"{value!r:.30} is not a share")
+    return float(value)
+
+
 def _step(step: dict[str, Any]) -> Step:
     step = {"draft_ns": 0, "disk_ns": 0, "drafted": 0, "accepted": 0} | step  # the first release did not write them
     tokens, e2e, parts = (
@@ -113,6 +131,7 @@ def _step(step: dict[str, Any]) -> Step:
         _amount(step["drafted"]),
         _amount(step["accepted"]),
         ExpertCounts(*(_amount(step.get(f"expert_{name}", 0)) for name in ExpertCounts._fields)),
+        Lost(*(_share(lost[name]) for name in Lost._fields)) if (lost := step.get("cpu_lost")) else None,
     )
 
 

@@ -1,23 +1,22 @@
-"""report.html: one file, with no script and nothing to fetch. This module works out its charts' geometry."""
+"""A report or a comparison as one HTML file, with no script and nothing to fetch. This works out its geometry."""
 
 import math
 from collections.abc import Iterator
-from importlib.resources import files
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from .analysis import Section, describe, sections
+from .analysis import TERMS, Section, describe, sections
+from .comparison import Comparison, headline, judged, unpaired
 from .dump import FORMAT_VERSION, Dump, Kernel
 
 _COLOURS = 8  # the slowest ops get one each, and the rest share a grey
-_INTENSITIES, _RATES = (-1.0, 3.0), (0.0, 4.0)  # the roofline's axes: powers of ten of FLOP/byte and GFLOP/s
+_LABEL_HEIGHT = 15
 
 
 def render_page(dump: Dump) -> str:
-    source = files(__package__).joinpath("report.html.jinja").read_text("utf-8")
-    template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
     views = [
         {
             "s": section,
@@ -27,7 +26,19 @@ def render_page(dump: Dump) -> str:
         }
         for section in sections(dump)
     ]
-    return template.render(summary=describe(dump), views=views, version=FORMAT_VERSION)
+    return _render("report", summary=describe(dump), views=views, terms=TERMS)
+
+
+def render_comparison(before: Dump, after: Dump, comparisons: list[Comparison]) -> str:
+    runs = {"before": describe(before), "after": describe(after), "unpaired": unpaired(before, after)}
+    lines, leading = headline(before, after, comparisons), len(judged(comparisons))
+    return _render("comparison", headline=lines, leading=leading, comparisons=comparisons, **runs)
+
+
+def _render(name: str, **values: Any) -> str:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.get_template(f"{name}.html.jinja").render(version=FORMAT_VERSION, **values)
 
 
 def _strips(section: Section) -> Iterator[dict[str, Any]]:
@@ -48,17 +59,11 @@ def _strip(title: str, kernels: list[Kernel]) -> dict[str, Any]:
 
 
 def _roofline(dump: Dump, section: Section) -> dict[str, Any] | None:
-    """Positions are fractions of the plot's width and height."""
-    if not dump.bandwidth:
+    """The axes span whole powers of ten around the ops and the roofs. Each op's label has a line to itself."""
+    ops = [op for op in section.ops if op.gflops and op.gb_per_s]
+    if not (dump.bandwidth and ops):
         return None
-
-    def place(intensity: float, gflops: float) -> tuple[float, float]:
-        x, y = (
-            (math.log10(v) - low) / (high - low) for v, (low, high) in ((intensity, _INTENSITIES), (gflops, _RATES))
-        )
-        return min(max(x, 0), 1), min(max(y, 0), 1)
-
-    slope, least, most = dump.bandwidth / 1e9, 10 ** _INTENSITIES[0], 10 ** _INTENSITIES[1]
+    slope = dump.bandwidth / 1e9
     used = {kernel.multiply for kernel in section.typical_step.kernels if kernel.flops}
     roofs: list[tuple[str, float]] = []
     for name in sorted(used & dump.flops.keys(), key=lambda name: -dump.flops[name]):
@@ -67,11 +72,34 @@ def _roofline(dump: Dump, section: Section) -> dict[str, Any] | None:
             roofs[-1] = (f"{roofs[-1][0]}, {name}", roofs[-1][1])
         else:
             roofs.append((name, peak))
+    x = _Axis([op.gflops / op.gb_per_s for op in ops] + [peak / slope for _, peak in roofs], 50, 440)
+    y = _Axis([op.gflops for op in ops] + [peak for _, peak in roofs], 250, 20)
+    start = max(x.least, y.least / slope)
+    points, label_y = [], 0.0
+    for op in sorted(ops, key=lambda op: -op.gflops):
+        label_y = max(y(op.gflops), label_y + _LABEL_HEIGHT)
+        points.append((op, x(op.gflops / op.gb_per_s), y(op.gflops), label_y))
     return {
         "bandwidth": slope,
+        "height": max(label_y + _LABEL_HEIGHT, 290),
+        "x_ticks": x.ticks,
+        "y_ticks": y.ticks,
         "roofs": [
-            (name, peak, [place(least, least * slope), place(peak / slope, peak), place(most, peak)])
+            (name, peak, [(x(start), y(start * slope)), (x(peak / slope), y(peak)), (x.last, y(peak))])
             for name, peak in roofs
         ],
-        "points": [(op, *place(op.gflops / op.gb_per_s, op.gflops)) for op in reversed(section.ops) if op.gflops],
+        "points": points,
     }
+
+
+class _Axis:
+    """Logarithmic, from the pixel `first` to the pixel `last`."""
+
+    def __init__(self, values: list[float], first: int, last: int) -> None:
+        self._low, self._high = math.floor(math.log10(min(values) / 1.2)), math.ceil(math.log10(max(values) * 1.2))
+        self._first, self.last, self.least = first, last, 10.0**self._low
+        self.ticks = [(10.0**power, self(10.0**power)) for power in range(self._low, self._high + 1)]
+
+    def __call__(self, value: float) -> float:
+        share = (math.log10(value) - self._low) / (self._high - self._low)
+        return round(self._first + share * (self.last - self._first), 1)

@@ -6,7 +6,7 @@ import os
 import tempfile
 from datetime import UTC, datetime
 from importlib.metadata import version
-from itertools import count
+from itertools import chain, count, repeat
 from pathlib import Path
 from typing import Any
 
@@ -43,10 +43,11 @@ class Profiler:
     def __init__(self, folder: Path, device: Device, settings: dict[str, Any], listeners: Listeners) -> None:
         self.folder, self._settings, self._listeners = folder, settings, listeners
         self._limits, self._workers = _measure_limits(device.reporter), device.reporter.threads
+        self._threads = device.threads
         self.recorder: Recorder | None = None  # from `start` until it has been written
 
     def start(self, most_kernels: int) -> Recorder:
-        recorder = self.recorder = Recorder(most_kernels)
+        recorder = self.recorder = Recorder(most_kernels, self._threads)
         self._listeners.add(recorder)
         return recorder
 
@@ -64,7 +65,7 @@ class Profiler:
             self.folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.folder, prefix=".writing") as name:
                 staging = Path(name)
-                (staging / "profile.json").write_text(json.dumps(self._describe(steps, recorder.truncated)))
+                (staging / "profile.json").write_text(json.dumps(self._describe(steps, recorder)))
                 _write_kernels(staging, steps, self._workers)
                 (staging / "report.html").write_text(render_page(read_dump(staging)), "utf-8", "replace")
                 for file in FILES:
@@ -74,7 +75,7 @@ class Profiler:
         self.recorder = None
         return len(steps)
 
-    def _describe(self, steps: list[Recorded], truncated: bool) -> dict[str, Any]:
+    def _describe(self, steps: list[Recorded], recorder: Recorder) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "ringmill": version("ringmill"),
@@ -82,7 +83,7 @@ class Profiler:
             "settings": self._settings,
             "hardware": describe_hardware(),
             "limits": self._limits,
-            "truncated": truncated,
+            "truncated": recorder.truncated,
             "steps": [
                 {
                     "case": s.case,
@@ -92,10 +93,11 @@ class Profiler:
                     "e2e_ns": s.e2e_ns,
                     "drafted": s.drafted,
                     "accepted": s.accepted,
+                    "cpu_lost": lost and lost._asdict(),
                 }
                 | {f"expert_{name}": count for name, count in s.experts._asdict().items()}
                 | {f"{part}_ns": getattr(s.time, part) for part in PARTS}
-                for s in steps
+                for s, lost in zip(steps, chain(recorder.lost, repeat(None)), strict=False)
             ],
             "expert_rows": _expert_rows(steps),
         }

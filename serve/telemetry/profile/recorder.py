@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from ....device import Tensor
 from ....device.arrays import INT32, Array
+from ....device.host.contention import Contention, Lost
 from ....device.tensor import Storage
 from ....device.workload import ExpertCounts, Timeline, Workload
 from ..events import Listener, StepEvent
 from ..timing import PARTS, StepTime
 
+_CONTENTION_SECONDS = 0.1  # a reading takes some tenths of a millisecond
 _WORK_SIZES = ("live", "offsets", "positions", "users")  # device data that says how much work an op had
 
 
@@ -34,8 +36,10 @@ class Recorded:
 class Recorder(Listener):
     times_workers = True
 
-    def __init__(self, most_kernels: int) -> None:
+    def __init__(self, most_kernels: int, threads: int) -> None:
         self.steps: list[Recorded] = []
+        self.lost: list[Lost] = []  # for each step, but for the last few
+        self._contention = Contention(threads)
         self.case: str | None = None  # by default, steps are grouped by how many users they served
         self.truncated = False
         self._room = most_kernels
@@ -55,6 +59,8 @@ class Recorder(Listener):
         if self._waiting_since is None:  # the engine was idle, so host time from the last step delayed nobody
             others = sum(getattr(time, part) for part in PARTS if part != "host")
             time = time._replace(host=time.ended - time.began - others)
+            if self._contention.seconds > 2e-9 * (time.ended - time.began):  # and idle time would dilute the reading
+                self._contention.take()
         e2e = time.ended - (self._waiting_since or time.began)
         integers = {tensor.storage: tensor.numpy() for tensor in self._watch(workload)}
         drafts = sum(answer.drafted for answer in answers), sum(answer.accepted for answer in answers)
@@ -64,10 +70,18 @@ class Recorder(Listener):
             )
         )
         self._waiting_since = time.ended
+        if self._contention.seconds >= _CONTENTION_SECONDS:
+            self._note_lost()
 
     def on_idle(self) -> None:
         """Nobody is waiting, so the time until the next step is no loss."""
         self._waiting_since = None
+        self._note_lost()
+
+    def _note_lost(self) -> None:
+        """The steps since the last reading share it."""
+        if count := len(self.steps) - len(self.lost):
+            self.lost += [self._contention.take()] * count
 
     def _watch(self, workload: Workload) -> list[Tensor]:
         if id(workload) not in self._watched:

@@ -52,3 +52,14 @@ def test_the_openapi_spec_promises_no_422(server):
 
 def test_health_answers_head(server):
     assert server.http.head("/health").status_code == 200
+
+
+def test_every_example_body_works(server):
+    schema, tried = server.http.get("/openapi.json").json(), 0
+    for path, methods in schema["paths"].items():
+        if body := methods.get("post", {}).get("requestBody"):
+            name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
+            [example] = schema["components"]["schemas"][name]["examples"]
+            assert server.http.post(path, json=example).status_code == 200, path
+            tried += 1
+    assert tried == 8

@@ -79,3 +79,14 @@ def test_random_use_against_a_ledger(seed):
     for pages in held:
         pool.release(pages)
     assert sorted(pool.acquire((), pool.size)) == list(range(pool.size))
+
+
+def test_a_frugal_pool_reuses_idle_pages_before_it_touches_new_ones():
+    pool, seen = PagePool(1000), set()
+    pool.frugal = True
+    for number in range(200):
+        seen.update(pages := pool.acquire([], 4))
+        for page in pages:
+            pool.publish(page, b"%d %d" % (number, page))
+        pool.release(pages)
+    assert len(seen) <= 3 * 4 and pool.find(b"199 %d" % pages[0], -1) == pages[0]

@@ -12,6 +12,7 @@ from ringmill.device import Device
 from ringmill.device.workload import Op
 from ringmill.serve import Engine
 from ringmill.serve.engine.loop import Loop
+from ringmill.serve.engine.runner import Job
 from ringmill.serve.scheduling.scheduler import Scheduler
 from ringmill.serve.text.detokenizer import Detokenizer
 from support.models import TINY_PAGE_BYTES, random_tokens, scheduler_of, slow_down
@@ -76,6 +77,12 @@ def test_a_delay_on_the_host(tiny, monkeypatch, owner, method, part):
     plain = split(tiny())
     slow_down(monkeypatch, owner, method, DELAY_MS / 1000)
     check_only(part, split(tiny()), plain)
+
+
+def test_the_wait_for_python_after_a_replay_is_host_time(tiny, monkeypatch):
+    plain, run = split(tiny()), Job.run
+    monkeypatch.setattr(Job, "run", lambda job: (run(job), time.sleep(DELAY_MS / 1000))[0])
+    check_only("host_ms", split(tiny()), plain)
 
 
 def test_untraced_raises_dispatch_and_not_device(tiny):

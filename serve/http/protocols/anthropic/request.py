@@ -11,7 +11,7 @@ from ....chat.history import Message
 from ....decoding.grammar import Grammar, only_one
 from ....errors import RequestError, quoted
 from ..openai_messages import MAX_MESSAGES, MAX_TOOLS
-from ..openai_requests import Body, OneAnswer, Strings
+from ..openai_requests import Body, OneAnswer, Strings, example
 
 # Claude Code's first system block is for billing. It differs in every request, so no prefix would ever be reused.
 _BILLING = "x-anthropic-billing-header:"
@@ -70,6 +70,8 @@ class OutputConfig(Body):
 
 
 class MessageRequest(OneAnswer):
+    model_config = example(messages=[{"role": "user", "content": "Why is the sky blue?"}], max_tokens=64)
+
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = OneAnswer.UNSUPPORTED | {
         "compaction": (),
         "container": (),

@@ -11,7 +11,7 @@ from ....chat.history import Message
 from ....decoding.grammar import Grammar, only_one
 from ....errors import RequestError, quoted
 from ..openai_messages import MAX_MESSAGES, MAX_TOOLS
-from ..openai_requests import Body, OneAnswer, Strings
+from ..openai_requests import Body, OneAnswer, Strings, example
 
 MAX_ECHO_CHARACTERS, MAX_ECHO_VALUES = 2 << 20, 1 << 16
 _ECHOED: dict[str, Any] = {
@@ -83,6 +83,8 @@ class Reasoning(Body):
 
 
 class ResponseRequest(OneAnswer):
+    model_config = example(input="Why is the sky blue?", max_output_tokens=64)
+
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = OneAnswer.UNSUPPORTED | {
         "background": (False,),
         "context_management": ([],),

@@ -1,0 +1,120 @@
+"""ringmill run-batch"""
+
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.live import Live
+
+from ..serve.engine.settings import Settings
+from ..serve.telemetry.events import Listener, StepEvent
+from ..serve.telemetry.timing import PARTS
+from .command import loads_model, open_engine
+from .flags import option
+from .interrupts import exit_on_interrupt
+from .tables import printable
+
+_TERMINAL_SECONDS, _LOG_SECONDS = 0.5, 10  # between reports of progress
+
+
+class _Split(Listener):
+    def __init__(self) -> None:
+        self.ns = Counter[str]()
+
+    def on_step(self, step: StepEvent) -> None:
+        self.ns.update({part: getattr(step.time, part) for part in PARTS})
+
+
+@loads_model
+def run_batch(
+    settings: Settings,
+    input: Annotated[
+        Path, typer.Option("--input", "--input-file", "-i", metavar="FILE", help="Requests, in OpenAI's batch JSONL.")
+    ],
+    output: Annotated[
+        Path,
+        typer.Option(
+            "--output", "--output-file", "-o", metavar="FILE", help="Results. A job that was cut off goes on."
+        ),
+    ],
+    served_model_name: Annotated[
+        list[str] | None, option("NAME", "A name that the requests may give as their model; repeatable.", "MODEL")
+    ] = None,
+) -> None:
+    """Answer a file of requests, with no server."""
+    with exit_on_interrupt():  # other commands do not wait for the web framework to load
+        from ..serve.batch.plan import open_plan
+        from ..serve.batch.results import open_results
+        from ..serve.batch.runner import Runner
+
+    names = [*(served_model_name or ()), str(settings.model)]
+    with open_plan(input, _what_decides_results(settings, names)) as plan, open_results(output, plan) as results:
+        earlier = plan.total - plan.left
+        if earlier:
+            _say(f"{earlier:,} of {plan.total:,} rows are in {output} already")
+        if plan.left:
+            with open_engine(settings, progress=True) as engine:
+                if settings.kv_memory is None:
+                    engine.keep_few_prefixes()
+                engine.listeners.add(split := _Split())
+                runner, began, before = Runner(engine, names, results), time.monotonic(), results.rows
+                try:
+                    with _progress(plan.total, earlier, lambda: (results.rows - before, results.errors)) as tick:
+                        runner.run(plan, tick)
+                except KeyboardInterrupt:
+                    _say(f"stopped at {results.rows:,} of {plan.total:,} rows; the same command goes on from here")
+                    raise
+                _summarise(plan.left, time.monotonic() - began, runner.usage, split.ns)
+        if results.errors:
+            _say(f"{results.errors:,} of {plan.total:,} rows are errors, such as {results.first_error}")
+
+
+def _what_decides_results(settings: Settings, names: list[str]) -> object:
+    """Rows from different such settings never share a file. Threads, memory and the like may change between runs."""
+    model = os.path.realpath(settings.model) if os.path.exists(settings.model) else settings.model
+    adapters = sorted((name, os.path.realpath(folder)) for name, folder in settings.adapters().items())
+    return model, settings.revision, settings.weights, settings.kv_cache, settings.chat_template, adapters, names[:-1]
+
+
+@contextmanager
+def _progress(total: int, earlier: int, counts: Callable[[], tuple[int, int]]) -> Iterator[Callable[[], None]]:
+    """`counts` gives this run's rows, and all errors. A terminal gets one line that changes, and a log many."""
+    console = Console(stderr=True, markup=False, highlight=False)
+    began = shown = time.monotonic()
+    earlier_errors = counts()[1]
+
+    def tick() -> None:
+        nonlocal shown
+        if (now := time.monotonic()) - shown < (_TERMINAL_SECONDS if console.is_terminal else _LOG_SECONDS):
+            return
+        shown, (rows, errors) = now, counts()
+        text = f"{earlier + rows:,} of {total:,} rows" + f", {errors:,} errors" * bool(errors)
+        if (rate := (rows - errors + earlier_errors) / (now - began)) > 0:  # errors take no time
+            text += f", {rate:.1f} rows/s, {timedelta(seconds=round((total - earlier - rows) / rate))} left"
+        live.update(text, refresh=True) if console.is_terminal else _say(text)
+
+    with Live("", console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        yield tick
+
+
+def _summarise(rows: int, seconds: float, usage: Counter[str], split: Counter[str]) -> None:
+    prompt, cached, made = (usage[f"{name}_tokens"] for name in ("prompt", "cached", "completion"))
+    _say(
+        f"{rows:,} rows in {seconds:.1f} s: {prompt:,} prompt tokens, {cached / max(prompt, 1):.0%} of them cached, "
+        f"and {made:,} generated, at {made / seconds:.1f} tokens/s"
+    )
+    parts = {part: ns / 1e9 for part, ns in split.items() if ns}
+    parts["other"] = max(seconds - sum(parts.values()), 0)
+    _say("time: " + ", ".join(f"{part} {spent:.1f} s ({spent / seconds:.1%})" for part, spent in parts.items()))
+
+
+def _say(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)

@@ -1,0 +1,79 @@
+"""A job's lines, in the order in which to run them. They wait in a temporary database, so memory stays flat."""
+
+import hashlib
+import json
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ...device import RingmillError
+from ..errors import quoted
+from .lines import Line, Problem, parse, read_lines
+
+_PROMPT_FIELDS = ("model", "cache_salt", "tools", "system", "instructions", "messages", "prompt", "input")
+_CHUNK, _MOST_CHUNKS = 64, 4096  # characters; half a KV page of English
+
+
+class Plan:
+    def __init__(self, database: sqlite3.Connection, path: Path, settings: object) -> None:
+        """`settings` is whatever else decides the results."""
+        self._database, self.total = database, 0
+        database.executescript(
+            """PRAGMA journal_mode = OFF;
+            CREATE TABLE lines (number INTEGER PRIMARY KEY, text BLOB, problem TEXT);
+            CREATE TABLE ids (id TEXT PRIMARY KEY, number INTEGER) WITHOUT ROWID;
+            CREATE TABLE pending (number INTEGER PRIMARY KEY, place BLOB);"""
+        )
+        digest = hashlib.blake2b(repr(settings).encode(), digest_size=8)
+        first, has_object = None, False
+        for line in read_lines(path):
+            digest.update(b"%d %s\n" % (line.number, line.text))
+            problem = self._repeat(line) or line.problem
+            place = None if problem else _place(line.body or {})  # bad lines sort first
+            database.execute("INSERT INTO lines VALUES (?, ?, ?)", (line.number, line.text, json.dumps(problem)))
+            database.execute("INSERT INTO pending VALUES (?, ?)", (line.number, place))
+            self.total, first = self.total + 1, first or line
+            has_object = has_object or not problem or problem.code != "invalid_json"
+        if not has_object:
+            why = f"; in line {first.number}, {first.problem.message}" if first and first.problem else ""
+            raise RingmillError(f"{path} has no requests, each of which is a JSON object on a line of its own{why}")
+        self.job, self.left = digest.hexdigest(), self.total
+
+    def mark_done(self, number: int) -> None:
+        self.left -= self._database.execute("DELETE FROM pending WHERE number = ?", (number,)).rowcount
+
+    def __iter__(self) -> Iterator[Line]:
+        for (number,) in self._database.execute("SELECT number FROM pending ORDER BY place, number"):
+            query = "SELECT text, problem FROM lines WHERE number = ?"
+            text, stored = self._database.execute(query, (number,)).fetchone()
+            yield parse(number, text)._replace(problem=(problem := json.loads(stored)) and Problem(*problem))
+
+    def _repeat(self, line: Line) -> Problem | None:
+        id = json.dumps(line.custom_id)
+        if line.custom_id is None or (
+            self._database.execute("INSERT OR IGNORE INTO ids VALUES (?, ?)", (id, line.number)).rowcount
+        ):
+            return None
+        [first] = self._database.execute("SELECT number FROM ids WHERE id = ?", (id,)).fetchone()
+        return Problem("duplicate_custom_id", f"custom_id {quoted(line.custom_id, 200)} is also in line {first}")
+
+
+@contextmanager
+def open_plan(path: Path, settings: object) -> Iterator[Plan]:
+    database = sqlite3.connect("")  # an unnamed file, which no kill leaves behind
+    try:
+        yield Plan(database, path, settings)
+    except sqlite3.OperationalError as error:
+        raise RingmillError(f"cannot keep a copy of {path} in the temporary folder ({error}); set TMPDIR") from None
+    finally:
+        database.close()
+
+
+def _place(body: dict[str, Any]) -> bytes:
+    """Sorted by this, prompts that begin alike are neighbours, however far in they part."""
+    text = json.dumps([body[name] for name in _PROMPT_FIELDS if body.get(name)], sort_keys=True).encode()
+    ends = range(_CHUNK, min(len(text), _CHUNK * _MOST_CHUNKS) + 1, _CHUNK)
+    return b"".join(zlib.crc32(text[end - _CHUNK : end]).to_bytes(4) for end in ends)

@@ -1,0 +1,113 @@
+"""Keeps the engine full with a job's lines. They go through the HTTP API's own routes, without any HTTP."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, get_type_hints
+
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import ValidationError
+
+from ...device import RingmillError
+from ..engine.engine import Engine
+from ..errors import EngineError, Stopped
+from ..http.errors import classify
+from ..http.protocol import Service
+from ..http.protocols import PROTOCOLS
+from ..http.transport import Answer
+from ..results import Delta
+from .lines import URLS, Line, Problem
+from .results import Results
+
+_TICK_SECONDS = 0.5
+
+
+class Runner:
+    def __init__(self, engine: Engine, names: Sequence[str], results: Results) -> None:
+        self._engine, self._results = engine, results
+        service = Service(engine, names)
+        self._routes = {
+            route.path: (route.endpoint, get_type_hints(route.endpoint)["body"], protocol.error_body)
+            for protocol in PROTOCOLS
+            for route in protocol.routes(service).routes
+            if isinstance(route, APIRoute) and route.path in URLS
+        }
+        self._next: SimpleQueue[Callable[[], None]] = SimpleQueue()  # what other threads leave for this one to do
+        self._open = self._answers = 0  # requests, and their choices
+        self.usage = Counter[str]()
+
+    def run(self, lines: Iterable[Line], tick: Callable[[], None]) -> None:
+        """As many answers wait as run, so a free slot in the batch is filled in the very next step."""
+        most = 2 * self._engine.model.capacity.users
+        for line in lines:
+            self._start(line)
+            while self._answers >= most or not self._next.empty():
+                self._work(tick)
+        while self._open:
+            self._work(tick)
+
+    def _work(self, tick: Callable[[], None]) -> None:
+        with suppress(Empty):
+            self._next.get(timeout=_TICK_SECONDS)()
+        tick()
+
+    def _start(self, line: Line) -> None:
+        if line.problem:
+            return self._results.write(line, 400, None, line.problem)
+        endpoint, body_type, _ = self._routes[line.url]
+        try:
+            answer = endpoint(body_type.model_validate(_body(line)))
+        except ValidationError as error:
+            problems = [problem | {"loc": ("body", *problem["loc"])} for problem in error.errors()]
+            return self._fail(line, RequestValidationError(problems))
+        except RingmillError as error:
+            return self._fail(line, error)
+        self._count(answer, 1)
+        if compiling := self._engine.compile(answer.request):
+            compiling.add_done_callback(lambda done: self._next.put(partial(self._submit, line, answer, done.result)))
+        else:
+            self._submit(line, answer, lambda: None)
+
+    def _submit(self, line: Line, answer: Answer[Delta], check_grammar: Callable[[], None]) -> None:
+        try:
+            check_grammar()
+            self._engine.submit(answer.request, partial(self._next.put, partial(self._finish, line, answer)), False)
+        except (RingmillError, EngineError) as error:
+            self._count(answer, -1)
+            self._fail(line, error)
+
+    def _finish(self, line: Line, answer: Answer[Delta]) -> None:
+        self._count(answer, -1)
+        try:
+            body = answer.writer.whole(answer.request.results())
+        except (RingmillError, EngineError) as error:
+            return self._fail(line, error)
+        finally:
+            self._engine.cancel(answer.request)
+        self.usage.update(vars(answer.request.usage))
+        self._results.write(line, 200, body)
+
+    def _fail(self, line: Line, error: Exception) -> None:
+        if isinstance(error, Stopped):  # no fault of the line's, so the next run tries it again
+            raise error
+        failure = classify(error)
+        code = failure.code or ("invalid_request" if failure.status < 500 else "server_error")
+        hint = " (--served-model-name)" * (code == "model_not_found")
+        self._results.write(
+            line, failure.status, self._routes[line.url][2](failure), Problem(code, failure.message + hint)
+        )
+
+    def _count(self, answer: Answer[Delta], sign: int) -> None:
+        self._open, self._answers = self._open + sign, self._answers + sign * len(answer.request.choices)
+
+
+def _body(line: Line) -> dict[str, Any]:
+    """Nothing is streamed or stored. The seed makes a job's rows the same however often it is interrupted."""
+    body = (line.body or {}) | {"stream": None, "stream_options": None, "store": False}
+    if body.get("seed") is None:
+        body["seed"] = int.from_bytes(hashlib.blake2b(ascii(line.custom_id).encode(), digest_size=7).digest())
+    return body

@@ -1,0 +1,21 @@
+// Small helpers. Text always goes in as textContent; only markdown.js turns text into elements.
+
+export const $ = (id) => document.getElementById(id);
+
+export const fromTemplate = (id) => $(id).content.firstElementChild.cloneNode(true);
+
+export function element(tag, className, textContent = "") {
+  return Object.assign(document.createElement(tag), { className, textContent });
+}
+
+export function button(text, onclick, className = "quiet") {
+  return Object.assign(element("button", className, text), { type: "button", onclick });
+}
+
+export function submitOnEnter(textarea) {
+  textarea.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    textarea.form.requestSubmit();
+  });
+}

@@ -1,0 +1,48 @@
+// Draws one question, its answer and the answer's time split.
+import { element, fromTemplate } from "./dom.js";
+import { renderMarkdown } from "./markdown.js";
+
+const PARTS = ["device", "dispatch", "readback", "host", "draft", "disk", "other"];
+const ONLY_IF_USED = ["draft", "disk"];
+
+export function turnView(turn) {
+  const view = fromTemplate("turn");
+  view.querySelector(".question").textContent = turn.question;
+  view.querySelector(".answer").ariaBusy = "false";
+  drawAnswer(view, turn);
+  return view;
+}
+
+export function drawAnswer(view, turn) {
+  view.querySelector(".reasoning").hidden = !turn.reasoning;
+  view.querySelector(".reasoning p").textContent = turn.reasoning;
+  // Blocks that are complete stay as they are, so that they can be selected and copied while the rest streams.
+  const text = view.querySelector(".text");
+  const blocks = [...renderMarkdown(turn.answer).children];
+  const changed = blocks.findIndex((block, index) => !block.isEqualNode(text.children[index] ?? null));
+  const kept = changed < 0 ? blocks.length : changed;
+  while (text.children.length > kept) text.lastElementChild.remove();
+  text.append(...blocks.slice(kept));
+  drawSplit(view.querySelector(".split"), turn);
+}
+
+function drawSplit(split, { timings, note, model }) {
+  const rates = [];
+  if (timings?.e2e_ms) {
+    rates.push(`${timings.e2e_tsu.toFixed(1)} t/s/u end to end`, `${timings.device_tsu.toFixed(1)} on the device`);
+    const shown = PARTS.filter((part) => !ONLY_IF_USED.includes(part) || timings[`${part}_ms`]);
+    const times = shown.map((part) => [part, Math.max(timings[`${part}_ms`], 0)]);
+    split.querySelector(".parts").replaceChildren(...times.map(([part, ms]) => element("li", part, `${part} ${ms.toFixed(2)} ms`)));
+    split.querySelector(".bar").replaceChildren(
+      ...times.map(([part, ms]) => {
+        const span = element("span", part);
+        span.style.width = `${(100 * ms) / timings.e2e_ms}%`;
+        return span;
+      }),
+    );
+  }
+  if (timings?.ttft_ms) rates.push(`first token ${timings.ttft_ms.toFixed(0)} ms`);
+  if (timings?.draft_tokens) rates.push(`${Math.round(100 * timings.draft_acceptance)}% of drafts accepted`);
+  split.querySelector(".rates").textContent = [...rates, note, model].filter(Boolean).join(" · ");
+  split.hidden = !split.querySelector(".rates").textContent;
+}
