@@ -1,5 +1,6 @@
 """ringmill cache"""
 
+import os
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -25,9 +26,16 @@ def cache(
 ) -> None:
     """List or clear the packed weights and KV pages on disk."""
     if action not in ("list", "clear") or kind not in ("weights", "kv", "all"):
-        raise RingmillError(f"cache takes list or clear, and then weights, kv or all, not {f'{action} {kind}'!r}")
+        raise RingmillError("cache takes list or clear, and then weights, kv or all")
     if (root := cache_folder(cache)) is None:
         raise RingmillError("the cache is off; name its folder (--cache, RINGMILL_CACHE)")
+    for folder in (root, root / "weights", root / "kv"):
+        try:
+            os.scandir(folder).close()
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise RingmillError(f"{folder} cannot be read ({error.strerror})") from None
     (_list if action == "list" else _clear)(root, kind)
 
 

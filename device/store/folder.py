@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..arrays import Array
-from .entry import ENTRY_NAME, TEMPORARY_NAME, file_bytes, open_private, write_entry
+from .entry import ENTRY_NAME, TEMPORARY_NAME, Damaged, file_bytes, open_private, write_entry
 
 log = logging.getLogger("ringmill")
 
+OUR_NAMES = f"{ENTRY_NAME}|{TEMPORARY_NAME}"
 _RESERVE = 1 << 30  # of the disk is left to others, or a twentieth of a small one
 
 
@@ -40,13 +41,14 @@ class Store:
             path.mkdir(0o700, parents=True, exist_ok=True)
             for name in names:
                 (path := path / name).mkdir(0o700, exist_ok=True)
-                if (status := path.stat()).st_uid != os.geteuid():
-                    self.cannot_write(f"{path} belongs to another user")
-                    return None
-                if status.st_mode & 0o077:
-                    path.chmod(0o700)
+            is_open = (status := path.stat()).st_mode & 0o077
+            if status.st_uid != os.geteuid() or (is_open and len(os.listdir(path)) > len(named(path, OUR_NAMES))):
+                self.cannot_write(f"{path} is another user's, or is shared and holds other files")
+                return None
+            if is_open:
+                path.chmod(0o700)
         except OSError as error:
-            self.cannot_write(error.strerror)
+            self.cannot_write(f"{path} is not a folder" if isinstance(error, FileExistsError) else error.strerror)
             return None
         return path
 
@@ -66,9 +68,10 @@ class Store:
         self._warn("write", f"cannot write to the cache in {self.root} ({reason}); that costs only speed (--cache)")
 
     def cannot_read(self, path: Path, error: OSError) -> None:
-        """An entry that is simply absent is no news. A bad one is deleted."""
+        """An entry that is simply absent is no news. A damaged one is deleted, but not one that may be read later."""
         if not isinstance(error, FileNotFoundError):
-            self._warn("read", f"{path} cannot be used ({error.strerror or error}); bad entries are computed again")
+            self._warn("read", f"{path} cannot be used ({error.strerror or error}); such entries are computed again")
+        if isinstance(error, Damaged):
             delete(path)
 
     def _warn(self, kind: str, message: str) -> None:

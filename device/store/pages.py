@@ -3,10 +3,11 @@
 import contextlib
 import heapq
 import os
+import time
 from pathlib import Path
 
-from ..arrays import Array
-from .entry import EntryReader, file_bytes, path_of
+from ..arrays import Array, round_up
+from .entry import DISK_PAGE, EntryReader, file_bytes, path_of
 from .folder import Store, delete, named, statuses, sweep
 
 
@@ -47,7 +48,7 @@ class PageFiles:
     def write(self, key: bytes, page: Array, used: int) -> None:
         if not self._folder:
             return
-        if not self._folder.exists():  # someone has cleared the cache by hand
+        if not os.path.isdir(self._folder):  # someone has cleared the cache by hand
             self._store.folder("kv")
         current = self._seen == self._folder_time()
         self._forget(key)
@@ -68,7 +69,9 @@ class PageFiles:
         for key in self._sizes.keys() - present.keys():
             self._forget(key)
         for name, status in statuses(self._folder, [present[key] for key in present.keys() - self._sizes.keys()]):
-            self._note(bytes.fromhex(name[:32]), status.st_size, status.st_mtime_ns)
+            self._note(key := bytes.fromhex(name[:32]), status.st_size, used := min(status.st_mtime_ns, time.time_ns()))
+            if used < status.st_mtime_ns:  # the clock has been set back, and the page would never be evicted
+                self.touch(key, used)
         self._evict(0, None)
 
     def _evict(self, room: int, before: int | None) -> bool:
@@ -88,6 +91,7 @@ class PageFiles:
         return True
 
     def _note(self, key: bytes, size: int, used: int) -> None:
+        size = round_up(size, DISK_PAGE)
         self._sizes[key], self._total = size, self._total + size
         heapq.heappush(self._oldest, (used, key))
 

@@ -16,7 +16,7 @@ import numpy as np
 from ..arrays import Array
 from ..matrix import Matrix
 from .entry import EntryReader, file_bytes, key_of, path_of
-from .folder import Store, delete, named, statuses, sweep
+from .folder import OUR_NAMES, Store, delete, named, statuses, sweep
 
 _ABOUT = key_of("about")  # the entry that says which model a folder holds
 
@@ -26,7 +26,8 @@ class PackedModel:
 
     def __init__(self, store: Store, key: bytes, about: dict[str, str], nbytes: int, bound: int | None) -> None:
         """`nbytes` is about what it will take. All models together take `bound`, or a quarter of the disk."""
-        self.store, self._key, self._room, self._bound = store, key, 0, 0
+        self.store, self._key, self._room, self._fits = store, key, 0, False
+        self._bound: int | None = None
         self._opened, self._lock = contextlib.ExitStack(), threading.Lock()  # a mesh's members load side by side
         self._folder = store.folder("weights", key.hex())
         if not self._folder:
@@ -37,10 +38,8 @@ class PackedModel:
             self._bound = shutil.disk_usage(self._folder).total // 4 if bound is None else bound
             sweep(self._folder)
             os.utime(self._folder)
-            if nbytes > self._bound:  # a part of it is not worth evicting others for
-                self._bound = 0
-            else:
-                self._make_room(nbytes - _bytes_in(self._folder))
+            self._fits = nbytes <= self._bound  # a part of it is not worth evicting others for
+            self._make_room(nbytes - _bytes_in(self._folder) if self._fits else 0)
         if not _about(self._folder) and self._take_room(file_bytes([1])):
             store.write(self._folder, _ABOUT, [np.frombuffer(json.dumps(about).encode(), np.uint8)])
 
@@ -74,21 +73,24 @@ class PackedModel:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._folder and self._bound:
-            self._make_room(0)  # another process may have written at the same time
+        if not self._fits:  # what an earlier, larger bound let it keep goes too
+            self._opened.close()
+        self._make_room(0)  # another process may have written at the same time
         self._opened.close()
 
     def _take_room(self, nbytes: int) -> bool:
         with self._lock:
-            if self._bound and nbytes > self._room:
+            if self._fits and nbytes > self._room:
                 self._make_room(nbytes)
-            if nbytes > self._room:
+            if not self._fits or nbytes > self._room:
                 self.store.cannot_write("this model does not fit in --cache-size")
                 return False
             self._room -= nbytes
             return True
 
     def _make_room(self, nbytes: int) -> None:
+        if self._bound is None:
+            return
         models = stored_models(self.store.root)
         self._room = self._bound - sum(model.nbytes for model in models)
         for model in models:
@@ -164,7 +166,7 @@ def stored_models(root: Path) -> list[StoredModel]:
 
 
 def _bytes_in(folder: Path) -> int:
-    return sum(status.st_size for _, status in statuses(folder, named(folder, r"[0-9a-f]{32}\.ringmill(-part)?")))
+    return sum(status.st_size for _, status in statuses(folder, named(folder, OUR_NAMES)))
 
 
 def _about(folder: Path) -> dict[str, str]:

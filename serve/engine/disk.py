@@ -13,7 +13,7 @@ import numpy as np
 from ... import device as device_package
 from ... import models, ops
 from ...device import Device, RingmillError
-from ...device.store.entry import checksum, key_of
+from ...device.store.entry import checksum, file_bytes, key_of
 from ...device.store.folder import Store, cache_folder
 from ...device.store.pages import PageFiles
 from ...device.store.weights import PackedModel
@@ -114,9 +114,9 @@ class Disk:
             return None
         tensors = [tensor for pages in pool for tensor in vars(pages).values() if tensor]
         arrays = [array for tensor in tensors for array in self._device.host_arrays(tensor)]
-        if bound < 2 * (page_bytes := sum(array[0].nbytes for array in arrays)):
+        if bound < (least := 2 * file_bytes([sum(array[0].nbytes for array in arrays)])):
             raise RingmillError(
-                f"--kv-disk is {self._settings.kv_disk}; {ops.PAGE} tokens take {format_size(page_bytes)}, so give more"
+                f"--kv-disk is {self._settings.kv_disk}; give at least {format_size(least, up=True)}, for two pages"
             )
         factors = [
             [(name, [checksum(each.tobytes()) for each in pair]) for name, pair in adapter.factors.items()]

@@ -51,7 +51,10 @@ class PageTables:
         return self._key(sequence, *divmod(at, self._groups))
 
     def start(self, sequence: Sequence, cached: list[int]) -> bool:
-        """Give a sequence that holds nothing what `find` found, and pages for its other tokens, or else nothing."""
+        """Give a sequence that holds nothing what `find` found, and pages for its other tokens, or else nothing.
+
+        Each entry that is ON_DISK gets a page to be read into.
+        """
         return self._fill(sequence, cached, self.tokens_in(cached), len(sequence.tokens), _held(cached))
 
     def extend(self, sequence: Sequence, tokens: int) -> bool:
@@ -92,6 +95,7 @@ class PageTables:
             for page in (range(computed // PAGE, reach) if window else range(len(table) // groups, pages))
             if (at := page * groups + group) >= len(table) or table[at] == NO_PAGE
         ]
+        missing += [at for at, page in enumerate(table) if page == ON_DISK] if not sequence.pages else []
         if (acquired := self.pool.acquire(cached, len(missing))) is None:
             return False
         table += [NO_PAGE] * (pages * groups - len(table))
@@ -118,4 +122,4 @@ def _first_seen(position: int, window: int) -> int:
 
 
 def _held(table: list[int]) -> list[int]:
-    return [page for page in table if page != NO_PAGE]
+    return [page for page in table if page >= 0]

@@ -16,7 +16,7 @@ class PageSource(Protocol):
 
 
 class _Restore(NamedTuple):
-    pages: list[int]  # all that it holds: also those in memory, which the others are useless without
+    holder: Sequence  # of all the pages that the waiting one will need, so that no later one takes its room
     reads: List[tuple[bytes, int, Future[bool]]]
 
 
@@ -35,26 +35,23 @@ class Restorer:
         keys = {at: self._tables.key_at(sequence, at) for at, page in enumerate(table) if page == ON_DISK}
         if not self._coming.isdisjoint(keys.values()):
             return True
-        held = [page for page in table if page >= 0]
-        if not (keys and may_start and (acquired := self._tables.pool.acquire(held, len(keys)))):
+        holder = Sequence(sequence.tokens, 0)
+        if not (keys and may_start and self._tables.start(holder, table)):
             return False
-        reads = []
-        for (at, key), page in zip(keys.items(), acquired[len(held) :], strict=True):
-            table[at] = page
-            reads.append((key, page, self._source.read(key, page)))
-        self._restores.append(_Restore([page for page in table if page >= 0], reads))
+        reads = [(key, holder.pages[at], self._source.read(key, holder.pages[at])) for at, key in keys.items()]
+        self._restores.append(_Restore(holder, reads))
         self._coming.update(keys.values())
         return True
 
     def collect(self) -> None:
-        """Put the pages that have come into the prefix cache."""
+        """Put the pages that have come into the prefix cache, and free the room. Admit their sequences next."""
         for restore in [each for each in self._restores if all(read.done() for *_, read in reversed(each.reads))]:
             self._restores.remove(restore)
             for key, page, read in restore.reads:
                 self._coming.discard(key)
                 if read.result():
                     self._tables.pool.publish(page, key)
-            self._tables.pool.release(restore.pages)
+            self._tables.truncate(restore.holder, 0)
 
     def wait(self, seconds: float) -> None:
         wait([read for *_, read in self._restores[0].reads[-4:]], seconds)

@@ -56,13 +56,13 @@ class Scheduler:
         run before the next call. Drafted tokens do not count until `confirm` says how many were right."""
         capacity, preemptions = self._capacity, self.preemptions
         budget = StepBudget(capacity.step_tokens, capacity.outputs, prefill_tokens or capacity.step_tokens)
-        if self.restorer:
-            self.restorer.collect()
         for sequence in list(self.running):
             if not sequence.paused:
                 self._grow(sequence)
         admitting = self.preemptions == preemptions  # pages that were just taken back are not for a newcomer
         if admitting:
+            if self.restorer:
+                self.restorer.collect()
             self._admit_waiting(may_preempt=True)
         ready = self.running
         while ready:

@@ -1,11 +1,19 @@
+import errno
+import os
 import shutil
 import threading
+import time
+from concurrent.futures import Future
 
 import pytest
 
+from ringmill.device.store import pages as store_pages
 from ringmill.device.store.pages import PageFiles
 from ringmill.ops import PAGE
 from ringmill.serve import Engine
+from ringmill.serve.scheduling.capacity import Capacity
+from ringmill.serve.scheduling.scheduler import Scheduler
+from ringmill.serve.scheduling.sequence import Sequence
 from support.adapters import write_adapter
 from support.devices import NATIVE
 from support.disk import ANSWER, DAMAGE, damage, entries, stored_bytes
@@ -14,7 +22,7 @@ from support.server import command
 from support.tiny import write_tiny
 
 PROMPT = random_tokens(6 * PAGE + 5)
-TWELVE_PAGES = 13 * (TINY_PAGE_BYTES + 4096)  # and their indexes
+TWELVE_PAGES = 12 * (TINY_PAGE_BYTES + 2 * 4096)  # each with a header and an index
 
 
 @pytest.fixture
@@ -129,3 +137,43 @@ def test_a_running_engine_sees_another_ones_pages_and_survives_a_clearing(ask, t
         [lost] = engine.generate(other, **ANSWER)
     assert (found.cached_tokens, found.logprobs) == (6 * PAGE, expected)
     assert (lost.cached_tokens, lost.logprobs) == ask(other, kv_disk=0)
+
+
+def test_a_passing_error_deletes_nothing(ask, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    _, expected = ask()
+    with monkeypatch.context() as patch:
+        patch.setattr(store_pages, "EntryReader", refuse)
+        patch.setattr(PageFiles, "write", lambda *_: None)
+        assert ask() == (0, expected)
+    assert ask() == (6 * PAGE, expected)
+
+
+def test_pages_dated_in_the_future_can_be_evicted(ask, tmp_path):
+    ask(random_tokens(12 * PAGE + 1, seed=1), kv_disk=TWELVE_PAGES)
+    for path in entries(tmp_path / "kv"):
+        os.utime(path, (time.time() + 86400,) * 2)
+    assert [ask(kv_disk=TWELVE_PAGES)[0] for _ in range(2)] == [0, 6 * PAGE]
+
+
+def test_later_requests_cannot_take_the_room_of_one_that_is_being_restored():
+    large, reads = Sequence(random_tokens(14 * PAGE), 14 * PAGE - 1), []
+
+    class Disk:
+        def __contains__(self, key):
+            return key[:-1] in [large.key(page) for page in range(5)]
+
+        def read(self, key, page):
+            reads.append(Future())
+            return reads[-1]
+
+    scheduler = Scheduler(Capacity(16, 512, 8, 512, 64), disk=Disk())
+    for sequence in (large, *(Sequence(random_tokens(20, seed), 19) for seed in range(1, 7))):
+        scheduler.add(sequence)
+    assert len(scheduler.schedule()) == 2
+    for read in reads:
+        read.set_result(True)
+    scheduler.schedule()
+    assert (large in scheduler.running, large.cache_hits, len(reads)) == (True, 5 * PAGE, 5)

@@ -119,7 +119,17 @@ def test_the_least_recently_used_model_goes_and_nothing_else(tiny, tmp_path, cap
     assert {model.about["model"] for model in stored_models(cache)} == {str(first), str(third)}
     assert stored_bytes(cache) <= bound and all(path.exists() for path in theirs) and not caplog.messages
     assert bits(second, cache=cache, cache_size="1KiB") == bits(second)
-    assert len(stored_models(cache)) == 2 and "--cache-size" in caplog.text
+    assert not entries(cache) and "--cache-size" in caplog.text
+
+
+def test_the_users_own_folders_keep_their_modes(tiny, tmp_path, caplog):
+    for name in ("weights", "kv"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name).chmod(0o775)
+        (tmp_path / name / "mine").touch()
+    bits(tiny(), cache=tmp_path, kv_disk="1MiB")
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("weights", "kv")] == [0o775] * 2
+    assert entries(tmp_path / "weights") and not entries(tmp_path / "kv") and "is shared" in caplog.text
 
 
 def test_the_default_folder_takes_only_what_is_slow_to_pack(tiny, tmp_path, monkeypatch):
@@ -143,7 +153,7 @@ def test_the_default_folder_takes_only_what_is_slow_to_pack(tiny, tmp_path, monk
         ({"cache": 7}, "cache is 7"),
         ({"kv_disk": "1GiB", "cache": "off"}, "both must be on"),
         ({"kv_disk": "1GiB", "prefix_cache": False}, "both must be on"),
-        ({"kv_disk": 100}, "give more"),
+        ({"kv_disk": 100}, "give at least"),
         ({"weight_memory": "1KiB"}, "only a mixture of experts"),
     ],
 )
