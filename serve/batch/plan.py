@@ -49,7 +49,10 @@ class Plan:
         for (number,) in self._database.execute("SELECT number FROM pending ORDER BY place, number"):
             query = "SELECT text, problem FROM lines WHERE number = ?"
             text, stored = self._database.execute(query, (number,)).fetchone()
-            yield parse(number, text)._replace(problem=(problem := json.loads(stored)) and Problem(*problem))
+            if problem := json.loads(stored):
+                yield parse(number, text)._replace(problem=Problem(*problem))
+            else:
+                yield Line(number, text, *map(json.loads(text).get, ("custom_id", "url", "body")))
 
     def _repeat(self, line: Line) -> Problem | None:
         id = json.dumps(line.custom_id)

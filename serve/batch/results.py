@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ...device import RingmillError
-from ..http.encoding import json_parts
 from .lines import Line, Problem
 from .plan import Plan
 
 FORMAT_VERSION = 1
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=list).encode  # replies have lazy lists
 
 
 class Results:
@@ -38,9 +38,7 @@ class Results:
         response = body and {"status_code": status, "request_id": uuid.uuid4().hex, "body": body}
         error = problem and {"code": problem.code, "message": f"line {line.number}: {problem.message}"}
         row = {"id": f"{self._prefix}{line.number}", "custom_id": line.custom_id, "response": response, "error": error}
-        text = memoryview(
-            f"{''.join(json_parts(row | {'line': line.number, 'format_version': FORMAT_VERSION}))}\n".encode()
-        )
+        text = memoryview(f"{_encode(row | {'line': line.number, 'format_version': FORMAT_VERSION})}\n".encode())
         try:
             while text:
                 text = text[self._file.write(text) :]

@@ -14,7 +14,7 @@ export function setUpChatList({ current, open, leave }) {
   function row(chat) {
     const title = chat.turns[0].question.slice(0, 100);
     const name = button(title, () => ($("chats").close(), open(chat)), "title");
-    name.append(element("small", "", new Date(chat.updated).toLocaleString()));
+    name.append(element("small", "", new Date(chat.updated).toLocaleString([], { dateStyle: "short", timeStyle: "short" })));
     name.ariaCurrent = String(chat.id === current().id);
     const actions = [button("Export", () => exportChats([chat])), button("Delete", (event) => event.detail < 2 && remove(chat))];
     for (const action of actions) action.ariaLabel = `${action.textContent} ${title}`;

@@ -22,7 +22,8 @@ _OUTSIDE_KERNELS = {
 }
 TERMS = {
     "of roof": "the time that the machine's memory bandwidth or multiply rate would allow, over the time taken. "
-    '"in cache" is an op that beat the bandwidth, because its data was still in the processor\'s cache.',
+    '"in cache" is an op that beat the bandwidth, because its data was still in the processor\'s cache. '
+    "For a large op, it means that the bandwidth was measured at a busy moment.",
     "imbalance": "how unevenly the workers were loaded: 1 - their mean busy time / the busiest one's. "
     "0% is even, and 50% is what one worker alone gives on two threads.",
 }

@@ -1,0 +1,54 @@
+"""Measures run-batch against Engine.generate, on the same requests."""
+
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...serve.batch.plan import open_plan
+from ...serve.batch.results import open_results
+from ...serve.batch.runner import Runner
+from ...serve.engine.settings import Settings
+from ..accuracy import sample_text
+from ..command import loads_model, open_engine, run
+from ..flags import NewTokens, Rounds, option
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+@loads_model
+def batch(
+    settings: Settings,
+    lines: Annotated[int, option("COUNT", "Requests in the file.", min=1)] = 256,
+    new_tokens: NewTokens = 16,
+    rounds: Rounds = 3,
+) -> None:
+    """The job's time includes reading the file and writing the rows. Neither side's includes loading the model."""
+    words, ratios = sample_text().split(), []
+    prompts = [f"{number}. {' '.join(words[number % 200 :][:12])}" for number in range(lines)]
+    sampling = {"max_tokens": new_tokens, "ignore_eos": True, "temperature": 0}
+    with tempfile.TemporaryDirectory() as folder, open_engine(settings, prefix_cache=False) as engine:
+        requests = (
+            {"custom_id": prompt, "url": "/v1/completions", "body": {"prompt": prompt, **sampling}}
+            for prompt in prompts
+        )
+        (path := Path(folder, "in.jsonl")).write_text("\n".join(map(json.dumps, requests)))
+        engine.generate(prompts[:64], **sampling)
+        for number in range(rounds):
+            began = time.perf_counter()
+            engine.generate(prompts, **sampling)
+            middle = time.perf_counter()
+            with open_plan(path, None) as plan, open_results(Path(folder, f"{number}.jsonl"), plan) as results:
+                Runner(engine, [engine.model.name], results).run(plan, lambda: None)
+            assert (results.rows, results.errors) == (lines, 0)
+            ratios.append((middle - began) / (time.perf_counter() - middle))
+    print(f"run-batch over Engine.generate: {statistics.median(ratios):.3f}, of {[round(each, 3) for each in ratios]}")
+
+
+if __name__ == "__main__":
+    run(app, "batch")
