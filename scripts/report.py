@@ -52,9 +52,8 @@ def report(
         print_comparison(earlier, dump, comparisons)
     worst = max(judged(comparisons), key=lambda comparison: comparison.percent)
     if fail_over is not None and worst.percent > fail_over:
-        print(
-            f"ringmill: {worst.after.title} is {worst.percent:.1f}% slower (--fail-over {fail_over:g})", file=sys.stderr
-        )
+        slower = f"{worst.percent:.1f}% slower" + ", on a busy machine" * bool(worst.after.warning)
+        print(f"ringmill: {worst.after.title} is {slower} (--fail-over {fail_over:g})", file=sys.stderr)
         raise typer.Exit(3)
 
 
@@ -92,7 +91,6 @@ def print_report(dump: Dump) -> None:
 
 def print_comparison(before: Dump, after: Dump, comparisons: list[Comparison]) -> None:
     console, lines = _console(), headline(before, after, comparisons)
-    lines += (f"WARNING for {c.after.title}. {warning}" for c in judged(comparisons) for warning in c.warnings)
     lines += f"before: {describe(before)}", f"after:  {describe(after)}"
     lines += (f"not compared, because only one has it: {title}" for title in unpaired(before, after))
     console.print(printable("\n".join(lines)), soft_wrap=True)

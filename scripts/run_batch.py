@@ -5,7 +5,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
@@ -81,7 +81,10 @@ def _what_decides_results(settings: Settings, names: list[str]) -> object:
     """Rows from different such settings never share a file. Threads, memory and the like may change between runs."""
     model = os.path.realpath(settings.model) if os.path.exists(settings.model) else settings.model
     adapters = sorted((name, os.path.realpath(folder)) for name, folder in settings.adapters().items())
-    return model, settings.revision, settings.weights, settings.kv_cache, settings.chat_template, adapters, names[:-1]
+    template: object = settings.chat_template
+    with suppress(OSError, ValueError):  # it may be the template itself
+        template = Path(settings.chat_template or "").expanduser().read_bytes()
+    return model, settings.revision, settings.weights, settings.kv_cache, template, adapters, names[:-1]
 
 
 @contextmanager

@@ -180,9 +180,12 @@ def test_markdown_is_rendered_and_markup_never_runs(visit, server):
     expect(page.locator(".text")).to_contain_text("<script>alert(1)</script>")
     expect(page.locator(".text :is(script, img, form, b, [href^=javascript], .problem)")).to_have_count(0)
     page.get_by_text("run", exact=True).click()
-    page.get_by_role("button", name="Copy").click()
+    page.get_by_role("button", name="Copy", exact=True).click()
     expect(page.get_by_role("button", name="Copied")).to_be_visible()
     assert page.evaluate("navigator.clipboard.readText()") == code
+    page.evaluate("navigator.clipboard.writeText = undefined")  # as on plain HTTP
+    page.get_by_role("button", name="Copy answer").click()
+    assert page.evaluate("navigator.clipboard.readText()") == text
     expect(page.locator(".reasoning p")).to_be_hidden()
     page.locator("summary").press("Enter")
     expect(page.locator(".reasoning p")).to_have_text(HOSTILE, use_inner_text=True)
@@ -234,6 +237,28 @@ def test_retry_and_edit_replace_the_last_turn_and_lose_nothing(visit, server):
     answered(page, 2)
     page.reload()
     expect(page.locator(".question")).to_have_text(["One", "Two more"])
+
+
+def test_two_tabs_lose_nothing(visit, server):
+    first = visit(server.url)
+    say(first, "Both")
+    answered(first, 1)
+    second = visit(server.url)
+    second.get_by_role("button", name="Chats").click()
+    second.locator(".title").click()
+    scripted(second, {"content": "Hi"})
+    with held(server):
+        say(first, "Slow")
+        say(second, "Quick")
+        answered(second, 2)
+        first.get_by_role("button", name="Settings").click()
+        first.get_by_label("System prompt").fill("Shared")
+        first.keyboard.press("Escape")
+    answered(first, 2)
+    expect(second.get_by_label("System prompt")).to_have_value("Shared")
+    for page, last in ((first, "Slow"), (second, "Quick")):
+        page.reload()
+        expect(page.locator(".question")).to_have_text(["Both", last])
 
 
 def test_a_new_chat_and_another_server_bring_current_figures(visit, tiny):
@@ -302,7 +327,7 @@ def test_the_report(visit, hostile_model, tmp_path):
     assert not [
         text
         for text in decode.locator(".ops td:nth-child(7)").all_inner_texts()
-        if len(text) > 3 and text not in ("100%", "in cache")
+        if len(text) > 3 and text not in ("100%", "above")
     ]
     labels = [label.bounding_box() for label in decode.locator(".roofline .label").all()]
     assert len(labels) == decode.locator(".roofline circle").count() > 3

@@ -4,7 +4,7 @@ import fcntl
 import json
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,21 +24,37 @@ class Results:
 
     def resume(self, plan: Plan) -> None:
         """Take in the rows that are there, and cut off one that a kill left unfinished."""
-        opening, whole = f'{{"id":"{self._prefix}'.encode(), 0
+        opening, size = f'{{"id":"{self._prefix}'.encode(), 0
+        text, unfinished, foreign = b"\n", False, None
         with self._path.open("rb") as file:
             for number, text in enumerate(file, 1):
-                if not text.endswith(b"\n") and opening.startswith(text.rstrip(b"\0")[: len(opening)]):
-                    self._file.truncate(whole)
-                elif text.strip():
-                    plan.mark_done(self._take(number, text))
-                whole += len(text)
+                if unfinished := not text.endswith(b"\n") and opening.startswith(text.rstrip(b"\0")[: len(opening)]):
+                    break
+                size += len(text)
+                if text.strip() and not self._take(text, plan):
+                    foreign = foreign or number
+        if foreign and self.rows:
+            raise RingmillError(f"line {foreign} of {self._path} is not a row of this job; delete that line to go on")
+        if foreign:
+            raise RingmillError(
+                f"{self._path} is not this job's output: it comes from another input, model or settings, or is some "
+                "other file. Delete it, or choose another --output"
+            )
+        if unfinished:
+            self._file.truncate(size)
+        elif not text.endswith(b"\n"):  # as an editor may leave it
+            self._append("")
 
     def write(self, line: Line, status: int, body: Mapping[str, Any] | None, problem: Problem | None = None) -> None:
         """A line that never became a request has no `body`."""
         response = body and {"status_code": status, "request_id": uuid.uuid4().hex, "body": body}
         error = problem and {"code": problem.code, "message": f"line {line.number}: {problem.message}"}
         row = {"id": f"{self._prefix}{line.number}", "custom_id": line.custom_id, "response": response, "error": error}
-        text = memoryview(f"{_encode(row | {'line': line.number, 'format_version': FORMAT_VERSION})}\n".encode())
+        self._append(_encode(row | {"line": line.number, "format_version": FORMAT_VERSION}))
+        self._count(error)
+
+    def _append(self, row: str) -> None:
+        text = memoryview(f"{row}\n".encode())
         try:
             while text:
                 text = text[self._file.write(text) :]
@@ -48,22 +64,15 @@ class Results:
             raise RingmillError(
                 f"cannot write to {self._path} ({failure.strerror}); the same command goes on from here"
             ) from None
-        self._count(error)
 
-    def _take(self, number: int, text: bytes) -> int:
-        try:
+    def _take(self, text: bytes, plan: Plan) -> bool:
+        with suppress(ValueError, TypeError, LookupError, RecursionError):
             row = json.loads(text)
             if row["id"] == f"{self._prefix}{row['line']:d}" and row["format_version"] == FORMAT_VERSION:
                 self._count(row["error"])
-                return int(row["line"])
-        except (ValueError, TypeError, LookupError, RecursionError):
-            pass
-        if self.rows:
-            raise RingmillError(f"line {number} of {self._path} is not a row of this job; delete that line to go on")
-        raise RingmillError(
-            f"{self._path} is not this job's output: it comes from another input, model or settings, or is some other "
-            "file. Delete it, or choose another --output"
-        )
+                plan.mark_done(row["line"])
+                return True
+        return False
 
     def _count(self, error: Mapping[str, str] | None) -> None:
         self.rows += 1

@@ -28,7 +28,7 @@ def with_outliers(folder, family, **config):
     for name, tensor in tensors.items():
         if name.startswith((mlp + "gate", mlp + "up")):
             tensor[390] = tensor[7]
-    tensors[mlp + "down_proj.weight"][5, 7], tensors[mlp + "down_proj.weight"][5, 390] = 300, -300
+    tensors[mlp + "down_proj.weight"][5, 7], tensors[mlp + "down_proj.weight"][5, 390] = 1024, -1024
     save_file(tensors, path, {"format": "pt"})
     return folder
 

@@ -164,6 +164,9 @@ def test_lost_cpu_is_not_blamed_on_a_kernel(command, profile, tmp_path):
     assert "not running for 60% of the time" in command("ringmill", "report", folder).stdout
     losses = json.loads(command("ringmill", "report", folder, "--json").stdout)["cases"][0]["losses"]
     assert [(loss["name"], round(loss["ms"])) for loss in losses[:2]] == [("lost CPU", 60), ("Attention", 40)]
+    calm = with_times(folder, tmp_path / "b", {"Attention": 40})
+    compared = command("ringmill", "report", folder, "--against", calm, "--fail-over", 5)
+    assert "Largest change: lost CPU, +60" in compared.stdout and "on a busy machine" in compared.stderr
 
 
 def test_a_busy_core_is_noticed(tiny, tmp_path):
@@ -204,7 +207,8 @@ def test_a_slowed_kernel_leads_the_comparison_and_fails_the_gate(command, profil
     fast, _ = profile("fast")
     slow_attention(monkeypatch, 20_000_000)
     slow, _ = profile("slow")
-    set_lost(slow, 0)  # other tests share the cores
+    for folder in (fast, slow):
+        set_lost(folder, 0)  # other tests share the cores
     assert " ms goes to Attention" in command("ringmill", "report", slow).stdout.split("1. ")[1].splitlines()[0]
 
     worse = command("ringmill", "report", slow, "--against", fast, "--fail-over", 50)

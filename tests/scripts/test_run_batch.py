@@ -135,3 +135,23 @@ def test_another_jobs_output_is_never_touched(run, tmp_path, monkeypatch):
         fcntl.flock(file, fcntl.LOCK_EX)
         assert "another run" in run([line("a")]).stderr
     assert before == {name: (tmp_path / name).read_bytes() for name in before}
+
+
+def test_an_output_that_was_edited(run, tmp_path):
+    lines, out = [line(id) for id in "abc"], tmp_path / "out.jsonl"
+    run(lines)
+    whole = rows_of(out)
+    out.write_text("\r\n".join(map(json.dumps, whole[1:])), "utf-8-sig")
+    assert run(lines).returncode == 0
+    out.write_text(out.read_text("utf-8-sig"))
+    assert lasting(rows_of(out)) == lasting(whole)
+    out.write_text("x" + out.read_text())
+    assert "line 1 of" in run(lines).stderr
+
+
+def test_a_template_is_known_by_its_text(run, tmp_path):
+    for name, text in {"a": "{{ messages }}", "b": "{{ messages }}"}.items():
+        (tmp_path / name).write_text(text)
+        assert run([line("a")], "--chat-template", tmp_path / name).returncode == 0
+    (tmp_path / "b").write_text("other")
+    assert "not this job's" in run([line("a")], "--chat-template", tmp_path / "b").stderr

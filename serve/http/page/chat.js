@@ -1,8 +1,8 @@
 // The conversation: asking, stopping, retrying and editing. Nothing typed is lost when an answer does not come.
 import { streamChat } from "./api.js";
 import { setUpChatList } from "./chat-list.js";
-import { $, button, element, fromTemplate, submitOnEnter } from "./dom.js";
-import { askForKey, chosenModel, resetFigures, watchServer } from "./server.js";
+import { $, button, copyButton, element, fromTemplate, submitOnEnter } from "./dom.js";
+import { askForKey, chosenModel, noteAccess, resetFigures, watchServer } from "./server.js";
 import { settings } from "./settings.js";
 import { loadChat, messagesOf, newChat, onChatChangedElsewhere, recall, remember, saveChat } from "./store.js";
 import { drawAnswer, turnView } from "./turn.js";
@@ -66,6 +66,7 @@ async function ask(question, again = false) {
     const body = { model: chosenModel(), messages: messagesOf(chat.turns, system).slice(0, -1), ...sampling };
     for await (const event of streamChat(body, own.controller.signal)) {
       if (running !== own) return;
+      noteAccess();
       const [choice] = event.choices;
       turn.answer += choice?.delta.content ?? "";
       turn.reasoning += choice?.delta.reasoning ?? "";
@@ -124,6 +125,7 @@ function edit(text) {
 }
 
 actions.append(
+  copyButton("Copy answer", () => chat.turns.at(-1).answer),
   button("Retry", () => ask(chat.turns.at(-1).question, true)),
   button("Edit", () => edit(chat.turns.at(-1).question)),
 );
@@ -143,8 +145,17 @@ document.addEventListener("keydown", (event) => {
 });
 $("clear").addEventListener("click", startNewChat);
 // Leaving cuts the stream, and a browser may report that before or after this event.
-addEventListener("pagehide", () => (stop(), remember("draft", $("message").value)));
-onChatChangedElsewhere((id) => id === chat.id && !running && show(loadChat(id) ?? newChat()));
+addEventListener("pagehide", () => {
+  stop();
+  const typed = [...document.querySelectorAll(".editor textarea, #message")].map((box) => box.value);
+  remember("draft", typed.filter(Boolean).join("\n\n"));
+});
+onChatChangedElsewhere((id) => {
+  if (id !== chat.id) return;
+  if (!running && !$("log").querySelector(".editor")) return show(loadChat(id) ?? newChat());
+  chat.id = newChat().id; // both tabs have gone on from the same place, so this one's becomes a chat of its own
+  remember("chat", chat.id);
+});
 setUpChatList({ current: () => chat, open, leave: startNewChat });
 
 $("message").value ||= recall("draft") ?? "";

@@ -19,3 +19,20 @@ export function submitOnEnter(textarea) {
     textarea.form.requestSubmit();
   });
 }
+
+export function copyButton(label, text) {
+  return button(label, async ({ target }) => {
+    let copied = true;
+    try {
+      await navigator.clipboard.writeText(text());
+    } catch {
+      // A page on plain HTTP has no navigator.clipboard.
+      const fill = (event) => (event.clipboardData.setData("text/plain", text()), event.preventDefault());
+      document.addEventListener("copy", fill);
+      copied = document.execCommand("copy");
+      document.removeEventListener("copy", fill);
+    }
+    target.textContent = copied ? "Copied" : "Not allowed";
+    setTimeout(() => (target.textContent = label), 1500);
+  });
+}

@@ -1,5 +1,5 @@
 // A model's Markdown as elements. Its HTML stays text, and nothing that it writes can run or load.
-import { button, element } from "./dom.js";
+import { copyButton, element } from "./dom.js";
 import { Marked } from "./vendor/marked.esm.js";
 import "./vendor/purify.min.js";
 
@@ -30,18 +30,7 @@ export function renderMarkdown(text) {
   for (const pre of fragment.querySelectorAll("pre")) {
     const block = element("div", "code");
     pre.replaceWith(block);
-    block.append(pre, button("Copy", (event) => copy(pre, event.target)));
+    block.append(pre, copyButton("Copy", () => pre.textContent.replace(/\n$/, "")));
   }
   return fragment;
-}
-
-async function copy(pre, source) {
-  try {
-    await navigator.clipboard.writeText(pre.textContent.replace(/\n$/, ""));
-    source.textContent = "Copied";
-  } catch {
-    getSelection().selectAllChildren(pre); // a page on plain HTTP has no navigator.clipboard
-    source.textContent = document.execCommand("copy") ? "Copied" : "Selected";
-  }
-  setTimeout(() => (source.textContent = "Copy"), 1500);
 }

@@ -15,7 +15,13 @@ export const chosenModel = () => ($("model").selectedIndex > 0 ? $("model").valu
 
 export function askForKey() {
   locked = true;
-  if (!$("unlock").open) $("unlock").showModal();
+  if ($("unlock").open) return;
+  $("key-problem").textContent = "";
+  $("unlock").showModal();
+}
+
+export function noteAccess() {
+  locked = false;
 }
 
 export function resetFigures() {
@@ -73,7 +79,7 @@ $("unlock").addEventListener("submit", async (event) => {
   setKey($("key").value.trim());
   try {
     await showModels();
-    locked = false;
+    noteAccess();
     $("unlock").close();
     $("message").focus();
   } catch (error) {

@@ -11,7 +11,12 @@ export function settings() {
   return { system, sampling: Object.fromEntries(given.map(([name, value]) => [name, Number(value)])) };
 }
 
-const stored = loadSettings();
-for (const name of Object.keys(typed())) form.elements[name].value = stored[name] ?? "";
+function showStored() {
+  const stored = loadSettings();
+  for (const name of Object.keys(typed())) form.elements[name].value = stored[name] ?? "";
+}
+
+showStored();
+addEventListener("storage", showStored); // from another tab
 form.addEventListener("input", () => saveSettings(typed()));
 $("open-settings").onclick = () => $("settings").showModal();

@@ -20,10 +20,11 @@ _OUTSIDE_KERNELS = {
     "disk": "waiting for experts from disk",
     "other": "time between steps that no part accounts for",
 }
+LOST_CPU = "lost CPU"
 TERMS = {
     "of roof": "the time that the machine's memory bandwidth or multiply rate would allow, over the time taken. "
-    '"in cache" is an op that beat the bandwidth, because its data was still in the processor\'s cache. '
-    "For a large op, it means that the bandwidth was measured at a busy moment.",
+    '"above" means that the op beat the limit as it was measured: a small op finds its data in the cache, and for a '
+    "large one the machine was faster than at that measurement.",
     "imbalance": "how unevenly the workers were loaded: 1 - their mean busy time / the busiest one's. "
     "0% is even, and 50% is what one worker alone gives on two threads.",
 }
@@ -49,7 +50,7 @@ class OpTime:
         if not (self.roof_ms and self.ms):
             return ""
         share = self.roof_ms / self.ms
-        return "in cache" if share > _WITHIN_ROOF and self.bound == "memory" else f"{min(share, 1):.0%}"
+        return "above" if share > _WITHIN_ROOF else f"{min(share, 1):.0%}"
 
 
 @dataclass(frozen=True)
@@ -124,9 +125,7 @@ class Section:
         """Time beyond what the machine's bandwidth and multiply rate would need, largest first."""
         running = 1 - self.lost.total if self.lost and self.warning else 1.0  # taken to hit all kernels alike
         found = [(part, what, self.parts.get(part, 0)) for part, what in _OUTSIDE_KERNELS.items()]
-        found.append(
-            ("lost CPU", "other work, while the workers were not running", self.parts["device"] * (1 - running))
-        )
+        found.append((LOST_CPU, "other work, while the workers were not running", self.parts["device"] * (1 - running)))
         for op in self.ops:
             ms = op.ms * running
             if op.name == "AllGather":
@@ -144,8 +143,7 @@ class Section:
 
     def mean_of(self, name: str) -> float:
         """Of an op or a part."""
-        lost = {"lost CPU": self.parts["device"] * self.lost.total if self.lost else 0.0}
-        return (self.parts | lost | {op.name: op.ms for op in self.ops}).get(name, 0.0)
+        return (self.parts | {op.name: op.ms for op in self.ops}).get(name, 0.0)
 
     def rate_after(self, change_ms: float) -> float:
         return 1000 / max(self.ms + change_ms, 1e-6)

@@ -7,12 +7,13 @@ import numpy as np
 
 from ....device import RingmillError
 from ....device.arrays import Array
-from .analysis import Loss, Section, sections
+from .analysis import LOST_CPU, Loss, Section, sections
 from .dump import Dump
 
 _FEWEST_STEPS = 3  # to say anything about noise
 _UNSTATED = {"kv_cache": "f16", "draft": None, "weight_memory": None}  # what a dump from before these settings had
 _DERIVED = ("weight_bytes", "expert_memory")
+_LOST_SHARE = 0.05  # runs whose lost CPU time differs by less were disturbed alike
 _ABSENT = np.zeros(_FEWEST_STEPS)
 
 
@@ -56,6 +57,12 @@ class Comparison:
     @property
     def largest(self) -> Change | None:
         """Of the changes that noise does not explain. If the token has moved, it is one that moved the same way."""
+        # A worker tends to lose its core in the longest kernel, which then looks as if it alone had got slower.
+        runs = (self.before, self.total.before), (self.after, self.total.after)
+        before, after = (ms * run.lost.total if run.lost else 0.0 for run, ms in runs)
+        shares = abs(after / self.total.after - before / self.total.before)
+        if self.warnings and shares >= _LOST_SHARE and self.total.ms and (after - before) / self.total.ms >= 0.5:
+            return Change(LOST_CPU, before, after, None)
         found = [change for change in self.changes if change.ms and not change.is_noise]
         return next((change for change in found if self.total.is_noise or change.ms * self.total.ms > 0), None)
 
@@ -67,9 +74,8 @@ class Comparison:
     @property
     def predictions(self) -> list[tuple[Loss, float]]:
         """The losses that the earlier report put first, each with the ms gained on it. Like a loss, that is a mean."""
-        return [
-            (loss, self.before.mean_of(loss.name) - self.after.mean_of(loss.name)) for loss in self.before.losses[:3]
-        ]
+        losses = [loss for loss in self.before.losses[:3] if loss.name != LOST_CPU]
+        return [(loss, self.before.mean_of(loss.name) - self.after.mean_of(loss.name)) for loss in losses]
 
 
 def judged(comparisons: list[Comparison]) -> list[Comparison]:
@@ -89,11 +95,13 @@ def headline(before: Dump, after: Dump, comparisons: list[Comparison]) -> list[s
     changed = (f"{name} {_shown(a)} -> {_shown(b)}" for name, (a, b) in differences(before, after).items())
     lines.append(f"Settings that differ: {'; '.join(changed) or 'none'}")
     found = [(c, c.largest) for c in cases if c.largest]
+    warnings = [f"WARNING for {c.after.title}. {warning}" for c in cases for warning in c.warnings]
     if not found:
-        return [*lines, "No op or part stands out from the noise"]
+        return [*lines, "No op or part stands out from the noise", *warnings]
     c, top = max(found, key=lambda pair: (not pair[0].total.is_noise, abs(pair[1].ms) / pair[0].total.before))
     noise = "unknown" if top.noise is None else f"{top.noise:.3f}"
-    return [*lines, f"Largest change: {top.name}, {top.ms:+.3f} ms per token (noise {noise}) in {c.after.title}"]
+    lines.append(f"Largest change: {top.name}, {top.ms:+.3f} ms per token (noise {noise}) in {c.after.title}")
+    return lines + warnings
 
 
 def differences(before: Dump, after: Dump) -> dict[str, tuple[Any, Any]]:

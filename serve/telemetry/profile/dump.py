@@ -91,7 +91,9 @@ def read_dump(folder: Path) -> Dump:
         if not steps or counts != [len(step.kernels) for step in steps]:
             raise ValueError(f"profile.json lists {sum(counts)} kernels")
     except OSError as error:
-        raise RingmillError(f"{path} cannot be read ({error.strerror}); give a folder that --profile wrote") from None
+        inside = " or ".join(str(each.parent) for each in sorted(folder.glob("*/profile.json"))[:3])
+        way_out = f"give {inside or 'a folder that --profile wrote'}"
+        raise RingmillError(f"{path} cannot be read ({error.strerror}); {way_out}") from None
     except RingmillError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, csv.Error) as error:

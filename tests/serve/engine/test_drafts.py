@@ -58,7 +58,8 @@ def calls_of(monkeypatch, owner, method):
 @pytest.mark.parametrize("device", ["cpu", "numpy", "mesh:2"])
 def test_the_draft_samples_as_the_target_does(tiny, perfect, verdicts, device, sampling):
     with perfect(tiny(), device=device) as engine:
-        results = engine.generate([random_tokens(length, seed=length) for length in (5, 70)], **sampling)
+        # These answers have no near tie, which NumPy's BLAS would break differently for one row and for several.
+        results = engine.generate([random_tokens(5, seed=6), random_tokens(70, seed=70)], **sampling)
     assert len(verdicts) > 60 and all(verdicts)
     assert all(result.timings.tokens_per_step > 5 for result in results)
 
