@@ -37,9 +37,9 @@ class PackedModel:
             fcntl.flock(descriptor, fcntl.LOCK_SH)
             self._bound = shutil.disk_usage(self._folder).total // 4 if bound is None else bound
             sweep(self._folder)
-            os.utime(self._folder)
             self._fits = nbytes <= self._bound  # a part of it is not worth evicting others for
             self._make_room(nbytes - _bytes_in(self._folder) if self._fits else 0)
+            os.utime(self._folder)  # last, since a read-only disk refuses it
         if not _about(self._folder) and self._take_room(file_bytes([1])):
             store.write(self._folder, _ABOUT, [np.frombuffer(json.dumps(about).encode(), np.uint8)])
 

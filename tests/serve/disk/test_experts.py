@@ -12,6 +12,7 @@ from ringmill.device.store.entry import EntryReader
 from ringmill.device.store.weights import stored_models
 from ringmill.serve import Engine
 from ringmill.serve.errors import Stopped
+from ringmill.serve.telemetry.events import Listener
 from ringmill.serve.telemetry.profile.analysis import sections
 from ringmill.serve.telemetry.profile.dump import read_dump
 from support.disk import ANSWER, TOKENS, bits, count_packing, damage, entries, least_weight_memory
@@ -30,7 +31,7 @@ def paged(model, tmp_path):
     return {"cache": tmp_path, "weight_memory": least_weight_memory(model, cache=tmp_path)}
 
 
-def test_an_expert_is_read_once_in_a_step_and_never_while_it_is_in_memory(model, tmp_path, monkeypatch):
+def test_an_expert_is_read_once_in_a_step_and_the_useful_ones_stay(model, tmp_path, monkeypatch):
     reads, read = [], EntryReader.read_block
     with Engine(model) as engine:
         most = engine.model.weight_bytes * 6 // 10
@@ -40,8 +41,11 @@ def test_an_expert_is_read_once_in_a_step_and_never_while_it_is_in_memory(model,
         )
         engine.logits([5] * 30)
         assert 0 < len(reads) == len(set(reads))
-        engine.logits([5]), reads.clear(), engine.logits([5])
-        assert not reads
+        engine.listeners.add(listener := Listener())
+        listener.on_step = (steps := []).append
+        for _ in range(60):  # the pager learns which experts this token wants
+            engine.logits([5])
+        assert [step.experts[:2] for step in steps[-5:]] == [(4 * 2, 4 * 2)] * 5
 
 
 def test_the_wait_is_named_and_hits_are_counted(model, paged, tmp_path, monkeypatch):
