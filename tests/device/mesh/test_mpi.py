@@ -16,7 +16,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from ringmill.serve import Engine
-from support.models import GRANITE, SMOL_135M, random_tokens
+from support.models import GRANITE, SMOL_135M, random_tokens, wait_until
 from support.server import PATIENCE, Client, wait_for
 from support.tiny import write_tiny
 
@@ -80,8 +80,11 @@ def two_hosts(tmp_path):
         ip("link", "add", "cable", "netns", names[0], "type", "veth", "peer", "name", "cable", "netns", names[1])
         for number, name in enumerate(names, 1):
             ip("-n", name, "address", "add", f"192.0.2.{number}/24", "dev", "cable")
+            # MPI cannot bind to a link that is still coming up, or to an IPv6 address that is still being checked.
+            ip("-n", name, "link", "set", "cable", "addrgenmode", "none")
             for link in ("cable", "lo"):
                 ip("-n", name, "link", "set", link, "up")
+        wait_until(lambda: all("state UP" in ip("-n", name, "link", "show", "cable") for name in names))
         settings = {
             "MPIR_CVAR_NOLOCAL": "1",
             "MPIR_CVAR_CH4_NETMOD": "ofi",
