@@ -84,20 +84,21 @@ class Workload:
     outputs: Sequence[Tensor] = ()
 
     @cached_property
-    def _collectives(self) -> Array:
-        return np.flatnonzero([op.kind == ALL_GATHER for op in self.ops])
+    def _places(self) -> dict[str, Array]:
+        """Of the kinds of op whose time has a name of its own."""
+        return {kind: np.flatnonzero([op.kind == kind for op in self.ops]) for kind in (ALL_GATHER, FETCH_EXPERTS)}
 
     def collective_ns(self, timeline: Timeline) -> int:
         """The part of a run's device time that went on exchanging data, waits for other members included."""
-        return int(np.diff(timeline.spans[self._collectives]).sum()) if len(self._collectives) else 0
-
-    @cached_property
-    def _fetches(self) -> Array:
-        return np.flatnonzero([op.kind == FETCH_EXPERTS for op in self.ops])
+        return self._ns_in(ALL_GATHER, timeline)
 
     def disk_ns(self, timeline: Timeline) -> int:
         """The part of a run's device time that went on waiting for experts."""
-        return int(np.diff(timeline.spans[self._fetches]).sum()) if len(self._fetches) else 0
+        return self._ns_in(FETCH_EXPERTS, timeline)
+
+    def _ns_in(self, kind: str, timeline: Timeline) -> int:
+        places = self._places[kind]
+        return int(np.diff(timeline.spans[places]).sum()) if len(places) else 0
 
     def load(self, arrays: Sequence[Array]) -> None:
         given = [(array.shape, array.dtype) if isinstance(array, np.ndarray) else type(array) for array in arrays]

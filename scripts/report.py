@@ -110,11 +110,7 @@ def print_comparison(before: Dump, after: Dump, comparisons: list[Comparison]) -
 
 def _row(change: Change) -> tuple[str, ...]:
     clear = "*" * change.is_clear
-    return change.name, f"{change.before:.3f}", f"{change.after:.3f}", f"{change.ms:+.3f}", _noise(change), clear
-
-
-def _noise(change: Change) -> str:
-    return "unknown" if change.noise is None else f"{change.noise:.3f}"
+    return change.name, f"{change.before:.3f}", f"{change.after:.3f}", f"{change.ms:+.3f}", change.noise_text, clear
 
 
 def _ops_table(section: Section) -> Table:

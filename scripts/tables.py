@@ -8,6 +8,7 @@ from rich.table import Table
 from ..serve import Timings
 from ..serve.engine.settings import Settings
 from ..serve.sizes import format_size
+from ..serve.telemetry.timing import OPTIONAL_PARTS
 
 _PARTS = {
     "device": "inside kernels",
@@ -70,5 +71,5 @@ def draft_line(t: Timings) -> str:
 
 
 def _parts(timings: Timings) -> dict[str, str]:
-    absent = [part for part in ("draft", "disk") if not getattr(timings, f"{part}_ms")]
+    absent = [part for part in OPTIONAL_PARTS if not getattr(timings, f"{part}_ms")]
     return {part: meaning for part, meaning in _PARTS.items() if part not in absent}

@@ -82,13 +82,13 @@ class CpuDevice(HostDevice):
     def _paged(self, matrix: CachedMatrix, format: Format) -> tuple[PagedMatrix, Array]:
         """Make sure that the cache has the matrix. Only its table stays in memory."""
         layout = _layout(matrix, format)
-        table = memory.allocate(layout.table_bytes + 1)
-        if not (reader := cached.open_experts(matrix, table[:-1], layout)):
+        table = memory.allocate(layout.table_bytes)
+        if not (reader := cached.open_experts(matrix, table, layout)):
             packed = self._pack_into(memory.allocate(layout.most_bytes), matrix, layout)
-            table[:-1] = packed[: layout.table_bytes]
+            table[:] = packed[: layout.table_bytes]
             cached.write(matrix, layout, packed)
-            reader = cached.open_experts(matrix, table[:-1], layout)
-        bounds, repack = cached.expert_bounds(layout, table[:-1]), partial(self._repack, matrix, format)
+            reader = cached.open_experts(matrix, table, layout)
+        bounds, repack = cached.expert_bounds(layout, table), partial(self._repack, matrix, format)
         return PagedMatrix(table.ctypes.data, bounds, reader, matrix.model.store, repack), table
 
     def _repack(self, matrix: CachedMatrix, format: Format, expert: int) -> Array:

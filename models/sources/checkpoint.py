@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, groupby, pairwise
 from typing import Self
 
@@ -72,7 +73,7 @@ class Checkpoint:
     def __exit__(self, *exception: object) -> None:
         self._files.close()
 
-    @property
+    @cached_property
     def file_formats(self) -> tuple[str, ...]:
         """Of the weights that came quantised."""
         return tuple(sorted({matrix.format.name for *_, matrix in self.all_matrices() if matrix.format}))

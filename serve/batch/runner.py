@@ -37,7 +37,7 @@ class Runner:
             if isinstance(route, APIRoute) and route.path in URLS
         }
         self._next: SimpleQueue[Callable[[], None]] = SimpleQueue()  # what other threads leave for this one to do
-        self._open = self._answers = 0  # requests, and their choices
+        self._answers = 0  # the choices of the open requests
         self.usage = Counter[str]()
 
     def run(self, lines: Iterable[Line], tick: Callable[[], None]) -> None:
@@ -47,7 +47,7 @@ class Runner:
             self._start(line)
             while self._answers >= most or not self._next.empty():
                 self._work(tick)
-        while self._open:
+        while self._answers:
             self._work(tick)
 
     def _work(self, tick: Callable[[], None]) -> None:
@@ -66,7 +66,7 @@ class Runner:
             return self._fail(line, RequestValidationError(problems))
         except RingmillError as error:
             return self._fail(line, error)
-        self._count(answer, 1)
+        self._answers += len(answer.request.choices)
         if compiling := self._engine.compile(answer.request):
             compiling.add_done_callback(lambda done: self._next.put(partial(self._submit, line, answer, done.result)))
         else:
@@ -77,11 +77,11 @@ class Runner:
             check_grammar()
             self._engine.submit(answer.request, partial(self._next.put, partial(self._finish, line, answer)), False)
         except (RingmillError, EngineError) as error:
-            self._count(answer, -1)
+            self._answers -= len(answer.request.choices)
             self._fail(line, error)
 
     def _finish(self, line: Line, answer: Answer[Delta]) -> None:
-        self._count(answer, -1)
+        self._answers -= len(answer.request.choices)
         try:
             body = answer.writer.whole(answer.request.results())
         except (RingmillError, EngineError) as error:
@@ -100,9 +100,6 @@ class Runner:
         self._results.write(
             line, failure.status, self._routes[line.url][2](failure), Problem(code, failure.message + hint)
         )
-
-    def _count(self, answer: Answer[Delta], sign: int) -> None:
-        self._open, self._answers = self._open + sign, self._answers + sign * len(answer.request.choices)
 
 
 def _body(line: Line) -> dict[str, Any]:

@@ -74,10 +74,12 @@ class Disk:
             self._device.page_experts(len(counts), counts[0], experts.nbytes)
         return Cache(model, checkpoint.origin.check, bool(experts))
 
-    def plan_experts(self, checkpoint: Checkpoint, precision: Precision, weight_bytes: int) -> ExpertPlan | None:
+    def plan_experts(
+        self, checkpoint: Checkpoint, precision: Precision, weight_bytes: int, free: int
+    ) -> ExpertPlan | None:
         """None if all of them stay in memory. `weight_bytes` counts adapters and a draft model too."""
         settings, device = self._settings, self._device
-        budget, free = settings.size("weight_memory"), device.free_memory()
+        budget = settings.size("weight_memory")
         if weight_bytes <= (free * 31 // 32 if budget is None else budget):
             return None
         layers = precision.expert_bytes(checkpoint, device)

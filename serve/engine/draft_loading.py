@@ -76,10 +76,9 @@ class Draft:
                 decoder = Decoder(target.config, loader, None if self.checkpoint.tied else target.embedding)
             else:
                 decoder = Decoder(config.for_context(context), loader)
-        if not settings.drafts_itself:
-            pages = max(int(capacity.pages * self._pages_per_page()), 1)
-            capacity = Capacity(pages, context, MOST_SEQUENCES, _STEP_TOKENS, MOST_SEQUENCES, decoder.kv.windows)
-            cache = decoder.allocate_cache(pages, KV_F16)
+                pages = max(int(capacity.pages * self._pages_per_page()), 1)
+                capacity = Capacity(pages, context, MOST_SEQUENCES, _STEP_TOKENS, MOST_SEQUENCES, decoder.kv.windows)
+                cache = decoder.allocate_cache(pages, KV_F16)
         runner = DraftRunner(device, decoder, cache, capacity, passes, self.target.vocab, settings.trace)
         return runner, loader.weight_bytes
 

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections.abc import Sequence as List
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
 from queue import Empty, SimpleQueue
@@ -31,7 +30,7 @@ class _Full(NamedTuple):
 
 
 class KvDisk:
-    def __init__(self, files: PageFiles, namespace: bytes, arrays: List[Array]) -> None:
+    def __init__(self, files: PageFiles, namespace: bytes, arrays: list[Array]) -> None:
         """`namespace` stands for all that decides a page's bytes, but for its tokens. The arrays are the pool's."""
         self._files, self._namespace = files, namespace
         self._arrays = [array.reshape(len(array), -1).view(np.uint8) for array in arrays]  # [pages, bytes]
@@ -48,10 +47,10 @@ class KvDisk:
     def read(self, key: bytes, page: int) -> Future[bool]:
         return self._readers.submit(self._read, key, page)
 
-    def save(self, tables: PageTables, sequence: Sequence, tokens: int) -> None:
-        """After a step: queue the pages that the sequence's first `tokens` fill, unless they have been queued."""
+    def save(self, tables: PageTables, sequence: Sequence) -> None:
+        """After a step: queue the pages that the sequence has filled, unless they have been queued."""
         done, began = self._offered.get(sequence) or (0, time.time_ns())
-        if (full := tables.entries_for(tokens)) <= done:
+        if (full := tables.entries_for(sequence.computed)) <= done:
             return
         self._offered[sequence] = full, began
         for at in range(done, full):

@@ -104,8 +104,9 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners
             if draft := open_draft(settings, device, config, checkpoint, model_bytes, tokenizer, opened, progress):
                 _check_kernels(device, draft.config, draft.checkpoint, False)
                 weight_bytes += draft.weight_bytes
-            experts = disk.plan_experts(checkpoint, precision, weight_bytes)
-            capacity = _plan(settings, config, device, experts.resident if experts else weight_bytes, draft)
+            free = device.free_memory()
+            experts = disk.plan_experts(checkpoint, precision, weight_bytes, free)
+            capacity = _plan(settings, config, device, free, experts.resident if experts else weight_bytes, draft)
             chat = Chat(ChatTemplate(source, tokenizer, settings.chat_template), tokenizer, settings.tool_format)
             bar = opened.enter_context(_progress_bar(progress))
             task = bar.add_task("", total=_weights_in(checkpoint) + (_weights_in(draft.checkpoint) if draft else 0))
@@ -149,11 +150,13 @@ def _check_device(device: Device, weights: str) -> None:
         raise RingmillError(f"{device.name} has no {weights} weights; choose {' or '.join(offered)} (--weights)")
 
 
-def _plan(settings: Settings, config: Config, device: Device, weight_bytes: int, draft: Draft | None) -> Capacity:
+def _plan(
+    settings: Settings, config: Config, device: Device, free: int, weight_bytes: int, draft: Draft | None
+) -> Capacity:
     kv_format = KV_FORMATS[settings.kv_cache]
     device.require_kv(kv_format, config.head_dim)
     kv_share = device.largest_share(config.kv_heads)
-    memory = Memory(device.free_memory(), weight_bytes, kv_share, device.row_bytes, device.memory_name)
+    memory = Memory(free, weight_bytes, kv_share, device.row_bytes, device.memory_name)
     if draft:
         memory = replace(memory, draft_page=draft.page_bytes)
     kv_memory = settings.size("kv_memory")

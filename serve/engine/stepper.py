@@ -178,7 +178,7 @@ class Stepper:
         if drafted and not progress.error:
             self.scheduler.confirm(sequence)
         if self._kv_disk and not progress.error:
-            self._kv_disk.save(self.scheduler.tables, sequence, sequence.computed)
+            self._kv_disk.save(self.scheduler.tables, sequence)
         if progress.ended:
             self.remove(choice)
         return progress

@@ -1,6 +1,5 @@
 """Brings KV pages back from disk into the prefix cache, ahead of the sequence that wants them. Plain bookkeeping."""
 
-from collections.abc import Sequence as List
 from concurrent.futures import Future, wait
 from typing import NamedTuple, Protocol
 
@@ -17,7 +16,7 @@ class PageSource(Protocol):
 
 class _Restore(NamedTuple):
     holder: Sequence  # of all the pages that the waiting one will need, so that no later one takes its room
-    reads: List[tuple[bytes, int, Future[bool]]]
+    reads: list[tuple[bytes, int, Future[bool]]]
 
 
 class Restorer:

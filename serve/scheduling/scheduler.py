@@ -124,11 +124,8 @@ class Scheduler:
             reusable = sequence.next_output // PAGE if self._prefix_cache else 0  # logits are not cached
             cached = self.tables.find(sequence, reusable)
             found = self.tables.tokens_in(cached) // PAGE
-            if self._is_early(sequence, found if found < reusable else None) or (
-                self.restorer is not None
-                and found < reusable
-                and self.restorer.delays(sequence, reusable, self._has_slot())
-            ):
+            next_page = found if found < reusable else None
+            if self._is_early(sequence, next_page) or (next_page is not None and self._awaits_disk(sequence, reusable)):
                 skipped.add(sequence.request)
             elif self._admit(sequence, cached):
                 admitted.append(sequence)
@@ -150,6 +147,9 @@ class Scheduler:
             and other.key(next_page) == sequence.key(next_page)
             for other in self.running
         )
+
+    def _awaits_disk(self, sequence: Sequence, pages: int) -> bool:
+        return self.restorer is not None and self.restorer.delays(sequence, pages, self._has_slot())
 
     def _with_larger_share(self, sequence: Sequence, shares: Counter[Hashable]) -> list[Sequence]:
         """Running sequences whose requests could give up a slot, and still have no fewer than this one's."""

@@ -9,6 +9,7 @@ from ...device.workload import Timeline, Workload
 from ..results import Timings
 
 PARTS = ("device", "dispatch", "readback", "host", "draft", "disk")  # the measured fields of StepTime
+OPTIONAL_PARTS = ("draft", "disk")  # shown only where they took time
 
 
 class StepTime(NamedTuple):

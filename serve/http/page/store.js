@@ -28,7 +28,7 @@ export function loadChat(id) {
 
 export function loadChats() {
   const keys = (attempt(() => Object.keys(localStorage)) ?? []).filter((key) => key.startsWith(CHAT));
-  return keys.map((key) => loadChat(key.slice(CHAT.length))).filter(Boolean).sort((a, b) => b.updated - a.updated);
+  return keys.map((key) => loadChat(key.slice(CHAT.length))).filter(Boolean);
 }
 
 export function saveChat(chat) {

@@ -10,7 +10,7 @@ from ....device.arrays import Array
 from ....device.host.contention import Lost
 from ....device.workload import ExpertCounts
 from ...sizes import format_size
-from ..timing import PARTS
+from ..timing import OPTIONAL_PARTS, PARTS
 from .dump import Dump, Kernel, Step
 
 _OUTSIDE_KERNELS = {
@@ -71,7 +71,7 @@ class Section:
         self.expert_rows = dump.expert_rows.get(self.title)
         self._tokens = np.array([step.tokens for step in steps])
         totals = {part: np.array([step.parts[part] for step in steps]) for part in PARTS}
-        totals = {part: ns for part, ns in totals.items() if part not in ("draft", "disk") or ns.any()}
+        totals = {part: ns for part, ns in totals.items() if part not in OPTIONAL_PARTS or ns.any()}
         e2e = np.array([step.e2e for step in steps])
         totals["other"] = e2e - sum(totals.values())
         self.parts = {part: self._mean(ns) for part, ns in totals.items()}

@@ -39,6 +39,10 @@ class Change:
         return self.noise is not None and not self.is_noise
 
     @property
+    def noise_text(self) -> str:
+        return "unknown" if self.noise is None else f"{self.noise:.3f}"
+
+    @property
     def ms(self) -> float:
         return self.after - self.before
 
@@ -58,11 +62,10 @@ class Comparison:
     def largest(self) -> Change | None:
         """Of the changes that noise does not explain. If the token has moved, it is one that moved the same way."""
         # A worker tends to lose its core in the longest kernel, which then looks as if it alone had got slower.
-        runs = (self.before, self.total.before), (self.after, self.total.after)
-        before, after = (ms * run.lost.total if run.lost else 0.0 for run, ms in runs)
-        shares = abs(after / self.total.after - before / self.total.before)
-        if self.warnings and shares >= _LOST_SHARE and self.total.ms and (after - before) / self.total.ms >= 0.5:
-            return Change(LOST_CPU, before, after, None)
+        earlier, later = (run.lost.total if run.lost else 0.0 for run in (self.before, self.after))
+        lost = Change(LOST_CPU, earlier * self.total.before, later * self.total.after, None)
+        if self.warnings and abs(later - earlier) >= _LOST_SHARE and self.total.ms and lost.ms / self.total.ms >= 0.5:
+            return lost
         found = [change for change in self.changes if change.ms and not change.is_noise]
         return next((change for change in found if self.total.is_noise or change.ms * self.total.ms > 0), None)
 
@@ -99,8 +102,7 @@ def headline(before: Dump, after: Dump, comparisons: list[Comparison]) -> list[s
     if not found:
         return [*lines, "No op or part stands out from the noise", *warnings]
     c, top = max(found, key=lambda pair: (not pair[0].total.is_noise, abs(pair[1].ms) / pair[0].total.before))
-    noise = "unknown" if top.noise is None else f"{top.noise:.3f}"
-    lines.append(f"Largest change: {top.name}, {top.ms:+.3f} ms per token (noise {noise}) in {c.after.title}")
+    lines.append(f"Largest change: {top.name}, {top.ms:+.3f} ms per token (noise {top.noise_text}) in {c.after.title}")
     return lines + warnings
 
 
