@@ -24,3 +24,5 @@ class Feature(StrEnum):
     SHARED_EXPERT = "shared expert"
     SIGMOID_ROUTING = "routing by sigmoids"
     SQUARED_RELU = "squared ReLU"
+    LATENT_ATTENTION = "latent attention"
+    MIXED_HEADS = "head sizes that differ by layer"

@@ -59,7 +59,7 @@ class Storage:
 
     nbytes: int
     memory: Any = None
-    by_head: bool = False  # a mesh's cache, of which each member holds only its own heads
+    mesh_heads: int = 0  # of a mesh's cache, [pages, heads, ...]. Each member holds only its own
     scratch: bool = False  # a capture's temporary whose memory is reused within a run
     paging: Paging | None = None  # if it is there, `memory` holds none of the weights
     codebook: Array | None = None  # the cpu device's copy of what the codes in `memory` index
@@ -163,6 +163,14 @@ class Tensor:
             size *= self.shape[axis]
         shape = (*self.shape[:start], size, *self.shape[stop:])
         return self._view(shape, (*self.strides[:start], stride, *self.strides[stop:]), self.offset)
+
+    def unflatten(self, axis: int, *sizes: int) -> Tensor:
+        """Cut an axis into several."""
+        if math.prod(sizes) != self.shape[axis]:
+            raise RingmillError(f"axis {axis} of {self} cannot be cut into {sizes}")
+        strides = (self.strides[axis] * math.prod(sizes[index + 1 :]) for index in range(len(sizes)))
+        shape = (*self.shape[:axis], *sizes, *self.shape[axis + 1 :])
+        return self._view(shape, (*self.strides[:axis], *strides, *self.strides[axis + 1 :]), self.offset)
 
     def rows(self) -> Tensor:
         """[..., width] as [rows, width]."""

@@ -1,9 +1,9 @@
 """The ops that models are wired from. Each checks its arguments, allocates its result and submits one kernel."""
 
-from .attention import PAGE, Pages, attention, update_cache
+from .attention import PAGE, Heads, Pages, attention, update_cache
 from .formula import add, broadcast, clip, divide, exp, multiply, reduce, sqrt, subtract
 from .low_rank import Factors, low_rank
-from .matmul import Gating, Norm, matmul, swiglu
+from .matmul import Gating, Norm, head_matmul, matmul, swiglu
 from .moe import Routes, SigmoidRouting, expert_matmul, expert_squared_relu, expert_swiglu, moe_combine, route
 from .recurrent import (
     CONTINUE,
@@ -27,6 +27,7 @@ __all__ = [
     "PAGE",
     "Factors",
     "Gating",
+    "Heads",
     "Norm",
     "Pages",
     "Routes",
@@ -49,6 +50,7 @@ __all__ = [
     "expert_swiglu",
     "gated_norm",
     "low_rank",
+    "head_matmul",
     "matmul",
     "moe_combine",
     "multiply",

@@ -1,5 +1,6 @@
 """The paged KV cache and attention over it."""
 
+import math
 from dataclasses import dataclass
 
 from ..device import Device, RingmillError, Tensor
@@ -14,20 +15,55 @@ PAGE = TILE  # tokens to a page
 
 
 @dataclass(frozen=True)
+class Heads:
+    """What a token leaves in one layer's cache."""
+
+    count: int
+    dim: int  # of a key
+    value_dim: int
+
+    @property
+    def width(self) -> int:
+        return self.count * (self.dim + self.value_dim)
+
+
+@dataclass(frozen=True)
 class Pages:
     """One layer's cache. Keys are stored transposed, so that both of attention's products read rows."""
 
     keys: Tensor  # float16 or int8 [pages, kv_heads, dim, PAGE]
-    values: Tensor  # the same, [pages, kv_heads, PAGE, dim]
+    values: Tensor  # the same, [pages, kv_heads, PAGE, value_dim]
     key_scales: Tensor | None = None  # with int8: [pages, kv_heads, PAGE]
     value_scales: Tensor | None = None
 
     @classmethod
-    def allocate(cls, device: Device, pages: int, kv_heads: int, dim: int, format: KvFormat = KV_F16) -> "Pages":
+    def allocate(
+        cls,
+        device: Device,
+        pages: int,
+        kv_heads: int,
+        dim: int,
+        format: KvFormat = KV_F16,
+        value_dim: int | None = None,  # if it is not `dim`
+        parts: int = 1,  # the most narrower heads that `part` will cut a head into
+    ) -> "Pages":
         device.require_kv(format, dim)
-        halves = (device.cache((pages, kv_heads, *shape), format.dtype) for shape in ((dim, PAGE), (PAGE, dim)))
-        scales = (device.cache((pages, kv_heads, PAGE), FLOAT32) for _ in range(2 * format.scaled))
+        shapes = (dim, PAGE), (PAGE, value_dim or dim)
+        halves = (device.cache((pages, kv_heads, *shape), format.dtype) for shape in shapes)
+        scales = (device.cache((pages, kv_heads, parts * PAGE), FLOAT32) for _ in range(2 * format.scaled))
         return cls(*halves, *scales)
+
+    def part(self, heads: Heads, number: int) -> "Pages":
+        """The same memory as a cache of more heads, or narrower ones. If several such caches fit, they are numbered."""
+        self.keys.device.require(Feature.MIXED_HEADS)
+
+        def view(whole: Tensor, *shape: int) -> Tensor:
+            flat, size = whole.flatten(1, whole.ndim), math.prod(shape)
+            by_head = flat.unflatten(1, heads.count, flat.shape[1] // heads.count)
+            return by_head[:, :, number * size : (number + 1) * size].unflatten(2, *shape)
+
+        scales = (view(each, PAGE) for each in (self.key_scales, self.value_scales) if each)
+        return Pages(view(self.keys, heads.dim, PAGE), view(self.values, PAGE, heads.value_dim), *scales)
 
 
 def update_cache(cache: Pages, keys: Tensor, values: Tensor, slots: Tensor) -> None:
@@ -51,11 +87,13 @@ def attention(
     scale: float,
     window: int | None = None,
     sinks: Tensor | None = None,
+    latent_q: Tensor | None = None,
 ) -> Tensor:
     """Causal grouped-query attention for q [tokens, heads * dim].
 
     Row i sees the last `window` positions up to `positions[i]`, in the pages that `page_table[users[i]]` lists.
     `sinks` gives each head one more score, which takes its share of the softmax and has no value.
+    `latent_q` [tokens, heads * value_dim] meets the values, and adds to the scores. Only with it may the dims differ.
     """
     _check_cache("attention", cache)
     _, kv_heads, dim, _ = cache.keys.shape
@@ -68,9 +106,14 @@ def attention(
     expect("attention: sinks", sinks, [q.shape[1] // dim], optional=True)
     if sinks:
         q.device.require(Feature.SINKS)
-    out = like(q)
+    width = q.shape[1] // dim * cache.values.shape[3]
+    expect("attention: latent_q", latent_q, [q.shape[0], width], optional=width == q.shape[1])
+    if latent_q:
+        q.device.require(Feature.LATENT_ATTENTION)
+    out = like(latent_q or q).with_live(q.live)
     rows = {"positions": positions, "users": users, "page_table": page_table}
-    launch(ATTENTION, "Attention", q, q=q, **vars(cache), out=out, **rows, sinks=sinks, scale=scale, window=window or 0)
+    more = {"sinks": sinks, "latent_q": latent_q, "scale": scale, "window": window or 0}
+    launch(ATTENTION, "Attention", q, q=q, **vars(cache), out=out, **rows, **more)
     return out
 
 
@@ -78,7 +121,8 @@ def _check_cache(op: str, cache: Pages) -> None:
     format = KV_Q8 if cache.key_scales or cache.value_scales else KV_F16
     expect(f"{op}: keys", cache.keys, [None, None, None, PAGE], [format.dtype])
     pages, kv_heads, dim, _ = cache.keys.shape
-    expect(f"{op}: values", cache.values, [pages, kv_heads, PAGE, dim], [format.dtype])
+    expect(f"{op}: values", cache.values, [pages, kv_heads, PAGE, None], [format.dtype])
     format.check(dim)
+    format.check(cache.values.shape[3])
     for name in ("key_scales", "value_scales") if format.scaled else ():
         expect(f"{op}: {name}", getattr(cache, name), [pages, kv_heads, PAGE])

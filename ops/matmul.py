@@ -72,6 +72,19 @@ def swiglu(
     return project(x, up, norm, up_bias, gate, gate_bias, gating, order=order)
 
 
+def head_matmul(x: Tensor, w: Tensor) -> Tensor:
+    """Each head of x [rows, heads * K] times its own matrix of w [heads, K, N], which gives [rows, heads * N]."""
+    expect("head_matmul: w", w, [None] * 3, FLOATS, packed=True)
+    heads, depth, width = w.shape
+    expect("head_matmul: x", x, [None, heads * depth])
+    if 0 in w.shape:
+        raise RingmillError(f"head_matmul: w has shape {w.shape}; no axis may be empty")
+    x.device.require(Feature.LATENT_ATTENTION)
+    out = x.device.empty((x.shape[0], heads * width)).with_live(x.live)
+    launch(MATMUL, "HeadMatmul", x, x=x, w=w, out=out, scale=1.0, eps=0.0, activation=0)
+    return out
+
+
 def project(
     x: Tensor,
     w: Tensor,

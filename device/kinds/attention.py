@@ -6,6 +6,7 @@ from ..formats import KV_F16, KV_Q8
 from ..op import Cost, Kind, Op, Split, Values, row_by_row
 
 _CACHE = ("keys", "values", "key_scales", "value_scales")
+_BY_QUERY = ("q", "latent_q", "out")
 
 
 def _cost(op: Op, rows: int, values: Values) -> Cost:
@@ -13,8 +14,10 @@ def _cost(op: Op, rows: int, values: Values) -> Cost:
     seen, users = values(t["positions"])[:rows].astype(np.int64) + 1, values(t["users"])[:rows]
     seen = np.minimum(seen, int(op.numbers["window"])) if op.numbers["window"] else seen
     cached = int(seen[np.diff(users, append=-1) != 0].sum())  # a user's rows are together, and its last sees most
-    read = cached * 2 * kv_heads * (KV_Q8 if "key_scales" in t else KV_F16).head_bytes(dim)
-    return Cost(rows, row_by_row(op, rows, values).nbytes + read, 4 * int(seen.sum()) * t["q"].shape[1])
+    format = KV_Q8 if "key_scales" in t else KV_F16
+    read = cached * kv_heads * (format.head_bytes(dim) + format.head_bytes(t["values"].shape[3]))
+    flops = 2 * int(seen.sum()) * sum(each.shape[1] for each in op.named(_BY_QUERY))
+    return Cost(rows, row_by_row(op, rows, values).nbytes + read, flops)
 
 
 def _items(op: Op, rows: int, values: Values, workers: int) -> int:
@@ -22,11 +25,17 @@ def _items(op: Op, rows: int, values: Values, workers: int) -> int:
     return heads * spans if heads < 8 * workers else heads
 
 
+def _split(op: Op) -> Split:
+    keys = op.tensors["keys"]
+    axes = dict.fromkeys((*_BY_QUERY, *_CACHE), 1) | {"sinks": 0}
+    return Split(keys.shape[1], axes, unit=keys.shape[1] // (keys.storage.mesh_heads or keys.shape[1]))
+
+
 ATTENTION = Kind(
     "attention",
     cost=_cost,
-    split=lambda op: Split(op.tensors["keys"].shape[1], dict.fromkeys(("q", *_CACHE, "out"), 1) | {"sinks": 0}),
-    reads=("q", *_CACHE, "page_table", "sinks"),
+    split=_split,
+    reads=("q", "latent_q", *_CACHE, "page_table", "sinks"),
     sizes=("positions", "users"),
     items=_items,
     shown=("keys", "out"),

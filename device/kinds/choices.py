@@ -6,7 +6,7 @@ ROUTE = Kind(
     "route",
     cost=row_by_row,
     split=whole,
-    reads=("logits", "choice_bias"),
+    reads=("logits", "choice_bias", "expert_scales"),
     writes=("tokens", "shares", "offsets"),
     sizes=("offsets",),
     items=lambda op, rows, values, workers: rows * op.tensors["logits"].shape[1] // 2048,

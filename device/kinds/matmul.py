@@ -15,14 +15,17 @@ def format_of(weights: Tensor) -> Format:
 
 
 def _expert_rows(op: Op, rows: int, values: Values) -> Array:
-    return np.diff(values(op.tensors["offsets"])) if "offsets" in op.tensors else np.array([rows])
+    """Without offsets, each of the matrices meets every row."""
+    t = op.tensors
+    return np.diff(values(t["offsets"])) if "offsets" in t else np.full(t["w"].shape[0], rows)
 
 
 def _cost(op: Op, rows: int, values: Values) -> Cost:
     matrices, counts = op.named(op.kind.weights), _expert_rows(op, rows, values)
-    (experts, depth, width), rows = matrices[0].shape, int(counts.sum())  # a mesh's member has only its experts' rows
+    (experts, depth, width), products = matrices[0].shape, int(counts.sum())
+    rows = products if "offsets" in op.tensors else rows  # a mesh's member has only its experts' rows
     read = sum(matrix.storage.nbytes for matrix in matrices) * int(np.count_nonzero(counts)) // experts
-    flops = 2 * rows * depth * width * len(matrices)
+    flops = 2 * products * depth * width * len(matrices)
     return Cost(rows, row_by_row(op, rows, values).nbytes + read, flops, format_of(matrices[0]).multiply)
 
 
@@ -34,8 +37,10 @@ def _items(op: Op, rows: int, values: Values, workers: int) -> int:
 
 
 def _split(op: Op) -> Split | None:
-    """Experts go whole to one member. Any other matrix is cut by output column, unless it is a single tile."""
+    """An expert's or a head's matrix goes whole to one member. Any other is cut by column, unless it is one tile."""
     experts, _, width = op.tensors["w"].shape
+    if experts > 1 and "offsets" not in op.tensors:
+        return Split(experts, {"x": 1, "w": 0, "out": 1})
     if experts > 1:
         own = ("w", "gate", "offsets", *(name for name, t in op.tensors.items() if "bias" in name and t.ndim == 2))
         own_rows = "" if "gather" in op.tensors else "x"

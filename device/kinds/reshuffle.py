@@ -12,7 +12,9 @@ def _cost(op: Op, rows: int, values: Values) -> Cost:
 
 def _split(op: Op) -> Split | None:
     into = op.tensors["into"]
-    return Split(into.shape[2], {"source": 1, "into": 2, "into_scales": 2}) if into.storage.by_head else None
+    if not (heads := into.storage.mesh_heads):
+        return None
+    return Split(into.shape[2], {"source": 1, "into": 2, "into_scales": 2}, unit=max(into.shape[2] // heads, 1))
 
 
 RESHUFFLE = Kind(

@@ -63,8 +63,8 @@ class Mesh(Device):
         self._check_host_access("allocation")
         (pages, heads, *rest), bounds = shape, cut(shape[1], self.members)
         owns = [(device, bounds[member + 1] - bounds[member]) for member, device in self._here.items()]
-        shards = Shards([device.cache((pages, own, *rest), dtype) if own else None for device, own in owns], heads)
-        storage = Storage(math.prod(shape) * dtype.itemsize, shards, by_head=True)
+        shards = Shards([device.cache((pages, own, *rest), dtype) if own else None for device, own in owns])
+        storage = Storage(math.prod(shape) * dtype.itemsize, shards, mesh_heads=heads)
         return Tensor(self, storage, shape, dtype, dense_strides(shape, dtype))
 
     def close(self) -> None:

@@ -41,18 +41,18 @@ class Shards:
     """Packed weights, and the KV cache. A member has only its own part, which is None if that is empty."""
 
     tensors: list[Tensor | None]
-    heads: int = 0  # of a cache, [pages, heads, ...]
 
     def on(self, place: int, tensor: Tensor, axis: int | None) -> Tensor:
         """A member's part of a view that is cut along `axis`."""
-        shard, heads = self.tensors[place], self.heads
+        shard, heads = self.tensors[place], tensor.storage.mesh_heads
         assert shard, "a member with no part is idle"
         if tensor.packed:
             return replace(shard, label=tensor.label)
-        if axis is None or tensor.shape[axis] != heads or (heads > 1 and tensor.strides[axis] != shard.strides[1]):
+        each, odd = divmod(tensor.shape[axis or 0], heads)  # a view may cut each head into narrower ones
+        if axis is None or odd or (tensor.shape[axis] > 1 and tensor.strides[axis] * each != shard.strides[1]):
             raise RingmillError(f"{tensor} is a KV cache, which on a mesh only ops that take whole Pages can use")
         own, page_bytes = shard.shape[1], heads * shard.strides[1]
         page, within = divmod(tensor.offset, page_bytes)
-        shape = (*tensor.shape[:axis], own, *tensor.shape[axis + 1 :])
+        shape = (*tensor.shape[:axis], own * each, *tensor.shape[axis + 1 :])
         strides = tuple(stride // heads * own if stride >= page_bytes else stride for stride in tensor.strides)
         return replace(shard, shape=shape, strides=strides, offset=page * shard.strides[0] + within)

@@ -30,6 +30,10 @@ def matmul(
     sharpness: float = 1.0,
     limit: float = np.inf,
 ) -> None:
+    if offsets is None and len(w) > 1:  # a matrix for each head
+        heads = x.reshape(len(x), *w.shape[:2]).swapaxes(0, 1) @ w.astype(FLOAT32)
+        out[:] = heads.swapaxes(0, 1).reshape(out.shape)
+        return
     inside = np.ones(len(x), bool) if gather is None else (gather >= 0) & (gather < len(x))
     x = x if gather is None else x[gather * inside]
     x = x if gain is None else _normalised(x, gain, eps)
@@ -126,6 +130,7 @@ def route(
     normalise: bool = False,
     epsilon: float = 0.0,
     scale: float = 1.0,
+    expert_scales: Array | None = None,
 ) -> None:
     scores = 1 / (1 + np.exp(-logits)) if groups else _softmax(logits) if over_all else logits
     merits = scores + choice_bias if groups else logits
@@ -141,6 +146,8 @@ def route(
     if normalise:
         chosen /= chosen.sum(axis=1, keepdims=True) + epsilon
     shares[: order.size] = (chosen * scale if groups or over_all else _softmax(chosen)).ravel()[order]
+    if expert_scales is not None:
+        shares[: order.size] *= expert_scales[experts.ravel()[order]]
     offsets[:] = np.searchsorted(experts.ravel()[order], np.arange(len(offsets)))
 
 
@@ -157,6 +164,7 @@ def attention(
     sinks: Array | None = None,  # [heads]
     key_scales: Array | None = None,  # [pages, kv_heads, page], of a q8 cache
     value_scales: Array | None = None,
+    latent_q: Array | None = None,  # [rows, heads * the values' dim]
 ) -> None:
     _, kv_heads, dim, page = keys.shape
     for row, (position, user) in enumerate(zip(positions, users, strict=True)):
@@ -166,6 +174,8 @@ def attention(
         if key_scales is not None and value_scales is not None:
             k, v = restore_heads(k, key_scales[pages, :, within]), restore_heads(v, value_scales[pages, :, within])
         scores = q[row].reshape(kv_heads, -1, dim) @ k.transpose(1, 2, 0) * scale
+        if latent_q is not None:
+            scores += latent_q[row].reshape(kv_heads, -1, v.shape[2]) @ v.transpose(1, 2, 0) * scale
         if sinks is not None:
             scores = np.concatenate([scores, sinks.reshape(kv_heads, -1, 1)], axis=2)
         out[row] = (_softmax(scores)[..., : len(seen)] @ v.transpose(1, 0, 2)).ravel()
@@ -178,8 +188,9 @@ def embedding(ids: Array, w: Array, out: Array, first: int, vocab: int, scale: f
     out[known] = w[0][:, ids[known]].T.astype(FLOAT32) * scale
 
 
-def rms_norm(x: Array, gain: Array, out: Array, eps: float, residual: Array | float = 0.0) -> None:
+def rms_norm(x: Array, gain: Array, out: Array, eps: float, residual: Array | float = 0.0, scale: float = 1.0) -> None:
     out[:] = _normalised(x.reshape(x.size // max(len(gain), 1), len(gain)), gain, eps).reshape(x.shape) + residual
+    out *= scale
 
 
 def rope_angles(positions: Array, frequencies: Array, out: Array, scale: float) -> None:

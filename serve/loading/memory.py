@@ -41,13 +41,17 @@ class Memory(NamedTuple):
     name: str = "memory"
 
 
-def plan_memory(settings: Settings, model: Opened, draft: Opened | None) -> Plan:
+def plan_memory(settings: Settings, model: Opened, draft: Opened | None, mapped: int = 0) -> Plan:
+    """`mapped` bytes of the weights are tables that stay in the cache's files."""
     device, config, kv_format = model.device, model.config, KV_FORMATS[settings.kv_cache]
-    device.require_kv(kv_format, config.head_dim)
+    layout = KvLayout.of(config)
+    for heads in layout.heads.values():
+        device.require_kv(kv_format, math.gcd(heads.dim, heads.value_dim))
     weights = model.packed_bytes + sum(adapter.nbytes for adapter in model.adapters.values())
     weights += draft.packed_bytes if draft else 0
+    weights -= mapped
     resident, expert_memory = _plan_experts(settings, model, weights, free := device.free_memory())
-    per_page = bytes_per_page(config, kv_format, device.largest_share(config.kv_heads))
+    per_page = bytes_per_page(config, kv_format, device.largest_share(layout.page.count))
     memory = Memory(free, resident, per_page, device.row_bytes, device.memory_name)
     if draft is None or settings.drafts_itself:
         return Plan(plan_capacity(settings, config, memory), expert_memory)
@@ -60,7 +64,7 @@ def plan_memory(settings: Settings, model: Opened, draft: Opened | None) -> Plan
     lengths = (length, min(length, _SHORT_LENGTH)) if state_pages else (length,)
     needs, own_needs = _needs(config, kv_format, settings.max_step_tokens), _needs(own, KV_F16, _DRAFT_STEP_TOKENS)
     ratio = max(own_needs(each) / needs(each) for each in lengths)
-    per_page += math.ceil(ratio * bytes_per_page(own, KV_F16, device.largest_share(own.kv_heads)))
+    per_page += math.ceil(ratio * bytes_per_page(own, KV_F16, device.largest_share(layout.page.count)))
     capacity = plan_capacity(settings, config, memory._replace(per_page=per_page))
     pages, context = max(int(capacity.pages * ratio), 1), min(capacity.context, own.max_positions)
     steps = MOST_SEQUENCES, _DRAFT_STEP_TOKENS, MOST_SEQUENCES
@@ -114,7 +118,7 @@ def plan_capacity(settings: Settings, config: Config, memory: Memory) -> Capacit
 
 def bytes_per_page(config: Config, format: KvFormat, share: float) -> int:
     """For that share of the KV heads."""
-    return 2 * KvLayout.of(config).depth * round(config.kv_heads * share) * PAGE * format.head_bytes(config.head_dim)
+    return KvLayout.of(config).page_bytes(format, share)
 
 
 def _needs(config: Config, format: KvFormat, step_tokens: int) -> Callable[[int], int]:

@@ -10,6 +10,8 @@
 //
 // A q8 cache (formats/kv.h) is rotated, so the queries are rotated too and the results rotated back. A key's scale
 // multiplies its score, and a value's scale its softmax weight.
+//
+// In latent attention a query has a second part, `latent_q`, which meets the values and adds to the score.
 #include "kernels/stream.h"
 #include "kernels/panel.h"
 #include "formats/kv.h"
@@ -19,6 +21,7 @@ class Attention final : public Kernel {
   explicit Attention(const Call& call)
       : Kernel(call),
         q_(call.tensor("q")),
+        latent_q_(call.optional("latent_q")),
         keys_(call.tensor("keys")),
         values_(call.tensor("values")),
         key_scales_(call.optional("key_scales")),
@@ -32,12 +35,14 @@ class Attention final : public Kernel {
         window_(call.integer("window")),
         kv_heads_(keys_.shape[1]),
         dim_(keys_.shape[2]),
+        value_dim_(values_.shape[3]),
         group_(q_.shape[1] / (kv_heads_ * dim_)),
         tile_tokens_(std::max<Index>(1, kTileQueries / group_)),
-        width_(round_up(dim_, kPanel)),
-        pitch_(width_ + 16) {
+        width_(round_up(value_dim_, kPanel)),
+        latent_at_(latent_q_ ? round_up(dim_, kPanel) : 0),
+        pitch_(latent_at_ + width_ + 16) {
     shared_bytes = kSplitBytes;
-    own_bytes = tile_tokens_ * group_ * (3 * pitch_ + kScorePitch) * sizeof(float);
+    own_bytes = tile_tokens_ * group_ * (3 * pitch_ + 2 * kScorePitch) * sizeof(float);
     tiles_.reserve(q_.shape[0]);
     finished_spans_.reserve(q_.shape[0] * kv_heads_);
   }
@@ -97,17 +102,18 @@ class Attention final : public Kernel {
       for (Index query = 0; query < queries; ++query) merge(sums[query], total[query]);
     }
     for (Index query = 0; query < queries; ++query) {
-      float* out = locate(out_, tile, head, query);
-      const float divisor = weight_sum(total[query]) * rotation_gain();
-      if (value_scales_) rotate_head(total[query], dim_);
-      for (Index d = 0; d < dim_; d += kLanes) store_some(out + d, dim_ - d, load(total[query] + d) / divisor);
+      float* out = locate(out_, value_dim_, tile, head, query);
+      const float divisor = weight_sum(total[query]) * rotation_gain(value_dim_);
+      if (value_scales_) rotate_head(total[query], value_dim_);
+      for (Index d = 0; d < value_dim_; d += kLanes)
+        store_some(out + d, value_dim_ - d, load(total[query] + d) / divisor);
     }
   }
 
   Index streamed_bytes(int, Index item, const Context&) const override {
     const Tile& tile = tiles_[item / split_ % tiles_.size()];
     const Index seen = tile.last() + 1;
-    return 2 * (keys_.stride[1] + key_scales_.stride[1]) / kPage *
+    return (keys_.stride[2] * dim_ / kPage + values_.stride[2] + (key_scales_ ? 2 * sizeof(float) : 0)) *
            (split_ > 1 ? std::clamp<Index>(seen - item % split_ * kSpan, 0, kSpan) : seen);
   }
 
@@ -159,12 +165,12 @@ class Attention final : public Kernel {
     max_score(partial) = -kInfinity;
   }
 
-  float rotation_gain() const { return key_scales_ ? rotation_block(dim_) : 1; }
+  float rotation_gain(Index dim) const { return key_scales_ ? rotation_block(dim) : 1; }
 
   Index oldest(Index position) const { return window_ > 0 ? std::max<Index>(0, position - window_ + 1) : 0; }
 
-  float* locate(const View& heads, const Tile& tile, Index head, Index query) const {
-    return heads.row(tile.row + query / group_) + (head * group_ + query % group_) * dim_;
+  float* locate(const View& heads, Index dim, const Tile& tile, Index head, Index query) const {
+    return heads.row(tile.row + query / group_) + (head * group_ + query % group_) * dim;
   }
 
   const char* page(const View& cache, const Tile& tile, Index head, Index position) const {
@@ -173,11 +179,15 @@ class Attention final : public Kernel {
 
   void load_queries(const Tile& tile, Index head, Rows q) const {
     for (Index query = 0; query < tile.tokens * group_; ++query) {
-      const float* from = locate(q_, tile, head, query);
-      const float scale = scale_ / rotation_gain();
-      for (Index d = 0; d < dim_; d += kLanes) store(q[query] + d, load_some(from + d, dim_ - d) * scale);
-      if (key_scales_) rotate_head(q[query], dim_);
+      load_query(locate(q_, dim_, tile, head, query), dim_, q[query]);
+      if (latent_q_) load_query(locate(latent_q_, value_dim_, tile, head, query), value_dim_, q[query] + latent_at_);
     }
+  }
+
+  void load_query(const float* from, Index dim, float* to) const {
+    const float scale = scale_ / rotation_gain(dim);
+    for (Index d = 0; d < dim; d += kLanes) store(to + d, load_some(from + d, dim - d) * scale);
+    if (key_scales_) rotate_head(to, dim);
   }
 
   SpanPages pages_of(const View& cache, const Tile& tile, Index head, Index span) const {
@@ -210,7 +220,7 @@ class Attention final : public Kernel {
     const SpanPages keys = pages_of(keys_, tile, head, span), values = pages_of(values_, tile, head, span);
     const SpanPages next = next_keys(tile_head, span);
     const Index count = keys.end - keys.begin, pages = ceil_div(count, kPage);
-    const Index span_bytes = kSpanPages * keys_.stride[1];
+    const Index span_bytes = kSpanPages * dim_ * keys_.stride[2];
     if (cold) {
       PagePrefetcher at_once(keys.starts);
       for (Index bytes = 0; bytes < span_bytes; bytes += kBurstBytes) at_once.burst();
@@ -234,9 +244,16 @@ class Attention final : public Kernel {
                        value_prefetcher);
       }
     }
+    const Scores latent = scores.from(queries);
+    for (Index i = 0; latent_q_ && i < pages; ++i)
+      score_values<Numbers>(values.starts[i], values.starts[i + 1], queries, q.from(0, latent_at_),
+                            {latent[0] + i * kPage, kScorePitch});
     for (Index query = 0; query < queries; ++query) {
       const Index position = tile.position + query / group_;
       if (kScaled) rescale(scores[query], count, scales[0]);
+      if (kScaled && latent_q_) rescale(latent[query], count, scales[1]);
+      for (Index i = 0; latent_q_ && i < count; i += kLanes)
+        store(scores[query] + i, load(scores[query] + i) + load(latent[query] + i));
       masked_exponentials(scores[query], count, oldest(position) - keys.begin, position - keys.begin, out[query]);
       if (kScaled) rescale(scores[query], count, scales[1]);
     }
@@ -250,11 +267,39 @@ class Attention final : public Kernel {
     }
   }
 
+  // out[queries, kPage] = q * a page of values, which is transposed a chunk at a time. It prefetches the `next` page.
+  template <class Numbers>
+  void score_values(const char* page, const char* next, Index queries, Rows q, Rows out) const {
+    const Index stride = values_.stride[2];
+    const char* eighths[kBurstLines];
+    for (int i = 0; i < kBurstLines; ++i) eighths[i] = next + i * kPage / kBurstLines * stride;
+    PacedPrefetcher<PagePrefetcher> prefetcher(eighths);
+    const Tiles tiles(queries, kTileRows);
+    Floats chunk[kChunkWords * kPanelVectors];
+    for (Index d = 0; d < value_dim_; d += kChunkWords) {
+      const Index steps = std::min<Index>(kChunkWords, value_dim_ - d);
+      for (Index v = 0; v < kPanelVectors; ++v) {
+        for (Index step = 0; step < steps; step += kLanes) {
+          const char* from = page + v * kLanes * stride + (d + step) * Numbers::kBytes;
+          Floats square[kLanes];
+          RINGMILL_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = Numbers::decode(from + i * stride);
+          transpose(square);
+          RINGMILL_UNROLL for (int i = 0; i < kLanes; ++i) chunk[(step + i) * kPanelVectors + v] = square[i];
+        }
+      }
+      prefetcher.request(kPage * steps * Numbers::kBytes);
+      prefetcher.spread_over(tiles.passes(tile_vectors) * (steps / kStepsPerTick));
+      tiles.each<kTileRows>([&]<int kRows>(Index row) {
+        multiply_tile<kRows>(q.from(row, d), Decoded<F32>{chunk}, steps, out.from(row), d > 0, prefetcher);
+      });
+    }
+  }
+
   // out[queries, dim] = weights * the span's first `count` values. Meanwhile it prefetches that many bytes.
   template <class Numbers>
   void weigh_values(const SpanPages& values, Index queries, Scores weights, Index count, Rows out,
                     PacedPrefetcher<PagePrefetcher>& prefetcher, Index bytes) const {
-    for (Index d = 0; d < dim_; d += kPanel) {
+    for (Index d = 0; d < value_dim_; d += kPanel) {
       PagedValues<Numbers> panel{values.starts, d * Numbers::kBytes, values_.stride[2]};
       for (Index at = 0; at < count; at += kChunkWords) {
         const Index steps = std::min<Index>(kChunkWords, count - at);
@@ -265,7 +310,7 @@ class Attention final : public Kernel {
   }
 
   bool has_nan(const float* sums) const {
-    return std::any_of(sums, sums + dim_, [](float sum) { return sum != sum; });
+    return std::any_of(sums, sums + value_dim_, [](float sum) { return sum != sum; });
   }
 
   static RINGMILL_INLINE void rescale(float* scores, Index count, const float* const* pages) {
@@ -305,16 +350,16 @@ class Attention final : public Kernel {
     const float highest = std::max(max_score(part), max_score(total));
     const Floats old_share = two_to_the(splat(max_score(total) - highest));
     const Floats new_share = two_to_the(splat(max_score(part) - highest));
-    for (Index d = 0; d < dim_; d += kLanes) {
+    for (Index d = 0; d < value_dim_; d += kLanes) {
       store(total + d, mul_add(load(part + d), new_share, load(total + d) * old_share));
     }
     weight_sum(total) = weight_sum(part) * new_share[0] + weight_sum(total) * old_share[0];
     max_score(total) = highest;
   }
 
-  const View q_, keys_, values_, key_scales_, value_scales_, positions_, users_, page_table_, sinks_, out_;
+  const View q_, latent_q_, keys_, values_, key_scales_, value_scales_, positions_, users_, page_table_, sinks_, out_;
   const float scale_;
-  const Index window_, kv_heads_, dim_, group_, tile_tokens_, width_, pitch_;
+  const Index window_, kv_heads_, dim_, value_dim_, group_, tile_tokens_, width_, latent_at_, pitch_;
   std::vector<Tile> tiles_;
   PartCounts finished_spans_;
   Index split_ = 1, most_queries_ = 0;

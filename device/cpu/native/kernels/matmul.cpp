@@ -1,7 +1,7 @@
 // The gather_in0 matmul: out = residual + scale * activation(x * w + bias), or, if there is a gate,
 // (x * w + bias) gated by activation(x * gate + gate_bias). A bias has a row for each expert if there are experts,
 // and otherwise for each row of the output. `offsets` gives each expert's range of output rows, and `gather` gives the
-// row of x behind each output row.
+// row of x behind each output row. Several matrices with no `offsets` are one for each head of x.
 //
 // Phase 0 gathers and prepares the rows of x. With only a few rows it is left out, and each worker prepares them for
 // itself, which takes no longer than waiting for another to. In phase 1 an item is one weight shard times one block of
@@ -128,22 +128,23 @@ class Matmul final : public Kernel {
   static float* input_scratch(const Context& context) { return reinterpret_cast<float*>(&scratch(context) + 1); }
 
   Index plan_inputs(int workers) {
-    const Index rows = live_rows(output_.capacity());
+    const Index heads = output_.heads(), per_head = output_.capacity() / heads, rows = live_rows(per_head);
     // A narrow matrix has too few shards for the workers, so its rows are cut finer. The blocks that meet one shard are
     // then neighbouring items, and a worker reads that shard from memory only once.
-    const Index most = std::clamp<Index>(rows * shards_ / (4 * workers), 8, kBlockRows);
-    interleaved_ = !offsets_ && most < std::min(rows, kBlockRows);
+    const Index most = std::clamp<Index>(heads * rows * shards_ / (4 * workers), 8, kBlockRows);
+    interleaved_ = !offsets_ && heads == 1 && most < std::min(rows, kBlockRows);
     blocks_.clear();
     // A mesh's member has only some of the experts, so its rows need not start at 0.
     Index row = offsets_ ? std::clamp<Index>(offsets_.integer(0), 0, rows) : 0, tallest = 0;
     for (Index expert = 0; expert < experts_; ++expert) {
-      const Index end = offsets_ ? std::clamp<Index>(offsets_.integer(expert + 1), row, rows) : rows;
+      if (!offsets_) row = expert * per_head;
+      const Index end = offsets_ ? std::clamp<Index>(offsets_.integer(expert + 1), row, rows) : row + rows;
       if (end == row) continue;
       tallest = std::max(tallest, end - row);
       const Index size = round_up(ceil_div(end - row, ceil_div(end - row, most)), 8);
       for (; row < end; row += blocks_.back().rows) blocks_.push_back({expert, row, std::min(size, end - row)});
     }
-    Index sources = input_.gathers() ? 0 : rows;
+    Index sources = input_.gathers() ? 0 : (heads - 1) * per_head + rows;
     for (row = 0; input_.gathers() && row < rows; ++row) sources = std::max(sources, input_.source_of(row) + 1);
     own_inputs_ = tallest <= kFewRows && (sources == 1 || !input_.gathers());
     gather_rows_ = std::clamp<Index>(sources / workers, 1, kFewRows);

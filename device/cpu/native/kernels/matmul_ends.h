@@ -5,24 +5,39 @@ struct RowBlock {
   Index expert, row, rows;
 };
 
+// The rows of x or of the output. Where each head has weights of its own, a head's columns count as a row, and all the
+// rows of one head come before those of the next.
+struct RowsByHead {
+  const View view;
+  const Index heads, count, width;
+
+  RowsByHead(const Call& call, const char* name)
+      : view(call.tensor(name)),
+        heads(call.optional("offsets") ? 1 : call.tensor("w").shape[0]),
+        count(view.shape[0] * heads),
+        width(view.shape[1] / heads) {}
+
+  float* row(Index row) const {
+    return heads == 1 ? view.row(row) : view.row(row % view.shape[0]) + row / view.shape[0] * width;
+  }
+};
+
 // Reads the row of x behind an output row, normalises it if there is a `gain`, permutes it if there is an `order`, and
 // puts it into the layout that a weight format multiplies by.
 class MatmulInput {
  public:
   explicit MatmulInput(const Call& call)
-      : x_(call.tensor("x")),
+      : x_(call, "x"),
         gain_(call.optional("gain")),
         order_(call.optional("order")),
         gather_(call.optional("gather")),
         eps_(gain_ ? call.real("eps") : 0) {}
 
   bool gathers() const { return bool(gather_); }
-  Index depth() const { return x_.shape[1]; }
+  Index depth() const { return x_.width; }
   Index scratch_bytes() const { return round_up(2 * depth() * sizeof(float), kCacheLine); }
 
-  Index source_of(Index row) const {
-    return gather_ ? std::clamp<Index>(gather_.integer(row), 0, x_.shape[0] - 1) : row;
-  }
+  Index source_of(Index row) const { return gather_ ? std::clamp<Index>(gather_.integer(row), 0, x_.count - 1) : row; }
   bool is_masked(Index row) const { return gather_ && source_of(row) != gather_.integer(row); }
 
   // The row's chunks go `stride` bytes apart.
@@ -55,7 +70,8 @@ class MatmulInput {
     }
   }
 
-  const View x_, gain_, order_, gather_;
+  const RowsByHead x_;
+  const View gain_, order_, gather_;
   const float eps_;
 };
 
@@ -63,7 +79,7 @@ class MatmulInput {
 class MatmulOutput {
  public:
   explicit MatmulOutput(const Call& call)
-      : out_(call.tensor("out")),
+      : out_(call, "out"),
         bias_(call.optional("bias")),
         gate_bias_(call.optional("gate_bias")),
         residual_(call.optional("residual")),
@@ -74,7 +90,8 @@ class MatmulOutput {
         limit_(call.real("limit", kInfinity)),
         activation_(static_cast<Activation>(call.integer("activation"))) {}
 
-  Index capacity() const { return out_.shape[0]; }
+  Index capacity() const { return out_.count; }
+  Index heads() const { return out_.heads; }
 
   // A panel's results lie a row apart, which no hardware prefetcher follows.
   void prefetch(const RowBlock& block, Index panel) const {
@@ -87,7 +104,7 @@ class MatmulOutput {
   // Columns past the weight's width were computed from padding, and are dropped here.
   void write(const MatmulInput& input, const RowBlock& block, Index panel, const float* sums,
              const float* gates) const {
-    const Index first = panel * kPanel, columns = std::min<Index>(kPanel, out_.shape[1] - first);
+    const Index first = panel * kPanel, columns = std::min<Index>(kPanel, out_.width - first);
     for (Index r = 0; r < block.rows; ++r) {
       const Index row = block.row + r, bias_row = by_expert_ ? block.expert : row;
       if (input.is_masked(row)) {
@@ -127,7 +144,8 @@ class MatmulOutput {
     return x / (exponential(x * -sharpness_) + 1.0f);
   }
 
-  const View out_, bias_, gate_bias_, residual_;
+  const RowsByHead out_;
+  const View bias_, gate_bias_, residual_;
   const bool gated_, by_expert_;
   const float scale_, sharpness_, limit_;
   const Activation activation_;

@@ -34,6 +34,24 @@ RINGMILL_INLINE float max_lanes(Floats values) {
     return values[0];
 }
 
+template <int kHalf, int... kLane>
+RINGMILL_INLINE Floats zip(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+  return __builtin_shufflevector(a, b, (kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...);
+}
+
+// Each round moves one bit of an element's row number into its lane number.
+RINGMILL_INLINE void transpose(Floats (&rows)[kLanes]) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+  RINGMILL_UNROLL for (int done = 1; done < kLanes; done *= 2) {
+    Floats next[kLanes];
+    RINGMILL_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = zip<0>(rows[i], rows[i + kLanes / 2], lanes);
+      next[2 * i + 1] = zip<1>(rows[i], rows[i + kLanes / 2], lanes);
+    }
+    RINGMILL_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = next[i];
+  }
+}
+
 // The Hadamard transform of one vector.
 template <int kApart = 1>
 RINGMILL_INLINE Floats butterflies(Floats values) {
