@@ -17,6 +17,15 @@ _SPLIT_GGUF = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _LFS_POINTER = b"version https://git-lfs"  # how a file begins when its repository was cloned without Git LFS
 
 
+class Damaged(RingmillError):
+    """A file is cut off, or is not what its own header says."""
+
+    @property
+    def problem(self) -> str:
+        """The message without its way out."""
+        return str(self).rpartition("; ")[0]
+
+
 def open_file(path: Path) -> io.FileIO:
     try:
         file = io.FileIO(os.fspath(path))
@@ -30,11 +39,9 @@ def open_file(path: Path) -> io.FileIO:
     return file
 
 
-def damaged(path: Path, reason: str) -> RingmillError:
+def damaged(path: Path, reason: str) -> Damaged:
     size = path.stat().st_size
-    return RingmillError(
-        f"{path} ({size} bytes) is cut off or damaged ({reason:.120}); delete it and download it again"
-    )
+    return Damaged(f"{path} ({size} bytes) is cut off or damaged ({reason:.120}); delete it and download it again")
 
 
 def read_json(path: Path) -> dict[str, Any]:

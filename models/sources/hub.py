@@ -11,7 +11,7 @@ from huggingface_hub.utils import httpx
 from ...device import RingmillError
 from .config_json import read_config
 from .files import INDEX, WEIGHTS, gguf_parts, open_file, read_json, weight_files, weights_entry
-from .manifest import TOKENIZERS, small_files
+from .manifest import CONFIGS, TOKENIZERS, small_files
 from .pooling import MODULES
 from .snapshot import TIMEOUT_S, NoBar, Snapshot
 
@@ -118,7 +118,13 @@ def _fetch_gguf(snapshot: Snapshot, tag: str) -> Path:
             f"{snapshot.repo} has {len(found)} files for {tag!r}; after the colon give one's quantisation or name "
             f"({choices})"
         )
-    first, *_ = map(snapshot.fetch, gguf_parts(found[0]))
+    if not snapshot.has(*(parts := gguf_parts(found[0]))):
+        if missing := [name for name in parts if name not in names]:
+            raise RingmillError(f"{snapshot.repo} lacks {missing[0]}; try another quantisation or revision")
+        from .gguf.preview import check_on_hub  # its library takes a while to import
+
+        check_on_hub(snapshot, parts)
+    first, *_ = map(snapshot.fetch, parts)
     return first
 
 
@@ -181,7 +187,9 @@ def _fetch_model(snapshot: Snapshot) -> Path:
     entry = weights_entry(names, repo)
     if "config.json" not in names:
         raise RingmillError(f"{repo} has no config.json; name a model in the Hugging Face format")
-    read_config(snapshot.fetch("config.json").parent)  # an unsupported model is refused before its gigabytes arrive
+    for name in filter(names.__contains__, CONFIGS):
+        snapshot.fetch(name)
+    read_config(snapshot.folder)  # an unsupported model is refused before its gigabytes arrive
     if names.isdisjoint(TOKENIZERS):
         raise RingmillError(
             f"{repo} has no tokenizer.json or tokenizer.model; save it to a folder with transformers, which writes one"

@@ -6,9 +6,10 @@ from pathlib import Path
 from .files import INDEX, gguf_parts, weight_files, weights_entry
 from .pooling import is_pooling_file
 
-TOKENIZERS = ("tokenizer.json", "tokenizer.model")  # the first that a model has is used
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tiktoken.model")  # the first that a model has is used
+CONFIGS = ("config.json", "hf_quant_config.json")  # they say whether the weights can be run
 _SETTINGS = (
-    "config.json",
+    *CONFIGS,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -8,8 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import constants, errors, get_cached_repo_tree, hf_hub_download, model_info
-from huggingface_hub.utils import tqdm, validate_repo_id
+from huggingface_hub import (
+    constants,
+    errors,
+    get_cached_repo_tree,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    model_info,
+)
+from huggingface_hub.utils import build_hf_headers, httpx, tqdm, validate_repo_id
 
 from ...device import RingmillError
 from .files import read_json
@@ -63,6 +71,19 @@ class Snapshot:
             if not self.has(name):
                 raise RingmillError(f"{constants.ENDPOINT} sent {name} of another commit than {self.commit}; try again")
         return self.folder / name
+
+    def read_range(self, name: str, start: int, stop: int) -> tuple[bytes, int]:
+        """Those bytes of a file on the hub, as far as it goes, and its size. Any other answer is an OSError.
+
+        HfFileSystem would read a whole file into memory from a mirror that ignores the range.
+        """
+        url = hf_hub_url(self.repo, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with suppress(httpx.HTTPError), get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_S) as answer:
+            sent = re.fullmatch(rf"bytes {start}-\d+/(\d{{1,18}})", answer.headers.get("Content-Range", ""))
+            if answer.status_code == 206 and sent and len(data := answer.read()) == min(stop, int(sent[1])) - start:
+                return data, int(sent[1])
+        raise OSError(f"{url} was not sent in ranges")
 
     def pin(self, revision: str | None) -> None:
         """From now on the revision means this commit, to other Hugging Face tools too."""

@@ -1,19 +1,15 @@
 import contextlib
-import hashlib
 import io
 import json
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, errors, hf_api, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 
-from ringmill.device.errors import RingmillError
 from ringmill.models.sources.hub import resolve
+from support.hub import COMMIT, REPO, local_hub, refusal, unplug
 
-REPO, COMMIT = "owner/model", "c0ffee" + "0" * 34
 INDEX, SHARDS = "model.safetensors.index.json", ["model-1-of-2.safetensors", "model-2-of-2.safetensors"]
 NEEDED = {
     "config.json": '{"model_type": "llama"}',
@@ -24,82 +20,15 @@ NEEDED = {
 UNNEEDED = {name: name for name in ["consolidated.safetensors", "pytorch_model.bin", "onnx/config.json", "README.md"]}
 
 
-class Handler(BaseHTTPRequestHandler):
-    """The routes of the hub that a download needs: listings, and a file."""
-
-    def do_GET(self):
-        hub = self.server
-        hub.requests.append(self.path)
-        route = self.path.partition("?")[0]
-        commit = next((each for each in hub.history if each in route), hub.commit)
-        files = hub.history.get(commit, hub.files)
-        if "/tree/" in route:
-            name, body = "tree", json.dumps([{"type": "file", "path": file, "size": 1, "oid": "0"} for file in files])
-        elif route.startswith("/api/"):
-            name = "listing"
-            body = json.dumps({"id": REPO, "sha": commit, "siblings": [{"rfilename": file} for file in files]})
-            hub.after_listing()
-        else:
-            name = route.split("/", 5)[-1]
-            body = files.get(name, "")
-        status, code = hub.failures.get(name) or hub.failures.get(route.rpartition("/")[2], (200, ""))
-        if REPO not in route:
-            status, code = 404, "RepoNotFound"
-        elif hub.token and name != "listing" and self.headers["Authorization"] != f"Bearer {hub.token}":
-            status, code = 401, "GatedRepo"
-        self.send_response(status)
-        self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", commit)
-        self.send_header("ETag", hashlib.sha1(body.encode()).hexdigest())
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            if status == 200 and name in files:  # first, since the test goes on as soon as the body has come
-                hub.sent.append(name)
-            self.wfile.write(body.encode())
-
-    do_HEAD = do_GET
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files, server.failures, server.token = NEEDED | UNNEEDED, {}, None
-    server.requests, server.sent = [], []
-    server.commit, server.history, server.after_listing = COMMIT, {}, lambda: None
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    url = f"http://127.0.0.1:{server.server_port}"
-    # The library read HF_ENDPOINT and the rest when it was imported.
-    monkeypatch.setattr(hf_api.api, "endpoint", url)
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setenv("HF_TOKEN", "hf_stranger")
-    monkeypatch.chdir(tmp_path)
-    yield server
-    unplug(server)
-
-
-def unplug(server):
-    server.shutdown()
-    server.server_close()
+    with local_hub(tmp_path, monkeypatch, NEEDED | UNNEEDED) as server:
+        yield server
 
 
 def push(hub, files):
     hub.history[hub.commit] = hub.files
     hub.commit, hub.files, hub.after_listing = "beef" * 10, files, lambda: None
-
-
-def refusal(model=REPO, **options):
-    with pytest.raises(RingmillError) as caught:
-        resolve(model, **options)
-    assert "\n" not in str(caught.value)
-    return str(caught.value)
 
 
 def test_downloads_only_what_is_needed(hub):
@@ -165,6 +94,24 @@ def test_an_unusable_model_is_refused_before_its_weights_are_fetched(hub, change
     hub.files = {name: text for name, text in (hub.files | changes).items() if text is not None}
     assert message in refusal()
     assert set(hub.sent) <= {"config.json", INDEX}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"config.json": '{"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}'}, "hqq"),
+        ({"hf_quant_config.json": '{"quantization": {"quant_algo": "W3_NEW"}}'}, "W3_NEW"),
+    ],
+)
+def test_an_unknown_quantisation_is_refused_before_the_weights_are_fetched(hub, changes, message):
+    hub.files |= changes
+    assert message in refusal()
+    assert set(hub.sent) == {"config.json", *changes}
+
+
+def test_a_tiktoken_vocabulary_is_fetched_without_its_code(hub):
+    hub.files |= {"tiktoken.model": hub.files.pop("tokenizer.json"), "tokenization_kimi.py": "code"}
+    assert (resolve(REPO) / "tiktoken.model").exists() and "tokenization_kimi.py" not in hub.sent
 
 
 def test_a_gated_model_needs_the_token(hub, monkeypatch):

@@ -13,7 +13,7 @@ from ..files import damaged, open_file
 
 _TEXT, _LIST = 8, 9  # types of values
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # the others, for `struct`
-_MOST_BYTES = 1 << 28  # far more than any vocabulary takes, so that a damaged length cannot make us read the weights
+MOST_BYTES = 1 << 28  # far more than any vocabulary takes, so that a damaged length cannot make us read the weights
 
 
 class Place(NamedTuple):
@@ -26,7 +26,7 @@ class Place(NamedTuple):
 def read_header(path: Path) -> tuple[Fields, dict[str, Place]]:
     """The metadata, and where each tensor lies."""
     with open_file(path) as file:
-        start, size = file.read(8), min(os.fstat(file.fileno()).st_size, _MOST_BYTES)
+        start, size = file.read(8), min(os.fstat(file.fileno()).st_size, MOST_BYTES)
         if len(start) == 8 and start[:4] != b"GGUF":
             raise RingmillError(
                 f"{path} is not a GGUF file; give one, or the folder that holds config.json and the weights"
