@@ -114,6 +114,10 @@ class Device(ABC):
         """As `weights`, for a layer's gate, up and down, whose experts stay on disk until a step needs them."""
         raise NotImplementedError
 
+    def _map(self, matrix: CachedMatrix, format: Format) -> Tensor | None:
+        """As `_pack`, but the tensor's memory is its file in the cache. None if the cache cannot take it."""
+        raise NotImplementedError
+
     def take_expert_counts(self) -> ExpertCounts | None:
         """Since the last call, if experts are paged."""
         return None
@@ -145,10 +149,11 @@ class Device(ABC):
 
     # Memory.
 
-    def weights(self, matrix: Matrix, format: Format | None = None) -> Tensor:
+    def weights(self, matrix: Matrix, format: Format | None = None, resident: bool = True) -> Tensor:
         """Load a matrix slice by slice, as [experts, inputs, outputs], in the layout that matmul reads fastest.
 
-        It keeps its values, unless a `format` asks for it to be quantised.
+        It keeps its values, unless a `format` asks for it to be quantised. A table that only `ops.embedding` reads
+        need not be `resident`: if it is in the cache, a device that `caches_weights` leaves it there.
         """
         self._check_host_access("write")
         if format and not (format in self.formats and (format.quantised or format is EXACT.get(matrix.dtype))):
@@ -156,7 +161,10 @@ class Device(ABC):
         takes = (format.record,) if format and format.record is not None else FLOATS
         if matrix.dtype not in takes or min(matrix.inputs, matrix.outputs) < 1:
             raise RingmillError(f"{matrix.outputs} x {matrix.inputs} of {matrix.dtype} cannot be a matmul's weights")
-        return self._pack(matrix, format or EXACT[matrix.dtype])
+        format = format or EXACT[matrix.dtype]
+        if not resident and self.caches_weights and isinstance(matrix, CachedMatrix):
+            return self._map(matrix, format) or self._pack(matrix.whole, format)
+        return self._pack(matrix, format)
 
     def empty(self, shape: Shape, dtype: DTypeLike = FLOAT32, shards: int | None = None) -> Tensor:
         """Allocate a tensor. It holds zeros, unless it is made during a capture.

@@ -81,6 +81,15 @@ class CpuDevice(HostDevice):
         # One tile to a shard, whatever the thread count: small work items balance best.
         return self._packed(matrix, format, Storage(len(block), block, codebook=self._codebook(format)))
 
+    def _map(self, matrix: CachedMatrix, format: Format) -> Tensor | None:
+        layout = _layout(matrix, format)
+        if (block := cached.mapped(matrix, layout)) is None:
+            pack = partial(self._pack_apart, format=format)
+            cached.write_for_mapping(matrix, format, self.packed_bytes(matrix, format), pack)
+            if (block := cached.mapped(matrix, layout)) is None:
+                return None
+        return self._packed(matrix, format, Storage(len(block), block, codebook=self._codebook(format)))
+
     def _codebook(self, format: Format) -> Array | None:
         """All the matrices of a format share one copy, which therefore stays in the processor's cache."""
         if isinstance(format, Indexed) and format not in self._codebooks:
@@ -93,7 +102,7 @@ class CpuDevice(HostDevice):
         layout = _layout(matrix, format)
         table = memory.allocate(layout.table_bytes)
         if not (reader := cached.open_experts(matrix, table, layout)):
-            packed = self._pack_into(memory.allocate(layout.most_bytes), matrix, layout)
+            packed = self._pack_apart(matrix, format)
             table[:] = packed[: layout.table_bytes]
             cached.write(matrix, layout, packed)
             reader = cached.open_experts(matrix, table, layout)
@@ -103,11 +112,15 @@ class CpuDevice(HostDevice):
     def _repack(self, matrix: CachedMatrix, format: Format, expert: int) -> Array:
         """It is called in the middle of a replay, so it needs workers of its own."""
         one = SubMatrix(matrix, 0, matrix.outputs, matrix.inputs, matrix.dtype, expert, 0)
-        layout = _layout(one, format)
         with CpuDevice(self._kernel_set, 1) as helper:
-            packed = helper._pack_into(memory.allocate(layout.most_bytes), one, layout)
+            packed = helper._pack_apart(one, format)
         matrix.model.check()
-        return packed[layout.table_bytes :]
+        return packed[_layout(one, format).table_bytes :]
+
+    def _pack_apart(self, matrix: Matrix, format: Format) -> Array:
+        """Into memory of its own, which is free again once the array is dropped."""
+        layout = _layout(matrix, format)
+        return self._pack_into(memory.allocate(layout.most_bytes), matrix, layout)
 
     def _pack_into(self, block: Array, matrix: Matrix, layout: Layout) -> Array:
         """Returns the part of the block that it has filled."""

@@ -11,13 +11,16 @@ import contextlib
 import fcntl
 import hashlib
 import json
+import mmap
 import os
 import secrets
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import BinaryIO, NamedTuple, Self
 
+import numpy as np
 import xxhash
 
 from ..arrays import Array, round_up
@@ -40,6 +43,20 @@ class Block(NamedTuple):
     start: int  # in its part
     size: int
     checksum: int
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """A part that is too large to hold in memory. Its pieces are made as they are written, in any order."""
+
+    expected_bytes: int
+    pieces: Iterable[tuple[int, Array]]  # each with its start in the part
+
+    def __len__(self) -> int:
+        return self.expected_bytes
+
+
+Part = Array | Streamed
 
 
 def key_of(*things: object) -> bytes:
@@ -67,18 +84,17 @@ def open_private(path: str | Path, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
 
 
-def write_entry(folder: Path, key: bytes, parts: Sequence[Array]) -> None:
+def write_entry(folder: Path, key: bytes, parts: Sequence[Part]) -> None:
     """Parts are bytes."""
     temporary = folder / f"{secrets.token_hex(16)}.ringmill-part"
     try:
-        with open(temporary, "xb", opener=open_private) as file:
+        with open(temporary, "xb+", opener=open_private) as file:
             fcntl.flock(file, fcntl.LOCK_EX)  # tells other processes that it is not left over from a crash
             index, end = [], DISK_PAGE
             for part in parts:
-                index.append((len(part), [checksum(part[at : at + BLOCK]) for at in range(0, len(part), BLOCK)]))
-                file.seek(end)
-                file.write(part.data)
-                end += round_up(len(part), DISK_PAGE)
+                size, checksums = _write_part(file, end, part)
+                index.append((size, checksums))
+                end += round_up(size, DISK_PAGE)
             file.seek(end)
             file.write(text := json.dumps(index).encode())
             file.seek(0)
@@ -88,6 +104,20 @@ def write_entry(folder: Path, key: bytes, parts: Sequence[Array]) -> None:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def _write_part(file: BinaryIO, offset: int, part: Part) -> tuple[int, list[int]]:
+    """Returns its size, and its blocks' checksums."""
+    size = 0
+    for start, piece in part.pieces if isinstance(part, Streamed) else [(0, part)]:
+        file.seek(offset + start)
+        file.write(piece.data)
+        size = max(size, start + len(piece))
+    starts = range(0, size, BLOCK)
+    if not isinstance(part, Streamed):
+        return size, [checksum(part[at : at + BLOCK]) for at in starts]
+    file.seek(offset)
+    return size, [checksum(file.read(min(BLOCK, size - at))) for at in starts]
 
 
 class EntryReader:
@@ -125,6 +155,17 @@ class EntryReader:
         for block in self.blocks[number]:
             self.read_block(block, part)
         return part
+
+    def mapped(self) -> Array:
+        """The first part, checked a block at a time and then mapped read-only. It outlives the reader and the name.
+
+        The index lies behind it, so a kernel may read a little past its end.
+        """
+        buffer = np.empty(BLOCK, np.uint8)
+        for block in self.blocks[0]:
+            self.read_block(block._replace(start=0), buffer)
+        pages = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(pages, np.uint8, self.sizes[0], DISK_PAGE)
 
     def close(self) -> None:
         self._file.close()

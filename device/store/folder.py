@@ -9,8 +9,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..arrays import Array
-from .entry import ENTRY_NAME, TEMPORARY_NAME, Damaged, file_bytes, open_private, write_entry
+from .entry import ENTRY_NAME, TEMPORARY_NAME, Damaged, Part, file_bytes, open_private, write_entry
 
 log = logging.getLogger("ringmill")
 
@@ -52,10 +51,9 @@ class Store:
             return None
         return path
 
-    def write(self, folder: Path, key: bytes, parts: Sequence[Array]) -> bool:
+    def write(self, folder: Path, key: bytes, parts: Sequence[Part]) -> bool:
         try:
-            disk = shutil.disk_usage(folder)
-            if disk.free - file_bytes([*map(len, parts)]) < min(_RESERVE, disk.total // 20):
+            if not has_room(folder, file_bytes([*map(len, parts)])):
                 self.cannot_write("the disk is nearly full")
                 return False
             write_entry(folder, key, parts)
@@ -78,6 +76,11 @@ class Store:
         if kind not in self._warned:
             self._warned.add(kind)
             log.warning("%s", message)
+
+
+def has_room(folder: Path, nbytes: int) -> bool:
+    disk = shutil.disk_usage(folder)
+    return disk.free - nbytes >= min(_RESERVE, disk.total // 20)
 
 
 def named(folder: Path, pattern: str = ENTRY_NAME) -> list[str]:

@@ -15,8 +15,8 @@ import numpy as np
 
 from ..arrays import Array
 from ..matrix import Matrix
-from .entry import EntryReader, file_bytes, key_of, path_of
-from .folder import OUR_NAMES, Store, delete, named, statuses, sweep
+from .entry import EntryReader, Part, file_bytes, key_of, path_of
+from .folder import OUR_NAMES, Store, delete, has_room, named, statuses, sweep
 
 _ABOUT = key_of("about")  # the entry that says which model a folder holds
 
@@ -33,6 +33,7 @@ class PackedModel:
         """
         self.store, self.check, self._key, self._room, self._fits = store, check, key, 0, False
         self._bound: int | None = None
+        self._nbytes = nbytes
         self._opened, self._lock = contextlib.ExitStack(), threading.Lock()  # a mesh's members load side by side
         self._folder = store.folder("weights", key.hex())
         if not self._folder:
@@ -48,6 +49,15 @@ class PackedModel:
         if not _about(self._folder) and self._take_room(file_bytes([1])):
             store.write(self._folder, _ABOUT, [np.frombuffer(json.dumps(about).encode(), np.uint8)])
 
+    def will_hold(self, nbytes: int) -> bool:
+        """Whether a large matrix of the model is on disk, or can be written there along with all else that is not."""
+        if not self._folder:
+            return False
+        if (missing := self._nbytes - _bytes_in(self._folder)) < nbytes // 2:  # both are estimates
+            return True
+        fits = self._fits and missing <= self._room
+        return fits and os.access(self._folder, os.W_OK) and has_room(self._folder, missing)
+
     def open(self, *name: object) -> EntryReader | None:
         if not self._folder:
             return None
@@ -58,7 +68,7 @@ class PackedModel:
             self.store.cannot_read(path_of(self._folder, key), error)
             return None
 
-    def write(self, parts: Sequence[Array], *name: object) -> None:
+    def write(self, parts: Sequence[Part], *name: object) -> None:
         self.check()
         if self._folder and self._take_room(file_bytes([*map(len, parts)])):
             self.store.write(self._folder, key_of(self._key, *name), parts)

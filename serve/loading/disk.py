@@ -39,16 +39,23 @@ class Disk:
                 raise RingmillError(f"{device.name} cannot keep KV pages on disk; use cpu or a mesh (--kv-disk)")
 
     def weights(self, model: Opened, for_experts: bool = False) -> PackedModel | None:
-        """A folder that the user has named takes every model. The default one takes those that are slow to pack."""
+        """A folder that the user has named takes every model. The default one takes those that are slow to pack,
+        and those that leave much of themselves on disk."""
         chosen = self._settings.cache or os.environ.get("RINGMILL_CACHE")
         weights = ", ".join(model.checkpoint.file_formats) or model.precision.weights
-        worth = chosen or for_experts or (weights != "exact" and model.packed_bytes >= _WORTH_CACHING)
+        gained = model.table_bytes if weights == "exact" else model.packed_bytes
+        worth = chosen or for_experts or gained >= _WORTH_CACHING
         if not (self._store and self._device.reporter.caches_weights and worth):
             return None
         about = {"model": str(model.name), "weights": weights, "device": self._device.name}
         key, bound = key_of(*self._identity(model)), self._settings.size("cache_size")
         packed = PackedModel(self._store, key, model.checkpoint.origin.check, about, model.packed_bytes, bound)
         return model.files.enter_context(packed)
+
+    def mapped_bytes(self, model: Opened) -> int:
+        """What its tables take, if they will be read from the cache's files and not held in memory."""
+        packed = self.weights(model) if model.table_bytes else None
+        return model.table_bytes if packed and packed.will_hold(model.table_bytes) else 0
 
     def kv_pages(self, model: Opened, pool: Sequence[ops.Pages], state_pages: int) -> KvDisk | None:
         if not (self._store and (bound := self._settings.size("kv_disk"))):

@@ -35,11 +35,12 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners
         with ExitStack() as files, ExitStack() as draft_files:
             model = open_model(settings.model, source, device, files, settings.weights, settings.adapters())
             draft = open_draft(settings, model, draft_files, progress)
-            plan = plan_memory(settings, model, draft)
+            models = [model, draft] if draft else [model]
+            plan = plan_memory(settings, model, draft, sum(map(disk.mapped_bytes, models)))
             defaults, tokenizer, checkpoint = read_defaults(source), model.tokenizer, model.checkpoint
             chat = Chat(ChatTemplate(source, tokenizer, settings.chat_template), tokenizer, settings.tool_format)
             embedding = source.pooling(), checkpoint.vector("final_norm"), checkpoint.headless
-            with _progress_bar([model, draft] if draft else [model], progress) as on_read:
+            with _progress_bar(models, progress) as on_read:
                 runners, weight_bytes, draft_bytes = _load(settings, model, draft, plan, disk, on_read)
             if plan.expert_memory:  # an expert that the cache cannot supply is packed again from the checkpoint
                 device.resources.enter_context(files.pop_all())

@@ -14,6 +14,7 @@ from ...models.precision import Precision
 from ...models.sources.adapter import Adapter, read_adapter
 from ...models.sources.checkpoint import Checkpoint
 from ...models.sources.source import Source
+from ...models.weights import weight_specs
 from ..text.tokenizer import Tokenizer
 
 
@@ -32,6 +33,15 @@ class Opened:
     def packed_bytes(self) -> int:
         """What its weights will take on the device, without the adapters."""
         return self.precision.bytes_for(self.checkpoint, self.device)
+
+    @cached_property
+    def table_bytes(self) -> int:
+        """The part of that which need not be in memory, since a token reads only its own row."""
+        if not self.device.caches_weights:
+            return 0
+        tables = [spec for spec in weight_specs(self.config) if not spec.resident]
+        pieces = (piece for spec in tables for piece in self.precision.pieces(self.checkpoint, spec.name, spec.layer))
+        return sum(self.device.packed_bytes(*piece) for piece in pieces)
 
 
 def open_model(
