@@ -28,11 +28,13 @@ class Indexed(Grouped):
 
     @cached_property
     def codebook(self) -> Array:
-        """The bytes that cpu/native/formats/codebook.h reads: 16 levels, and then each entry as a word of nibbles."""
-        levels, nibbles = np.unique(self._entries, return_inverse=True)
-        half = np.resize(levels, 8)
-        shifts = np.array([0, 8, 4, 12, 16, 24, 20, 28])[: self._entries.shape[1]]
-        words = (nibbles.reshape(self._entries.shape) << shifts).sum(axis=1).astype(np.uint32)
+        """The bytes that cpu/native/formats/codebook.h reads: 16 levels, and then each entry in 16 bits."""
+        shifted = len(self._entries) == 2**12  # IQ1's second half repeats its first, two lower
+        entries = self._entries[: 2**11] if shifted else self._entries
+        levels, codes = np.unique(entries, return_inverse=True)
+        half = np.concatenate([np.resize(levels, 4), np.resize(levels, 4) - 2]) if shifted else np.resize(levels, 8)
+        shifts = np.array([0, 8, 4, 12, 2, 10, 6, 14])[: entries.shape[1]]
+        words = (codes.reshape(entries.shape) << shifts).sum(axis=1).astype(np.uint16)
         return np.concatenate([half, -half, words.view(np.int8)])
 
     @cached_property

@@ -18,6 +18,10 @@ RINGMILL_INLINE Halves to_halves(Floats values) {
   return (Halves)_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT);
 }
 RINGMILL_INLINE Bytes lookup(Bytes table, Bytes at) { return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)at); }
+// From a table of 64. Only this set has it.
+RINGMILL_INLINE Shorts pick_shorts(const char* table, Shorts at) {
+  return (Shorts)_mm512_permutex2var_epi16(load<__m512i>(table), (__m512i)at, load<__m512i>(table + kVectorBytes));
+}
 
 #ifdef RINGMILL_BYTE_DOT
 constexpr bool kSignedWeights = false;
