@@ -23,6 +23,7 @@ class Feature(StrEnum):
     GATED_ATTENTION = "gated attention"
     SHARED_EXPERT = "shared expert"
     SIGMOID_ROUTING = "routing by sigmoids"
+    EXPERT_SCALES = "scale for each expert"
     SQUARED_RELU = "squared ReLU"
     LATENT_ATTENTION = "latent attention"
     MIXED_HEADS = "head sizes that differ by layer"

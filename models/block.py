@@ -17,6 +17,7 @@ class Load(Protocol):
 
     def linear(self, norm: str | None, *names: str, layer: int | None = None) -> Linear: ...
     def norm(self, name: str, layer: int | None = None) -> ops.Norm | None: ...
+    def plain_norm(self, width: int) -> ops.Norm: ...
     def vector(self, name: str, layer: int | None = None) -> Tensor | None: ...
     def vectors(self, *names: str, layer: int) -> list[Tensor]: ...
 
@@ -33,17 +34,25 @@ class MixerBlock(Protocol):
 
 
 class Output:
-    """A block's last projection, which adds to the residual stream. It may come in parts, whose results add up."""
+    """A block's last projection, which adds to the residual stream. It may come in parts, whose results add up.
 
-    def __init__(self, config: Config, parts: list[Linear], post_norm: ops.Norm | None) -> None:
-        self.parts, self.post_norm, self.scale = parts, post_norm, config.residual_scale
+    A `post_norm` comes before the addition, and `layer_scale` multiplies that sum.
+    """
 
-    def __call__(self, hidden: list[Tensor], x: Tensor, adapters: Tensor | None) -> Tensor:
+    def __init__(self, config: Config, parts: list[Linear], post_norm: ops.Norm | None, layer_scale: float = 1) -> None:
+        self.parts, self.post_norm, self.scale, self.layer_scale = parts, post_norm, config.residual_scale, layer_scale
+
+    def __call__(self, hidden: list[Tensor], x: Tensor | None, adapters: Tensor | None) -> Tensor:
         total, scale = (None, 1.0) if self.post_norm else (x, self.scale)
         for linear, rows in zip(self.parts, hidden, strict=True):
             total = linear(rows, adapters, total, scale)
         assert total
-        return ops.rms_norm(total, *self.post_norm, residual=x) if self.post_norm else total
+        return ops.rms_norm(total, *self.post_norm, residual=x, scale=self.layer_scale) if self.post_norm else total
+
+
+def normalised(x: Tensor, norm: ops.Norm) -> Tensor:
+    """Head by head, if the gain is only as wide as one."""
+    return ops.rms_norm(x, *norm, heads=x.shape[1] // norm.gain.shape[0])
 
 
 def times_sigmoid(x: Tensor, gate: Tensor) -> Tensor:

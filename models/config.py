@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 from ..device import RingmillError
 from ..device.arrays import Shape
 from ..device.features import Feature
+from ..ops.attention import Heads
 from ..ops.matmul import GATE_FEATURES, SWIGLU, Gating
 from ..ops.moe import SigmoidRouting
 from .rope import Rope
@@ -18,9 +19,10 @@ class WeightSpec(NamedTuple):
     layer: int | None
     outputs: tuple[int, ...]  # of each part; qkv has three, which are stacked by rows
     inputs: int = 0  # 0 for a vector
-    experts: int = 0
+    experts: int = 0  # or heads, if each has a matrix of its own
     taps: int = 0  # a convolution's filters are read as a vector, with this many numbers for each output
     precise: int = 0  # its last so many outputs say how fast a state changes, so their errors build up over a text
+    resident: bool = True  # false for a table of which a token reads one row, so that it can stay on disk
 
     def with_bias(self, bias: bool) -> Iterator["WeightSpec"]:
         yield self
@@ -45,6 +47,10 @@ class Mixer(ABC):
         """
         return ()
 
+    def kv_heads(self, config: "Config") -> Heads:
+        """The keys and values that it keeps, if it has no state."""
+        return Heads(config.kv_heads, config.head_dim, config.head_dim)
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -54,6 +60,7 @@ class Layer:
     intermediate: int  # the feed-forward's width, or 0 if there is none; of one expert, where there are experts
     mixer: Mixer | None
     window: int | None = None  # how many positions a token sees, its own among them
+    kv_from: int | None = None  # an earlier layer, whose keys and values it reads in place of its own
     attention_bias: bool = False  # on q, k, v and the output
     qkv_bias: bool = False  # on q, k and v only
     qk_norm: Literal["head", "row"] | None = None  # q and k are normalised head by head, or each as a whole
@@ -69,6 +76,8 @@ class Layer:
     choice_bias: bool = False  # it is added to the sigmoids to choose the experts, and is no part of their shares
     shared_intermediate: int = 0  # the width of an expert that every token goes through
     shared_gate: bool = False  # a sigmoid scales that expert's answer
+    parallel_experts: bool = False  # the router, the routed experts and the shared one each have norms of their own
+    scaled: bool = False  # a learned number multiplies the residual stream at the layer's end; it needs `post_norms`
 
     def projections(self, prefix: str = "") -> list[str]:
         """The names of the feed-forward's matrices, or with "shared_" of the shared expert's."""
@@ -82,6 +91,7 @@ class Layer:
             Feature.SOFTMAX_OVER_ALL: self.experts and self.softmax_over_all,
             Feature.SIGMOID_ROUTING: self.experts and self.sigmoid_routing,
             Feature.SHARED_EXPERT: self.experts and self.shared_intermediate,
+            Feature.EXPERT_SCALES: self.parallel_experts,
             Feature.SQUARED_RELU: not self.gating,
         }
         yield from (feature for feature, needed in needs.items() if needed)
@@ -108,6 +118,8 @@ class Config:
     logit_scale: float = 1.0
     logit_cap: float | None = None  # logits become cap * tanh(logits / cap)
     query_growth: tuple[float, int] | None = None  # (beta, n): q is multiplied by 1 + beta * ln(1 + position // n)
+    per_layer_width: int = 0  # of the second embedding that a token has for each layer, or 0 if it has none
+    per_layer_vocab: int = 0
 
     def layer(self, index: int) -> Layer:
         return self.layer_pattern[index % len(self.layer_pattern)]

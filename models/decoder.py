@@ -10,11 +10,12 @@ from ..device import Tensor
 from ..device.formats import KvFormat
 from .block import Positions
 from .config import Config
-from .feed_forward import Experts, Mlp
+from .feed_forward import Experts, load_feed_forward
 from .kv_layout import KvLayout
 from .linear import Weights
 from .loader import Loader
 from .mixers import BLOCKS
+from .per_layer import PerLayerInputs
 from .rope import Rope
 from .step import Step
 
@@ -40,18 +41,17 @@ class Decoder:
             if layer.mixer
         }
         self.feed_forwards = {
-            index: (Experts if layer.experts else Mlp)(config, load, index)
-            for index, layer in layers
-            if layer.intermediate
+            index: load_feed_forward(config, load, index) for index, layer in layers if layer.intermediate
         }
         for experts, following in pairwise(each for each in self.feed_forwards.values() if isinstance(each, Experts)):
             experts.next = following if load.pages_experts else None
+        self.per_layer = PerLayerInputs(config, load) if config.per_layer_width else None
+        self._last_writer = max((index for index in self.mixers if config.layer(index).kv_from is None), default=0)
+        self.outputs_attend = self._last_writer < max(self.mixers, default=0)  # after the other rows are dropped
         self.head = load.linear("final_norm", "head", tied_to=self.embedding if load.source.tied else None)
 
     def allocate_cache(self, pages: int, format: KvFormat) -> list[ops.Pages]:
-        """An entry for each layer of one group of the KvLayout."""
-        shape = pages, self.config.kv_heads, self.config.head_dim
-        return [ops.Pages.allocate(self._device, *shape, format) for _ in range(self.kv.depth)]
+        return self.kv.allocate(self._device, pages, format)
 
     def __call__(self, step: Step, cache: Sequence[ops.Pages]) -> Tensor:
         """Logits, [outputs, vocab]."""
@@ -59,20 +59,19 @@ class Decoder:
 
     def hidden_states(self, step: Step, cache: Sequence[ops.Pages]) -> Tensor:
         """[outputs, hidden], before the final norm."""
-        config, adapters = self.config, step.adapters
-        x = ops.embedding(step.tokens, self.embedding.values, config.embedding_scale)  # [rows, hidden]
-        positions = Positions(
-            {rope: self._angles(rope, step) for rope in self.frequencies},
-            self.query_scales and ops.embedding(step.positions, self.query_scales),
-        )
-        last_mixer = max(self.mixers, default=0)
-        for layer in range(config.layers):
+        x = ops.embedding(step.tokens, self.embedding.values, self.config.embedding_scale)  # [rows, hidden]
+        inputs = self.per_layer(step.tokens, x, step.adapters) if self.per_layer else None
+        positions = self._positions(step)
+        for layer in range(self.config.layers):
             if mixer := self.mixers.get(layer):
                 x = mixer(x, positions, step, cache)
-            if layer == last_mixer:  # no row sees another after this, so only the output rows go on
-                x, adapters = ops.pick_rows(x, step.outputs, step.max_outputs, step.output_count), step.output_adapters
+            if layer == self._last_writer:  # the cache now has all that rows see of each other, so only outputs go on
+                x, inputs, step = step.pick_outputs(x), inputs and step.pick_outputs(inputs), step.of_outputs()
+                positions = self._positions(step) if self.outputs_attend else positions
             if feed_forward := self.feed_forwards.get(layer):
-                x = feed_forward(x, adapters)
+                x = feed_forward(x, step.adapters)
+            if self.per_layer and inputs:
+                x = self.per_layer.add(layer, inputs, x, step.adapters)
         return x
 
     def logits(self, x: Tensor, step: Step) -> Tensor:
@@ -81,6 +80,12 @@ class Decoder:
             x, adapters = x.with_live(step.logit_count), adapters and adapters.with_live(step.logit_count)
         logits = self.head(x, adapters, scale=config.logit_scale)
         return _capped(logits, config.logit_cap) if config.logit_cap else logits
+
+    def _positions(self, step: Step) -> Positions:
+        return Positions(
+            {rope: self._angles(rope, step) for rope in self.frequencies},
+            self.query_scales and ops.embedding(step.positions, self.query_scales),
+        )
 
     def _angles(self, rope: Rope, step: Step) -> Tensor:
         angles = ops.rope_angles(step.positions, self.frequencies[rope], rope.scale)

@@ -75,7 +75,9 @@ class Loader:
             exact = neurons and neurons.exact
             part: Matrix = MatrixPart(matrix, neurons, name.endswith("down")) if neurons else matrix
             part = self._cached(part, name, layer, number, exact) if self._cache else part
-            tensor = self.device.weights(part, format=EXACT[part.dtype] if exact else format)
+            tensor = self.device.weights(
+                part, EXACT[part.dtype] if exact else format, self._specs[name, layer].resident
+            )
             self._note(tensor, f"{name} outliers" if exact else name, layer, None if exact else matrix)
             loaded.append(Weights(tensor, None if matrix.order is None else self._tensor(matrix.order)))
         return loaded
@@ -105,6 +107,14 @@ class Loader:
     def norm(self, name: str, layer: int | None = None) -> ops.Norm | None:
         gain = self.vector(name, layer)
         return ops.Norm(gain, self._precision.config.norm_eps) if gain else None
+
+    def plain_norm(self, width: int) -> ops.Norm:
+        """One that has learned no gain."""
+        return ops.Norm(self.device.tensor(np.ones(width, FLOAT32)), self._precision.config.norm_eps)
+
+    def number(self, name: str, layer: int) -> float:
+        """A learned multiplier, which is 1 if the config has no place for it."""
+        return float(self.source.vector(name, layer)[0]) if (name, layer) in self._specs else 1.0
 
     def vector(self, name: str, layer: int | None = None) -> Tensor | None:
         return self.vectors(name, layer=layer)[0] if (name, layer) in self._specs else None

@@ -86,13 +86,13 @@ class Precision:
         first, last = 8 * layer < config.layers, 8 * layer >= 7 * config.layers  # eighths of the model
         narrow = config.hidden < 1024  # a narrow model has fewer inputs to average an error over
         rich_attention = narrow or config.layer(layer).experts > 0  # beside experts, attention's bits cost little
-        if name == "qkv":
+        if name in ("qkv", "qk", "q", "qkv_a", "q_b", "k_b", "v_b"):
             return Q6 if first or rich_attention else Q5
         if name == "out":
             return Q5 if rich_attention else Q4
         if name in ("mixer_in", "mixer_out", "shared_gate", "shared_up"):  # what a state or every token goes through
             return Q6 if narrow else Q5
-        if name == "shared_down":
+        if name in ("shared_down", "per_layer_gate", "per_layer_out"):
             return Q6
         if name == "down" and (first or last):  # these layers write and cancel the residual stream's huge values
             return Q8 if first and narrow else Q6

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .fields import Fields
 
-KINDS = ("default", "linear", "llama3", "yarn", "longrope")
+KINDS = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 # As in transformers, a kind ignores the keys that only other kinds read.
 _KEYS = """rope_type type rope_theta partial_rotary_factor factor original_max_position_embeddings low_freq_factor
     high_freq_factor short_factor long_factor llama_4_scaling_beta attention_factor beta_fast beta_slow mscale
@@ -23,6 +23,7 @@ class Rope:
     `linear` slows them all. `llama3` and `yarn` count a pair's full rotations over the context that the model was first
     trained on. Below `slow_rotations` it is slowed, above `fast_rotations` it is left alone, and between it is blended.
     `longrope` lists a divisor for each pair instead, and a second list for sequences that outgrow that first context.
+    `proportional` is `linear`, except that its last pairs do not turn at all.
     """
 
     width: int  # how much of a head it rotates
@@ -36,6 +37,7 @@ class Rope:
     truncate: bool = True  # yarn's blend starts and ends on whole pairs
     divisors: tuple[float, ...] = ()
     long_divisors: tuple[float, ...] = ()  # none if they are the same
+    still_pairs: int = 0
 
     def context(self, max_positions: int) -> int:
         """Model cards say to add a YaRN block to the config, and leave `max_position_embeddings` as it is."""
@@ -48,6 +50,7 @@ class Rope:
         # is taken in float64, so that it does not vary with the machine's float32 routine.
         exponents = np.arange(0, self.width, 2, dtype=np.float32) / np.float32(self.width)
         plain = np.reciprocal((self.theta ** exponents.astype(np.float64)).astype(np.float32)).astype(np.float64)
+        plain[len(plain) - self.still_pairs :] = 0
         if self.divisors:
             return (plain / (self.long_divisors if long else self.divisors)).astype(np.float32)
         slowed = self._slowed(plain)
@@ -73,14 +76,15 @@ class Rope:
 def parse_rope(config: Fields, head_dim: int, partial: bool = False) -> Rope:
     """Reads `rope_theta` with `rope_scaling`, or transformers 5's `rope_parameters`."""
     fields = rope_fields(config)
-    width = (
+    kind = fields.values["rope_type"]
+    turning = (
         int(head_dim * fields.number("partial_rotary_factor")) if fields.given("partial_rotary_factor") else head_dim
     )
+    width = max(turning, head_dim) if kind == "proportional" else turning
     if width != head_dim and not partial:
         fields.refuse("partial_rotary_factor", "this type of model must rotate the whole head")
     if not 0 < width <= head_dim or width % 2:
         fields.refuse("partial_rotary_factor", f"it must give an even part of the head's {head_dim} dimensions")
-    kind = fields.values["rope_type"]
     if kind not in KINDS:
         fields.refuse("rope_type", f"the supported kinds are {', '.join(KINDS)}")
     fields.allow_keys(_KEYS, _UNREAD, way_out="correct it or remove it", harmless=lambda value: value is None)
@@ -89,6 +93,9 @@ def parse_rope(config: Fields, head_dim: int, partial: bool = False) -> Rope:
         return rope
     if kind == "linear":
         return replace(rope, factor=fields.number("factor"))
+    if kind == "proportional":
+        factor = fields.number("factor") if fields.given("factor") else 1.0
+        return replace(rope, factor=factor, still_pairs=width // 2 - turning // 2)
     rope = replace(rope, trained_positions=fields.count("original_max_position_embeddings"))
     if kind == "yarn":
         return _yarn(rope, fields, config.count("max_position_embeddings"))

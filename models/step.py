@@ -1,8 +1,10 @@
 """What a decoder is told about one step. It is all device data, so one trace serves every step that fits it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
+from .. import ops
 from ..device import Tensor
 from ..ops.recurrent import StateRows
 
@@ -25,3 +27,14 @@ class Step:
     long_rows: Tensor | None = None  # [rows]: the row's own number if its sequence uses the long rope, or -1
     logit_count: Tensor | None = None  # [1]: only the first outputs get logits; the others are inputs to embed
     states: StateRows | None = None  # which state each row goes on from, if the model has recurrent layers
+    # [max_outputs]. Only layers that read another's keys need these, and only if some rows have no output:
+    output_positions: Tensor | None = None
+    output_users: Tensor | None = None
+
+    def pick_outputs(self, x: Tensor) -> Tensor:
+        return ops.pick_rows(x, self.outputs, self.max_outputs, self.output_count)
+
+    def of_outputs(self) -> Self:
+        """The step as layers that write nothing to the cache see it: with only the output rows."""
+        positions, users = self.output_positions or self.positions, self.output_users or self.users
+        return replace(self, positions=positions, users=users, adapters=self.output_adapters)

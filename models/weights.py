@@ -35,6 +35,8 @@ class WeightSource(Protocol):
 def weight_specs(config: Config) -> Iterator[WeightSpec]:
     for index in range(config.layers):
         yield from _layer_specs(config, index)
+    if config.per_layer_width:
+        yield from _per_layer_input_specs(config)
     yield WeightSpec("final_norm", None, (config.hidden,))
     yield WeightSpec("embedding", None, (config.vocab,), config.hidden)
     yield WeightSpec("head", None, (config.vocab,), config.hidden)
@@ -57,6 +59,12 @@ def _layer_specs(config: Config, index: int) -> Iterator[WeightSpec]:
     yield WeightSpec("mlp_norm", index, (hidden,))
     if layer.post_norms:
         yield WeightSpec("mlp_post_norm", index, (hidden,))
+    if layer.scaled:
+        yield WeightSpec("layer_scale", index, (1,))
+    if layer.parallel_experts:
+        norms = ("router_norm", "experts_norm", "experts_post_norm", "shared_mlp_post_norm")
+        yield from (WeightSpec(name, index, (hidden,)) for name in norms)
+        yield WeightSpec("expert_scales", index, (layer.experts,))
     if layer.experts:
         logits = (layer.experts, 1) if layer.shared_gate else (layer.experts,)
         yield from WeightSpec("router", index, logits, hidden).with_bias(layer.mlp_bias)
@@ -65,3 +73,14 @@ def _layer_specs(config: Config, index: int) -> Iterator[WeightSpec]:
     yield from feed_forward("", layer.intermediate, layer.experts)
     if layer.experts and layer.shared_intermediate:
         yield from feed_forward("shared_", layer.shared_intermediate)
+
+
+def _per_layer_input_specs(config: Config) -> Iterator[WeightSpec]:
+    hidden, width = config.hidden, config.per_layer_width
+    yield WeightSpec("per_layer_embedding", None, (config.per_layer_vocab,), config.layers * width, resident=False)
+    yield WeightSpec("per_layer_in", None, (config.layers * width,), hidden)
+    yield WeightSpec("per_layer_norm", None, (width,))
+    for index in range(config.layers):
+        yield WeightSpec("per_layer_gate", index, (width,), hidden)
+        yield WeightSpec("per_layer_out", index, (hidden,), width)
+        yield WeightSpec("per_layer_post_norm", index, (hidden,))

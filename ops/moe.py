@@ -43,17 +43,20 @@ def route(
     over_all: bool = False,
     sigmoid: SigmoidRouting | None = None,
     choice_bias: Tensor | None = None,
+    expert_scales: Tensor | None = None,
 ) -> Routes:
     """Choose each token's `top` experts from logits [tokens, experts]. A tie goes to the lower expert.
 
     Their shares are a softmax over the chosen, or with `over_all` their parts of a softmax over every expert, or as
     `sigmoid` says. `choice_bias` [experts] is added to the sigmoids to choose by, and is no part of the shares.
+    `expert_scales` [experts] multiply the shares last of all.
     """
     expect("route: logits", logits, [None, None])
     (count, experts), device = logits.shape, logits.device
     if not 1 <= top <= experts:
         raise RingmillError(f"route: cannot choose {top} of {experts} experts")
     expect("route: choice_bias", choice_bias, [experts], optional=True)
+    expect("route: expert_scales", expert_scales, [experts], optional=True)
     if over_all if sigmoid else choice_bias:
         raise RingmillError("route: over_all is for a softmax, and choice_bias for sigmoid; leave the other one out")
     if sigmoid:
@@ -61,11 +64,13 @@ def route(
         _check_groups(sigmoid, experts, top)
     if over_all:
         device.require(Feature.SOFTMAX_OVER_ALL)
+    if expert_scales:
+        device.require(Feature.EXPERT_SCALES)
     tokens, shares = device.empty((count * top,), INT32), device.empty((count * top,))
     offsets = device.empty((experts + 1,), INT32)
     made = {"tokens": tokens, "shares": shares, "offsets": offsets}
     rule = {"top": top, "over_all": int(over_all)} | (sigmoid._asdict() if sigmoid else {})
-    launch(ROUTE, "Route", logits, logits=logits, choice_bias=choice_bias, **made, **rule)
+    launch(ROUTE, "Route", logits, logits=logits, choice_bias=choice_bias, expert_scales=expert_scales, **made, **rule)
     return Routes(tokens.with_live(offsets[experts:]), shares.with_live(offsets[experts:]), offsets)
 
 

@@ -17,18 +17,21 @@ def embedding(ids: Tensor, table: Tensor, scale: float = 1.0) -> Tensor:
     return out
 
 
-def rms_norm(x: Tensor, gain: Tensor, eps: float, *, heads: int = 1, residual: Tensor | None = None) -> Tensor:
-    """`residual` plus x normalised. Each of a row's `heads` is normalised on its own, with the same gain."""
+def rms_norm(
+    x: Tensor, gain: Tensor, eps: float, *, heads: int = 1, residual: Tensor | None = None, scale: float = 1.0
+) -> Tensor:
+    """`scale * (residual + x normalised)`. Each of a row's `heads` is normalised on its own, with the same gain."""
     expect("rms_norm: x", x)
     if heads < 1 or x.shape[-1] % heads:
         raise RingmillError(f"rms_norm: x {x.shape} is not made of {heads} heads")
     expect("rms_norm: gain", gain, [x.shape[-1] // heads])
     expect("rms_norm: residual", residual, x.shape, optional=True)
-    if heads > 1 or residual:
-        x.device.require(Feature.POST_NORM if residual else Feature.HEAD_NORM)
+    scaled = {} if scale == 1 else {"scale": scale}
+    if heads > 1 or residual or scaled:
+        x.device.require(Feature.POST_NORM if residual or scaled else Feature.HEAD_NORM)
     out = like(x)
     residual = residual and residual.rows()
-    launch(RMS_NORM, "RMSNorm", x, x=x.rows(), gain=gain, residual=residual, out=out.rows(), eps=eps)
+    launch(RMS_NORM, "RMSNorm", x, x=x.rows(), gain=gain, residual=residual, out=out.rows(), eps=eps, **scaled)
     return out
 
 

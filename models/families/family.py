@@ -1,6 +1,6 @@
 """The record that describes a model family, and the config keys that all families read alike."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,8 +29,9 @@ class TensorName(NamedTuple):
     pieces: int = 1  # ...out of this many equal ones, as gate and up are in gate_up_proj
     alternating: bool = False  # the pieces take turns row by row
     transposed: bool = False  # it is stored as [inputs, outputs]
-    rows: Callable[[Config, int], Array] | None = None  # for a layer, the first tensor's rows in the decoder's order
+    rows: Callable[[Config, int], Array] | None = None  # for a layer, the first tensors' rows in the decoder's order
     log_of_negative: bool = False  # the weight is -exp of what is stored
+    in_head: Callable[[Config, int], tuple[int, int]] | None = None  # (n, at): of each head's n rows, these begin there
 
 
 TensorNames = Mapping[str, Sequence[TensorName]]  # for each name in weights.py; the first that a file has is used
@@ -51,6 +52,16 @@ def gate_and_up(name: str, **layout: Any) -> dict[str, list[TensorName]]:
     return {part: [TensorName((name,), piece, 2, **layout)] for piece, part in enumerate(("gate", "up"))}
 
 
+def idle_modules(config: Config, names: TensorNames, layer_prefix: str) -> tuple[str, ...]:
+    """How the names begin of the k and v weights that some files keep in layers that read another layer's."""
+    return tuple(
+        layer_prefix.format(layer) + name.removesuffix("weight")
+        for layer in range(config.layers)
+        if config.layer(layer).kv_from is not None
+        for name in (*names["qkv"][0].names[1:], *names["k_norm"][0].names)
+    )
+
+
 @dataclass(frozen=True)
 class Gguf:
     """Where a family's GGUF files differ from what sources/gguf/ expects of them all."""
@@ -59,6 +70,8 @@ class Gguf:
     paired_rope: bool = False  # the converter has put each pair of q and k rows that rotate together side by side
     tensors: TensorNames = field(default_factory=dict)
     keys: Callable[[Fields], dict[str, Any]] = lambda metadata: {}  # of config.json
+    # Rewrites all those keys, given the tensors' names too, for a model whose layers differ in size:
+    by_layer: Callable[[dict[str, Any], Fields, Collection[str]], dict[str, Any]] | None = None
     reads: tuple[str, ...] = ()  # keys of the file that other families refuse
     flags: Mapping[str, str] = field(
         default_factory=dict
@@ -66,6 +79,7 @@ class Gguf:
     tiled_heads: bool = False  # the converter has reordered DeltaNet's value heads
     others: tuple[str, ...] = ()  # more architectures that its files may name
     mark: str = ""  # a key that tells its files from those of an earlier family with the same architecture
+    rope: Callable[[dict[str, Any]], dict[str, Any]] = lambda table: table  # corrects what was read as `rope_scaling`
 
     @property
     def architectures(self) -> tuple[str, ...]:
@@ -83,7 +97,7 @@ class Family:
     respell: Callable[[Fields], Fields] = lambda fields: fields  # puts the family's keys as other families spell them
     partial_rope: bool = False
     norm_offset: float = 0.0  # what safetensors files leave out of every norm's gain
-    hybrid: bool = False  # `layer_types` names mixers and not windows, and `configure` checks it
+    hybrid: bool = False  # `layer_types` says more than which layers have a window, and `configure` checks it
     other_keys: str = ""  # those with no default that its checkpoints have, which are read or known to change nothing
     by_shape: Callable[[Mapping[str, Shape]], TensorNames] = lambda shapes: {}  # overrides `safetensors` for a file
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ... import ops
 from ...device import Tensor
 from ...device.features import Feature
-from ..block import Load, Output, Positions, times_sigmoid
+from ..block import Load, Output, Positions, normalised, times_sigmoid
 from ..config import Config, Layer, Mixer, WeightSpec
 from ..kv_layout import KvLayout
 from ..linear import columns, split_columns
@@ -46,7 +46,7 @@ class Attention(Mixer):
 
 class AttentionBlock:
     def __init__(self, sizes: Attention, config: Config, kv: KvLayout, load: Load, layer: int) -> None:
-        self.config, self.kind, (self.group, self.place) = config, config.layer(layer), kv.places[layer]
+        self.config, self.kind, self.kv, self.layer = config, config.layer(layer), kv, layer
         self.gates = config.heads * config.head_dim if sizes.gated else 0  # the columns before q
         self.qkv = load.linear("attention_norm", "qkv", layer=layer)
         self.q_norm, self.k_norm = load.norm("q_norm", layer), load.norm("k_norm", layer)
@@ -54,12 +54,13 @@ class AttentionBlock:
         self.out = Output(config, [load.linear(None, "out", layer=layer)], load.norm("attention_post_norm", layer))
 
     def __call__(self, x: Tensor, positions: Positions, step: Step, cache: Sequence[ops.Pages]) -> Tensor:
-        angles, pages = positions.angles[self.kind.rope] if self.kind.rope else None, cache[self.place]
+        angles = positions.angles[self.kind.rope] if self.kind.rope else None
+        group, pages = self.kv.group(self.layer), self.kv.pages(self.layer, cache)
         results = self.qkv.results(x, step.adapters)
         q, k, v = self._heads(results, angles)
-        ops.update_cache(pages, k, v, step.slots[self.group])
+        ops.update_cache(pages, k, v, step.slots[group])
         q = ops.multiply(q, positions.query_scales) if positions.query_scales else q
-        table, scale = step.page_tables[self.group], self.config.attention_scale
+        table, scale = step.page_tables[group], self.config.attention_scale
         mixed = ops.attention(q, pages, step.positions, step.users, table, scale, self.kind.window, self.sinks)
         mixed = times_sigmoid(mixed, results[0][:, : self.gates]) if self.gates else mixed
         return self.out([mixed], x, step.adapters)
@@ -74,11 +75,7 @@ class AttentionBlock:
             qk = ops.rope(qk, angles, dim)
             return qk[:, :queries], qk[:, queries:], v
         if self.q_norm and self.k_norm:
-            q, k = _normalised(q, self.q_norm), _normalised(k, self.k_norm)
+            q, k = normalised(q, self.q_norm), normalised(k, self.k_norm)
         if limit:
             q, k, v = ops.clip(q, limit), ops.clip(k, limit), ops.clip(v, limit)
         return (ops.rope(q, angles, dim), ops.rope(k, angles, dim), v) if angles else (q, k, v)
-
-
-def _normalised(x: Tensor, norm: ops.Norm) -> Tensor:
-    return ops.rms_norm(x, *norm, heads=x.shape[1] // norm.gain.shape[0])

@@ -11,6 +11,8 @@ from .quantisation_config import read_quantisation
 
 _MULTIMODAL = {  # and the type that their text_config has by default
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
     "qwen3_vl": "qwen3_vl_text",
     "qwen3_vl_moe": "qwen3_vl_moe_text",
@@ -36,7 +38,7 @@ def read_config(folder: Path) -> Config:
             weights_entry(names, str(folder))  # GGUF files and adapters come without a config: say that instead
         raise RingmillError(f"{folder} has no config.json; name the folder that holds a model's config and weights")
     fields = Fields(read_json(path), str(path))
-    read_quantisation(fields)  # refuses a quantisation that cannot be read
+    read_quantisation(fields, folder)  # refuses a quantisation that cannot be read
     if inner := _MULTIMODAL.get(str(fields.values.get("model_type"))):
         fields = _text_model(fields, inner)
     model_type = fields.values.get("model_type")

@@ -61,7 +61,7 @@ class Runner:
     ) -> None:
         self._device, self._decoder, self._capacity = device, decoder, capacity
         self.cache = decoder.allocate_cache(capacity.pages, capacity.kv_format)
-        self._inputs = StepInputs(device, capacity, adapters)
+        self._inputs = StepInputs(device, capacity, adapters, decoder.outputs_attend)
         self._sampler = SamplerInputs(device, capacity, decoder.config.vocab)
         # Kernels skip a bucket's unused rows, so a few widely spaced ones are enough.
         sizes = [size for size in (1, 8, 64, 512) if size < capacity.step_tokens] + [capacity.step_tokens]

@@ -16,11 +16,14 @@ COUNTS = 3  # of the rows, the outputs and the logits; they follow the fields th
 
 
 class StepInputs:
-    def __init__(self, device: Device, capacity: Capacity, adapters: bool = False) -> None:
+    def __init__(
+        self, device: Device, capacity: Capacity, adapters: bool = False, outputs_attend: bool = False
+    ) -> None:
+        self._outputs_attend = outputs_attend
         self._device, self._groups, self._adapters = device, len(capacity.windows), adapters
         self._two_ropes = capacity.is_long(capacity.context)
         self._states = StateInputs(device, capacity) if capacity.state_pages else None
-        self._fields = 4 + self._groups + self._two_ropes + 2 * adapters + 2 * bool(self._states)
+        self._fields = 4 + self._groups + self._two_ropes + 2 * (adapters + bool(self._states) + outputs_attend)
         self._page_tables = [
             device.empty((capacity.users, ceil_div(capacity.context, PAGE)), INT32) for _ in range(self._groups)
         ]
@@ -66,6 +69,8 @@ class StepInputs:
             fields += [by_row, [adapter for adapter, output in zip(by_row, outputs, strict=True) if output >= 0]]
         if self._states:
             fields += self._states.pack(chunks)
+        if self._outputs_attend:
+            fields += ([own[row] for row, output in enumerate(outputs) if output >= 0] for own in (positions, users))
         packed: list[int] = []
         for field in fields:  # padding is masked in every op that writes by index
             packed += *field, *(-1,) * (room - len(field))
@@ -77,8 +82,10 @@ class StepInputs:
             packed[field * room : (field + 1) * room].with_live(row_count) for field in range(self._fields)
         )
         most, slots = min(room, most_outputs), rest[: self._groups]
-        states = StateRows(self._states.table, rest.pop(-2), rest.pop()) if self._states else None
         more = {"logit_count": packed[-1:], "long_rows": rest[self._groups] if self._two_ropes else None}
+        if self._outputs_attend:
+            more |= {name: rest.pop()[:most].with_live(output_count) for name in ("output_users", "output_positions")}
+        states = StateRows(self._states.table, rest.pop(-2), rest.pop()) if self._states else None
         if self._adapters:
             more |= {"adapters": rest[-2], "output_adapters": rest[-1][:most].with_live(output_count)}
         return Step(

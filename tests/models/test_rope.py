@@ -36,6 +36,7 @@ def rope_of(folder, keys):
         {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 8192}},
         {"rope_parameters": LLAMA3 | {"rope_theta": 5e5, "original_max_position_embeddings": 64}},
         {"rope_scaling": LLAMA3},
+        {"rope_parameters": {"rope_type": "proportional", "partial_rotary_factor": 0.3, "factor": 2.0}},
         {"rope_scaling": YARN},
         {"rope_scaling": YARN, "original_max_position_embeddings": 256},
         {"rope_scaling": {"type": "yarn", "factor": 8.0}},

@@ -68,12 +68,19 @@ def test_squared_relu_alone_and_in_experts(device, normal):
     assert_close(ops.moe_combine(rows, routes, device.empty((5, 40))), each[logits.argmax(axis=1), range(5)])
 
 
+def test_each_experts_scale_multiplies_its_shares(device, normal):
+    logits, scales = device.tensor(normal(9, 5)), normal(5)
+    plain, scaled = ops.route(logits, 2), ops.route(logits, 2, expert_scales=device.tensor(scales))
+    assert np.array_equal(scaled.tokens.numpy(), plain.tokens.numpy())
+    assert_close(scaled.shares, plain.shares.numpy() * scales.repeat(np.diff(plain.offsets.numpy())))
+
+
 def test_head_norms_clipping_and_partial_rope(device, normal):
     x, gain, residual, angles = normal(6, 3, 10), normal(10), normal(6, 30), normal(6, 6)
     y = ops.rms_norm(
-        device.tensor(x.reshape(6, 30)), device.tensor(gain), 1e-5, heads=3, residual=device.tensor(residual)
+        device.tensor(x.reshape(6, 30)), device.tensor(gain), 1e-5, heads=3, residual=device.tensor(residual), scale=0.7
     )
-    a, b, rest = np.split((normalised(x) * gain + residual.reshape(x.shape)).clip(-1, 1), [3, 6], axis=2)
+    a, b, rest = np.split((0.7 * (normalised(x) * gain + residual.reshape(x.shape))).clip(-1, 1), [3, 6], axis=2)
     cos, sin = angles[:, None, :3], angles[:, None, 3:]
     expected = np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=2).reshape(6, 30)
     assert_close(ops.rope(ops.clip(y, 1), device.tensor(angles), 10), expected)

@@ -15,6 +15,9 @@ from conversion.base import ModelBase, TextModel
 TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
 if "nemotron" in open(f"{sys.argv[1]}/config.json").read():
     ModelBase.load_hparams = staticmethod(lambda folder, *_, **__: json.loads((folder / "config.json").read_text()))
+if "gemma4" in open(f"{sys.argv[1]}/config.json").read():
+    from conversion.gemma import Gemma4Model
+    Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
 runpy.run_path("convert_hf_to_gguf.py", run_name="__main__")
 """
 

@@ -26,11 +26,13 @@ def prompt_for(folder, length=LENGTH):
     """Random tokens, none of whose routes is near a tie in transformers: there, either choice would be right."""
     model, tokens = reference_model(folder), random_tokens(length)
     routed = any(".experts." in name for name in model.state_dict())
-    top = model.config.num_experts_per_tok if routed else 0
+    gemma = hasattr(model.config, "top_k_experts")  # its routers report probabilities
+    top = getattr(model.config, "top_k_experts" if gemma else "num_experts_per_tok") if routed else 0
     while top:
         with torch.no_grad():
             routers = model(torch.tensor([tokens]), output_router_logits=True, use_cache=False).router_logits
         scores = torch.stack(routers).reshape(len(routers), length, -1)  # [layers, tokens, experts]
+        scores = scores.log() if gemma else scores
         if biases := choice_biases(model):  # a sigmoid's slope is at most 1 / 4
             scores = 4 * (scores.sigmoid() + torch.stack(biases)[:, None])
         ranked = scores.sort(descending=True).values

@@ -96,7 +96,8 @@ def read_config(
     _refuse_unknown(metadata, own, family.gguf, tensors)
     in_layers = {name.split(".", 2)[-1] for name in tensors}
     flags = {key: not in_layers.isdisjoint(names.split()) for key, names in {**_BIASES, **family.gguf.flags}.items()}
-    keys = _keys(_with_one_size(own), family, vocab, tensors, vector) | flags | family.gguf.keys(own)
+    keys = _keys(_with_one_size(own, family.gguf), family, vocab, tensors, vector) | flags | family.gguf.keys(own)
+    keys = family.gguf.by_layer(keys, own, tensors) if family.gguf.by_layer else keys
     config = family.config(Fields(keys, metadata.where))
     window, windowed = "attention.sliding_window", any(layer.window for layer in config.layer_pattern)
     checked = own.given(f"{window}_pattern") and not family.hybrid
@@ -130,10 +131,10 @@ def _completed(own: Fields, layers: int) -> Fields:
     return own.updated(**values)
 
 
-def _with_one_size(own: Fields) -> Fields:
+def _with_one_size(own: Fields, record: Gguf) -> Fields:
     for key in _PER_LAYER:
         if isinstance(each := own.values.get(key), list):
-            if len(sizes := set(each) - {0}) > 1:
+            if len(sizes := set(each) - {0}) > 1 and not record.by_layer:
                 own.refuse(key, "only models whose layers have one such size are supported")
             own = own.updated(**{key: max(sizes, default=1)})
     return own
@@ -148,7 +149,7 @@ def _refuse_unknown(metadata: Fields, own: Fields, record: Gguf, tensors: Collec
         return value == 0 and value is not False
 
     def is_note(value: object) -> bool:  # anyone may add those, but a list of tensors says how to read them
-        return not (isinstance(value, list) and value and value[0] in tensors)
+        return not (isinstance(value, list) and value and str(value[0]) in tensors)
 
     own.allow_keys(*_READ, _HARMLESS, *safe, *reads, way_out=WAY_OUT, harmless=is_zero)
     metadata.allow_keys("general.* tokenizer.*", way_out=WAY_OUT, harmless=is_note)
@@ -157,6 +158,7 @@ def _refuse_unknown(metadata: Fields, own: Fields, record: Gguf, tensors: Collec
 def _keys(
     own: Fields, family: Family, vocab: int, tensors: Collection[str], vector: Callable[[str], list[float]]
 ) -> dict[str, Any]:
+    assert family.gguf
     keys: dict[str, Any] = {key: own.count(name) for key, name in _COUNTS.items()}
     keys |= {key: own.values.get(name) or None for key, name in _OPTIONAL.items()}
     keys |= {
@@ -165,7 +167,7 @@ def _keys(
         "is_causal": own.values.get("attention.causal", True),
         "tie_word_embeddings": "output.weight" not in tensors,
         "rope_theta": own.values["rope.freq_base"],
-        "rope_scaling": _rope(own, family, tensors, vector),
+        "rope_scaling": family.gguf.rope(_rope(own, family, tensors, vector)),
         "rope_parameters": None,
         "partial_rotary_factor": None,
     }

@@ -8,6 +8,7 @@ class Route final : public Kernel {
       : Kernel(call),
         logits_(call.tensor("logits")),
         choice_bias_(call.optional("choice_bias")),
+        expert_scales_(call.optional("expert_scales")),
         tokens_(call.tensor("tokens")),
         shares_(call.tensor("shares")),
         offsets_(call.tensor("offsets")),
@@ -153,12 +154,12 @@ class Route final : public Kernel {
       for (const ExpertChoice& choice : std::span(choices + token * top_, top_)) {
         const Index row = next[choice.expert]++;
         tokens_.integer(row) = token;
-        *shares_.row(row) = choice.share;
+        *shares_.row(row) = expert_scales_ ? choice.share * expert_scales_.row(0)[choice.expert] : choice.share;
       }
     }
   }
 
-  const View logits_, choice_bias_, tokens_, shares_, offsets_;
+  const View logits_, choice_bias_, expert_scales_, tokens_, shares_, offsets_;
   const Index top_, experts_, groups_, top_groups_, pitch_, item_tokens_;
   const float epsilon_, scale_;
   const bool over_all_, normalise_;

@@ -66,18 +66,22 @@ class RmsNorm final : public RowKernel {
         x_(call.tensor("x")),
         gain_(call.tensor("gain")),
         residual_(call.optional("residual")),
-        eps_(call.real("eps")) {}
+        eps_(call.real("eps")),
+        scale_(call.real("scale", 1)) {}
 
  private:
   void make_row(Index row, float* out, Index width, Heads heads) const override {
     const Index dim = gain_.shape[0];
-    for (Index c = heads.first * dim; c < width; c += heads.stride * dim)
-      normalise(x_.row(row) + c, gain_.row(0), eps_, dim, out + c);
-    for (Index c = 0; residual_ && c < width; ++c) out[c] += residual_.row(row)[c];
+    const float *residual = residual_ ? residual_.row(row) : nullptr, scale = scale_;
+    for (Index head = heads.first * dim; head < width; head += heads.stride * dim) {
+      normalise(x_.row(row) + head, gain_.row(0), eps_, dim, out + head);
+      for (Index c = head; residual && c < head + dim; ++c) out[c] += residual[c];
+      for (Index c = head; scale != 1 && c < head + dim; ++c) out[c] *= scale;
+    }
   }
 
   const View x_, gain_, residual_;
-  const float eps_;
+  const float eps_, scale_;
 };
 
 // The gain is as wide as a row, or as one of the groups that are normalised.
