@@ -57,7 +57,7 @@ class Ours:
                 continue
             tensors = op.tensors
             (experts, depth, width), count = tensors["w"].shape, 1 + ("gate" in tensors)
-            top = most if experts > 1 else 1
+            top = most if "offsets" in tensors else experts  # without routes, each head has a matrix
             nbytes += count * tensors["w"].storage.nbytes * (1 - (1 - top / experts) ** live)  # if routes are even
             assert tensors["w"].format
             flops[tensors["w"].format.multiply] += 2 * count * live * top * depth * width
