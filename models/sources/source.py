@@ -18,6 +18,7 @@ from .origin import Origin
 from .pooling import MODULES, Pooling, read_pooling
 from .quantised import merger
 from .safetensors import open_tensors
+from .tiktoken import read_tiktoken_model
 
 
 class Source(Protocol):
@@ -52,7 +53,7 @@ class Folder:
     def checkpoint(self, config: Config) -> Checkpoint:
         family = FAMILIES[config.model_type]
         with ExitStack() as files:
-            merge = merger(settings := self.document("config.json"))
+            merge = merger(settings := self.document("config.json"), self.path)
             origin = Origin((tensors := open_tensors(self.path, files)).values(), settings.values)
             merge(tensors)
             names = {**family.safetensors, **family.by_shape({name: each.shape for name, each in tensors.items()})}
@@ -75,6 +76,8 @@ class Folder:
             return read_tokenizer_model(
                 self.path, self.document("tokenizer_config.json"), self.document("added_tokens.json")
             )
+        if not path.exists() and (self.path / "tiktoken.model").exists():
+            return read_tiktoken_model(self.path, self.document("tokenizer_config.json"))
         if not path.exists():
             raise RingmillError(
                 f"{self.path} has no tokenizer.json or tokenizer.model; copy in the base model's, or write one with "

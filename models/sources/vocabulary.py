@@ -1,10 +1,18 @@
 """Builds tokenizers from bare vocabularies, as GGUF files and SentencePiece models hold them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
-from typing import NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from .splittings import Splitting
+
+Merges = list[tuple[str, str]]  # in the order in which they are tried
+
+# A byte-level vocabulary spells visible bytes as themselves, and the others, in order, from U+0100 up.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_INVISIBLE = sorted(set(range(256)) - set(_VISIBLE))
+BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(0x100 + i): byte for i, byte in enumerate(_INVISIBLE)}
 
 
 class Kind(IntEnum):
@@ -13,28 +21,19 @@ class Kind(IntEnum):
     NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 
-class Splitting(NamedTuple):
-    """How a byte-level tokenizer cuts a text into the words that it merges within."""
-
-    patterns: tuple[str, ...]  # applied one after another
-    nfc: bool = False
-    whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges would make of it
-
-
 def sentencepiece_bpe(
     tokens: Sequence[str], scores: Sequence[float], kinds: Sequence[int], space_first: bool
 ) -> Tokenizer:
     """SentencePiece joins the two neighbours that make the best-scoring token, so any cut of a token is a merge."""
     ids = _ids(tokens, kinds)
     joined = sorted((id for id in ids.values() if kinds[id] == Kind.NORMAL), key=lambda id: -scores[id])
-    merges = [
-        (token[:cut], token[cut:])
-        for token in map(tokens.__getitem__, joined)
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
-    ]
+    return character_bpe(tokens, _cuts(map(tokens.__getitem__, joined), ids), kinds, space_first)
+
+
+def character_bpe(tokens: Sequence[str], merges: Merges, kinds: Sequence[int], space_first: bool) -> Tokenizer:
+    """It merges characters, across words too. A character that has no token becomes its bytes."""
     unknown = next((token for token, kind in zip(tokens, kinds, strict=True) if kind == Kind.UNKNOWN), None)
-    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    tokenizer = Tokenizer(models.BPE(_ids(tokens, kinds), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend("▁")] * space_first, normalizers.Replace(" ", "▁")]
     )
@@ -53,10 +52,13 @@ def sentencepiece_decoder(space_first: bool) -> decoders.Decoder:
 
 
 def byte_level_bpe(
-    tokens: Sequence[str], merges: Sequence[str], kinds: Sequence[int], splitting: Splitting
+    tokens: Sequence[str], merges: Merges | None, kinds: Sequence[int], splitting: Splitting
 ) -> Tokenizer:
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
-    tokenizer = Tokenizer(models.BPE(_ids(tokens, kinds), pairs, ignore_merges=splitting.whole_words))
+    """With no merges, it joins the two neighbours that make the token with the lowest id, as tiktoken does."""
+    ids = _ids(tokens, kinds)
+    if merges is None:
+        merges = _cuts((token for token, id in ids.items() if kinds[id] == Kind.NORMAL), ids)
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     tokenizer.normalizer = normalizers.NFC() if splitting.nfc else None
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -81,6 +83,12 @@ def add_whole_tokens(
 
 def start_with(tokenizer: Tokenizer, bos: int) -> None:
     tokenizer.post_processor = processors.TemplateProcessing(single="bos $A", special_tokens=[("bos", bos)])
+
+
+def _cuts(tokens: Iterable[str], ids: Mapping[str, int]) -> Merges:
+    """Every way to make each token of two others."""
+    cuts = ((token[:at], token[at:]) for token in tokens for at in range(1, len(token)))
+    return [(left, right) for left, right in cuts if left in ids and right in ids]
 
 
 def _ids(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:

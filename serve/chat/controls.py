@@ -55,6 +55,11 @@ class ControlTokens:
             return value[start:stop]
         return "".join(re.findall(f"(?:{self._whole}|{self._begun})*.", value, re.DOTALL)[start:stop])
 
+    def signed(self, text: ChatText) -> str:
+        """The opposite of `read`."""
+        starts = [control.start for control in text.controls]
+        return self._whole.join(text[start:stop] for start, stop in zip([0, *starts], [*starts, None], strict=True))
+
     def read(self, signed: str) -> ChatText:
         """The text without its signatures."""
         for signature in self._allowed:  # in case it went through `tojson(ensure_ascii=true)`

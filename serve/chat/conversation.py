@@ -79,7 +79,10 @@ class Chat:
         self._prompter = Prompter(template, self._format)
         # What a model writes inside its own turn. Channels' marks never reach a client, and can begin another's turn.
         call_marks = [] if self._channels else [*self._format.marks, *self._format.inner_marks]
-        self._own_marks = [text for text in template.controls.ids if text in call_marks or _OWN_MARK.search(text)]
+        marks = [*call_marks, *((tags.opener, tags.closer) if tags else ())]
+        self._own_marks = [text for text in template.controls.ids if text in marks or _OWN_MARK.search(text)]
+        if tags and tags.switch in self._own_marks:
+            self._own_marks.remove(tags.switch)
 
     def render(self, conversation: Conversation) -> ChatText:
         """The prompt's text. With `tool_choice` "none" it has no tools: a model that sees them tries to call them."""

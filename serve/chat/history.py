@@ -27,11 +27,14 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     return [m | {"tool_call_id": short(m.get("tool_call_id"))} if m["role"] == "tool" else m for m in changed]
 
 
-def with_numbered_ids(messages: list[Message]) -> list[Message]:
-    """Kimi's templates show a call's id in place of its name. Its calls are numbered through the whole chat."""
+def with_numbered_ids(messages: list[Message], restart: bool = False) -> list[Message]:
+    """Kimi's templates show a call's id in place of its name. Its calls are numbered through the whole chat.
+
+    Its first template makes the calls' ids itself, and `restart`s in each message. The results' ids must match those.
+    """
     changed, numbers = [], itertools.count()
     for message, results in _with_results(messages):
-        calls = message.get("tool_calls", ())
+        calls, numbers = message.get("tool_calls", ()), itertools.count() if restart else numbers
         renamed = [call | {"id": numbered_id(call["function"]["name"], next(numbers))} for call in calls]
         ids = {old["id"]: new["id"] for old, new in zip(calls, renamed, strict=True)}
         changed.append(message | {"tool_calls": renamed} if calls else message)
@@ -71,6 +74,17 @@ def with_named_results(messages: list[Message]) -> list[Message]:
     return changed
 
 
+def with_results_inside(messages: list[Message]) -> list[Message]:
+    """Gemma 4's first templates take results only as a part of the message that called for them."""
+    changed = []
+    for message, results in _with_results(with_named_results(messages)):
+        if results and "tool_calls" in message:
+            responses = [{"name": each.get("name", "unknown"), "response": each["content"]} for each in results]
+            message, results = message | {"tool_responses": responses}, []
+        changed += [message, *results]
+    return changed
+
+
 def with_content_apart(messages: list[Message]) -> list[Message]:
     """What the assistant said before its calls becomes a message of its own."""
     changed = []
@@ -106,7 +120,7 @@ def in_call_order(messages: list[Message]) -> list[Message]:
 
 
 def with_calls_as_text(messages: list[Message], call_format: ToolFormat) -> list[Message]:
-    gap = "" if call_format.syntax in (Syntax.PYTHON, Syntax.SECTION) else "\n"
+    gap = "" if call_format.syntax in (Syntax.PYTHON, Syntax.SECTION, Syntax.GEMMA) else "\n"
 
     def written(message: Message) -> Message:
         calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message["tool_calls"]]

@@ -14,7 +14,7 @@ from .controls import ControlTokens
 from .history import Change, Message
 from .reasoning.tags import Tags
 from .template import ChatTemplate
-from .tools.formats import GENERIC, ToolFormat
+from .tools.formats import GENERIC, QUOTE, Syntax, ToolFormat, numbered_id
 
 Definitions = list[dict[str, Any]]
 Variables = dict[str, Any]
@@ -23,9 +23,10 @@ Carrier = Callable[[list[Message], Definitions], tuple[list[Message], Variables]
 # Digits, which no filter changes.
 _MARK, _MARKS = "8305{:07d}9417".format, re.compile(r"8305(\d{7})9417")
 _KEY, _VALUE = "city", "Oslo"
-# As JSON, XML or a keyword; not as Python prints a dict, nor encoded twice.
+# As JSON, XML, a keyword or Gemma 4's; not as Python prints a dict, nor encoded twice.
 _ARGUMENT = re.compile(
     rf"""\"{_KEY}": ?"{_VALUE}"|(?:={_KEY}>|>{_KEY}</arg_key>\s*<arg_value>)\s*{_VALUE}|\({_KEY}=['"]{_VALUE}"""
+    f"|{_KEY}:{re.escape(QUOTE)}{_VALUE}"
 )
 _QUESTION: list[Message] = [{"role": "user", "content": _MARK(0)}]
 _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string"}}}
@@ -118,8 +119,12 @@ def probe(template: ChatTemplate, call_format: ToolFormat) -> Abilities:
     bare = prober.render(_QUESTION, carrier, {"type": "function", "function": {"name": _MARK(1)}})
     needs_descriptions = not bare or bare.count("None") > prober.render(_QUESTION, carrier).count("None")
     abilities = replace(abilities, carrier=carrier, needs_descriptions=needs_descriptions)
+    first: list[Change] = []
+    if call_format.numbered:
+        first.append(partial(history.with_numbered_ids, restart=prober.restarts_numbers(carrier)))
+    inside = call_format.syntax is Syntax.GEMMA and "tool_call_id" not in template.tool_source
     for needed, careful in _candidates(*our_way):
-        needed = [history.with_numbered_ids, *needed] if call_format.numbered else needed
+        needed = [*first, *needed, *[history.with_results_inside] * inside]
         if prober.takes_history([*careful, *needed], carrier):
             for change in list(careful):
                 fewer = [other for other in careful if other is not change]
@@ -183,6 +188,11 @@ class _Prober:
             )
         except RingmillError:
             return ""
+
+    def restarts_numbers(self, carrier: Carrier | None) -> bool:
+        messages = history.with_numbered_ids(history.with_empty_content(_history()[0]))
+        [*_, last] = (call["function"]["name"] for message in messages for call in message.get("tool_calls", ()))
+        return numbered_id(last, 0) in self.render(messages, carrier)
 
     def takes_history(self, changes: Sequence[Change], carrier: Carrier | None) -> bool:
         messages, marks = _history()

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from ...device import RingmillError
 from ..text.chat_text import ChatText
 from . import history
+from .gemma_prompt import mended_prompt
 from .history import Change, Message
 from .probes import PROBE_TOOL, RESHAPES, Carrier, Definitions, as_text, changed, first_dropped, marked, probe
 from .template import ChatTemplate, TemplateFailed
-from .tools.formats import ToolFormat
+from .tools.formats import Syntax, ToolFormat
 from .tools.tool import Tool
 
 Shape = tuple[Sequence[Change], Sequence[Change]]  # the changes to calls and results, and then those to roles
@@ -75,9 +76,15 @@ class Prompter:
         if offer.definitions and not offer.carrier:
             messages = history.with_note(messages, self._note(offer.definitions))
         messages = changed(messages, shape[1])
-        messages, carried = offer.carrier(messages, offer.definitions) if offer.carrier else (messages, {})
-        messages = history.with_text_parts(messages) if self._abilities.needs_parts else messages
-        return self._template.render(messages, **{**variables, **carried})
+
+        def render(messages: list[Message], definitions: Definitions) -> ChatText:
+            messages, carried = offer.carrier(messages, definitions) if offer.carrier else (messages, {})
+            messages = history.with_text_parts(messages) if self._abilities.needs_parts else messages
+            return self._template.render(messages, **{**variables, **carried})
+
+        if self._format.syntax is Syntax.GEMMA:
+            return mended_prompt(render, messages, offer.definitions, self._format.opener, self._template.controls)
+        return render(messages, offer.definitions)
 
     def _note(self, definitions: Definitions) -> str:
         listing = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in definitions)

@@ -32,7 +32,15 @@ class Rejected(Exception):
     """The template called raise_exception."""
 
 
+class _OwnList(list[Any]):
+    """A copy that a template keeps in a namespace, and may change. llama.cpp's Kimi templates queue ids in one."""
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        own = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return own or super().is_safe_attribute(obj, attr, value)
+
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         # jinja would print a forbidden attribute as nothing, and the model would get a prompt with a hole in it.
         raise SecurityError(f"it reads {attribute!r} of a {type(obj).__name__}")
@@ -44,6 +52,12 @@ class _Namespace(Namespace):
         if name.startswith("__") and name != "__class__":
             raise AttributeError(name)
         return super().__getattribute__(name)
+
+
+def _namespace(*args: Any, **items: Any) -> _Namespace:
+    return _Namespace(
+        {key: _OwnList(each) if type(each) is list else each for key, each in dict(*args, **items).items()}
+    )
 
 
 class _GenerationTag(Extension):
@@ -117,7 +131,7 @@ def compile_templates(
     sandbox.globals.update(
         raise_exception=_reject,
         strftime_now=lambda format: datetime.now().strftime(format),
-        namespace=_Namespace,
+        namespace=_namespace,
         dict=lambda *args, **items: dict(*args, **items),  # the class would hand out dict.clear(x) and its like
     )
     try:

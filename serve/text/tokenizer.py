@@ -13,7 +13,7 @@ import tokenizers
 
 from ...device.errors import RingmillError
 from ...models.sources.source import Source, open_source
-from ...models.sources.vocabulary import sentencepiece_decoder
+from ...models.sources.vocabulary import BYTE_OF, sentencepiece_decoder
 from .parts import encode_by_parts
 from .runs import encode_with_run
 
@@ -21,11 +21,11 @@ _SHORT = 4096  # characters; such a text is tokenised on its caller's thread
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-# A byte-level vocabulary spells visible bytes as themselves, and the others, in order, from U+0100 up.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_INVISIBLE = sorted(set(range(256)) - set(_VISIBLE))
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {chr(0x100 + i): byte for i, byte in enumerate(_INVISIBLE)}
+# Tokens that end a turn, by a token that only that family has. Some conversions name only the end of text.
+_TURN_ENDS = {
+    "[gMASK]": ("<|user|>", "<|observation|>"),  # GLM opens the next turn
+    '<|"|>': ("<turn|>", "<|tool_response>"),  # Gemma 4 opens its calls' results
+}
 
 
 class Tokenizer:
@@ -68,14 +68,14 @@ class Tokenizer:
         self.longest_token: int = max(map(len, self._bytes.values()), default=1)  # in bytes
 
         eos = self.token_id(self.special_tokens["eos_token"]) if "eos_token" in self.special_tokens else None
-        # GLM ends its turn by opening the next one. Some conversions of it name only the end of text.
-        turns = [id for id, token in self.added.items() if token.content in ("<|user|>", "<|observation|>")]
+        added = {token.content: id for id, token in self.added.items()}
+        turn_ends = [added[end] for sign, ends in _TURN_ENDS.items() if sign in added for end in ends if end in added]
         self.stop_ids: frozenset[int] = frozenset(
             _eos_ids(folder / "generation_config.json", generation)
             + _eos_ids(folder / "config.json", config)
             + _eos_ids(folder / "config.json", text if isinstance(text := config.get("text_config"), dict) else {})
             + ([] if eos is None else [eos])
-            + (turns if len(turns) == 2 else [])
+            + turn_ends
         )
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
@@ -233,8 +233,8 @@ def _read_decoder(path: Path, decoder: Any) -> tuple[Callable[[str, bool], bytes
             token = token.replace(old, new)
         if "ByteFallback" in kinds and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
-        if "ByteLevel" in kinds and not added and all(char in _BYTE_OF for char in token):
-            return bytes(map(_BYTE_OF.__getitem__, token))
+        if "ByteLevel" in kinds and not added and all(char in BYTE_OF for char in token):
+            return bytes(map(BYTE_OF.__getitem__, token))
         return token.encode()
 
     return spell, strip

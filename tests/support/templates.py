@@ -92,7 +92,7 @@ PAIRS = "{% set gap, empty, opened = '', '</think>', '<think>' %}" + _PAIRS
 # GLM-4.5's and 4.6's: a line break before each part, which the model writes, as it does the thought's opener.
 SPACED_PAIRS = r"{% set gap, empty, opened = '\n', '<think></think>', '' %}" + _PAIRS
 PAIR_MARKS = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
-PAIR_TURNS = ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]
+PAIR_TURNS = ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>", "[gMASK]"]
 
 # Kimi K2 Thinking's: a section of calls, in which an id stands for the name, and a result that repeats the id.
 NUMBERED = (
@@ -105,6 +105,46 @@ NUMBERED = (
 )
 NUMBERED_MARKS = ["<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"]
 NUMBERED_MARKS += ["<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"]
+
+# As in llama.cpp's copies of Kimi's: it makes the ids itself, and queues them in a list for the results.
+QUEUED = "{% set own = namespace(ids=[], count=0) %}" + NUMBERED.replace(
+    "{{ c.id -}}",
+    "{% set id = 'functions.' ~ c.function.name ~ ':' ~ own.count %}{% set own.count = own.count + 1 %}"
+    "{% set _ = own.ids.append(id) %}{{ id -}}",
+).replace("m.tool_call_id", "own.ids.pop(0) if m.role == 'tool'")
+# Kimi K2's first: it numbers each message's calls from 0, but prints the ids that the results come with.
+RESTARTING = NUMBERED.replace("c.id", "'functions.' ~ c.function.name ~ ':' ~ loop.index0")
+
+# Gemma 4's: its own syntax for values, results inside the model's turn, and any text only after them, which ends it.
+# It leaves out a parameter that is called description.
+GEMMA = (
+    _ASKED
+    + r"""{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>
+{%- elif v is mapping %}{{ '{' }}{% for k, each in v | dictsort if k != 'description' or each is string %}
+{{- ',' if not loop.first }}{{ k }}:{{ value(each) }}
+{%- endfor %}}{% elif v is sequence %}[{% for each in v %}{{ ',' if not loop.first }}{{ value(each) }}{% endfor %}]
+{%- else %}{{ v | tojson }}{% endif %}{% endmacro %}
+{{- '<|turn>system\n' ~ ('<|think|>' if enable_thinking) ~ (value(tools) if tools) ~ '<turn|>\n' }}
+{%- set turn = namespace(open=false) %}{% for m in messages if m.role != 'tool' %}
+{{- '<|turn>' + m.role.replace('assistant', 'model') + '\n' if not (turn.open and m.role == 'assistant') }}
+{%- if m.reasoning and m.tool_calls and messages.index(m) >= ns.asked %}
+{{- '<|channel>thought\n' + m.reasoning + '\n<channel|>' }}{% endif %}
+{%- for c in m.tool_calls %}<|tool_call>call:{{ c.function.name + value(c.function.arguments) }}<tool_call|>{% endfor %}
+{%- RESULTS %}<|tool_response>response:{{ name + value({'value': text}) }}<tool_response|>{% endfor %}{% endfor %}
+{%- set turn.open = m.tool_calls and not m.content %}{{ m.content + '<turn|>\n' if not turn.open }}{% endfor %}
+{%- if messages[-1].role != 'tool' and not turn.open %}
+{{- '<|turn>model\n' + ('' if enable_thinking else '<|channel>thought\n<channel|>') }}
+{%- elif reopened %}{{ '<|channel>thought\n' }}{% endif %}"""
+)
+# Its first ones take results only in a field of the assistant's message.
+FIRST_GEMMA = GEMMA.replace("RESULTS", "for r in m.tool_responses %}{% for name, text in [(r.name, r.response)]")
+GEMMA = GEMMA.replace(
+    "RESULTS",
+    "for c in m.tool_calls %}{% for r in messages if r.tool_call_id == c.id %}"
+    "{% set name, text = c.function.name, r.content",
+)
+GEMMA_MARKS = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|think|>"]
+GEMMA_MARKS += ["<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>"]
 
 # Qwen3-VL Thinking's: hermes calls after a thought that the prompt always opens.
 ALWAYS_THINKS = OPEN_THINKER.replace(_XML_CALL, r"{{ '<tool_call>\n' + c.function | tojson + '\n</tool_call>' }}")

@@ -6,49 +6,10 @@ from tokenizers import Tokenizer
 
 from ....device import RingmillError
 from ...fields import Fields
-from ..vocabulary import Kind, Splitting, add_whole_tokens, byte_level_bpe, sentencepiece_bpe, start_with
+from ..splittings import SPLITTINGS, STARTS_WITH_BOS, Splitting
+from ..vocabulary import Kind, add_whole_tokens, byte_level_bpe, character_bpe, sentencepiece_bpe, start_with
 from .container import WAY_OUT
 
-_ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
-_SPACES = r"\s+(?!\S)|\s+"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"  # a word takes one space or sign before it
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
-
-
-def _pattern(words: str, digits: int, after_signs: str = "", letters: str = r"\p{L}") -> tuple[str]:
-    return (rf"{words}|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n{after_signs}]*|\s*[\r\n]+|{_SPACES}",)
-
-
-def _cased_words(ending: str = "") -> str:
-    return f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-
-
-_WORDS = rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+"
-_MARKED = r"\p{L}\p{M}"  # accents and vowel signs stay in their words
-_QWEN_3_5 = _pattern(rf"(?i:{_ENDINGS})|{_LEAD}[{_MARKED}]+", 1, letters=_MARKED)
-_GPT_4O = _pattern(_cased_words(f"(?i:{_ENDINGS})?"), 3, "/")
-_LLAMA_3 = "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 jina-v5-nano lfm2"
-_TEKKEN = "tekken pixtral nemotron-3.5-embed"
-_SPLITTINGS = {  # by the names that files give them
-    name: splitting
-    for names, splitting in {
-        """gpt-2 phi-2 jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code roberta-bpe modern-bert gigachat
-        a.x-4.0 mellum exaone4 jais trillion granite-docling""": Splitting((_GPT2,)),
-        "olmo mpt": Splitting((_GPT2,), nfc=True),
-        "smollm refact starcoder command-r codeshell exaone minerva-7b mellum2": Splitting((r"\p{N}", _GPT2)),
-        f"{_LLAMA_3} smaug-bpe glm4 glm5": Splitting(_pattern(_WORDS, 3), whole_words=True),
-        "dbrx chatglm-bpe": Splitting(_pattern(_WORDS, 3)),
-        "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez": Splitting(_pattern(_WORDS, 1), nfc=True),
-        "qwen35": Splitting(_QWEN_3_5, nfc=True),
-        "stablelm2 hunyuan solar-open grok-2 bailingmoe bailingmoe2 llada-moe": Splitting(_pattern(_WORDS, 1)),
-        _TEKKEN: Splitting(_pattern(_cased_words(), 1, "/"), whole_words=True),
-        "gpt-4o llama4 inkling2 granite-embed-multi-97m": Splitting(_GPT_4O, whole_words=True),
-        "kanana2 talkie minimax-m2": Splitting(_GPT_4O),
-    }.items()
-    for name in names.split()
-}
-_STARTS_WITH_BOS = f"{_LLAMA_3} {_TEKKEN}".split()  # unless the file says otherwise
 # A file names one end token, where the model's generation_config.json had a list. These are the others.
 _TURN_ENDS = """<|endoftext|> <|end_of_text|> <|im_end|> <|eot_id|> <|eom_id|> <|eot|> <|end|> <|return|> <|call|>
     <|calls|> <|flush|> <end_of_turn> <end_of_utterance> <eos> <turn|> <|tool_response> <EOT> _<EOT> [EOT] [EOS] [e~[
@@ -66,9 +27,9 @@ class Vocabulary:
     def __init__(self, metadata: Fields, rows: int | None) -> None:
         """`rows` are the embedding's. A multimodal model's file may list tokens beyond them."""
         self._metadata = metadata
-        if self._get("model") not in ("llama", "gpt2"):
+        if self._get("model") not in ("llama", "gpt2", "gemma4"):
             metadata.refuse(
-                "tokenizer.ggml.model", "only llama (SentencePiece) and gpt2 (byte-level BPE) are supported"
+                "tokenizer.ggml.model", "only llama (SentencePiece), gpt2 (byte-level BPE) and gemma4 are supported"
             )
         metadata.under("tokenizer.ggml.").allow_keys(_KNOWN, way_out=WAY_OUT)
         self._tokens = self._list("tokens", str)[:rows]
@@ -81,9 +42,8 @@ class Vocabulary:
         ]
 
     def tokenizer(self) -> Tokenizer:
-        tokens, kinds, sentencepiece = self._tokens, self._kinds, self._get("model") == "llama"
-        stripping = []
-        if sentencepiece:
+        tokens, kinds, model, stripping = self._tokens, self._kinds, self._get("model"), []
+        if model == "llama":
             tokenizer = sentencepiece_bpe(
                 tokens, self._list("scores", float), kinds, bool(self._get("add_space_prefix", True))
             )
@@ -91,25 +51,33 @@ class Vocabulary:
             if self._metadata.values.get("general.architecture") == "phi3":
                 stripping = [token for token in tokens if token.startswith(("<|", "</s>")) and token != "<|endoftext|>"]
         else:
-            if (splitting := _SPLITTINGS.get(str(self._get("pre")))) is None:
-                self._metadata.refuse(
-                    "tokenizer.ggml.pre", f"the supported pre-tokenizers are {', '.join(_SPLITTINGS)}"
-                )
-            merges = self._list("merges", str)
-            splitting = splitting._replace(nfc=bool(self._get("normalizer.nfc", splitting.nfc)))
-            try:
-                tokenizer = byte_level_bpe(tokens, merges, kinds, splitting)
-            except Exception as error:  # the library raises nothing narrower
-                raise RingmillError(
-                    f"{self._metadata.where} has a damaged vocabulary ({error!r:.120}); download it again"
-                ) from None
+            tokenizer = self._from_merges()
         add_whole_tokens(tokenizer, tokens, kinds, stripping)
-        if (
-            self._get("add_bos_token", sentencepiece or self._get("pre") in _STARTS_WITH_BOS)
-            and (bos := self._id("bos")) is not None
-        ):
+        # Gemma 4 talks nonsense without BOS, and its first files say not to add one.
+        starts = model == "gemma4" or self._get(
+            "add_bos_token", model == "llama" or self._get("pre") in STARTS_WITH_BOS
+        )
+        if starts and (bos := self._id("bos")) is not None:
             start_with(tokenizer, bos)
         return tokenizer
+
+    def _from_merges(self) -> Tokenizer:
+        splitting = None if self._get("model") == "gemma4" else self._splitting()
+        ranked = self._get("pre") == "kimi-k2" and not self._get("merges")
+        merges = [] if ranked else [(a, b) for a, _, b in (each.partition(" ") for each in self._list("merges", str))]
+        try:
+            if splitting is None:
+                return character_bpe(self._tokens, merges, self._kinds, space_first=False)
+            return byte_level_bpe(self._tokens, None if ranked else merges, self._kinds, splitting)
+        except Exception as error:  # the library raises nothing narrower
+            raise RingmillError(
+                f"{self._metadata.where} has a damaged vocabulary ({error!r:.120}); download it again"
+            ) from None
+
+    def _splitting(self) -> Splitting:
+        if (splitting := SPLITTINGS.get(str(self._get("pre")))) is None:
+            self._metadata.refuse("tokenizer.ggml.pre", f"the supported pre-tokenizers are {', '.join(SPLITTINGS)}")
+        return splitting._replace(nfc=bool(self._get("normalizer.nfc", splitting.nfc)))
 
     def settings(self) -> dict[str, Any]:
         """As tokenizer_config.json would have them."""

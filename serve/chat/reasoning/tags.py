@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 
-from ...grammar.grammar import Grammar
+from ...grammar.grammar import Grammar, literal
 from ...text.tokenizer import Tokenizer
 from ..marks import mark, nested, text_until
 from .splitter import Reasoning, Splitter, held_back
@@ -17,16 +17,25 @@ class Tags:
     closing: str  # the closer as the model would write it. Without its line breaks, a small model starts again
     inline: bool = False  # its templates want earlier reasoning inside a message's content
     after_break: bool = False  # the model writes a line break before its thought, and before an answer that has none
+    label: str = ""  # a word after the opener, which is no part of the thought
+    switch: str = ""  # a token with which the prompt asks for thinking
+    reopens: bool = False  # the model may think even though the prompt has closed its thought
+
+    @property
+    def opening(self) -> str:
+        return self.opener + self.label
 
 
 CallMarks = tuple[str, str]  # what opens a tool call, and what closes it
 
 THINK = Tags("<think>", "</think>", "\n</think>\n\n")
 _MISTRAL = Tags("[THINK]", "[/THINK]", "[/THINK]", inline=True)
+_GEMMA = Tags("<|channel>", "<channel|>", "\n<channel|>", label="thought", switch="<|think|>", reopens=True)
 
 
 def detect_tags(template: str) -> Tags | None:
-    return next((tags for tags in (THINK, _MISTRAL) if tags.opener in template or tags.closer in template), None)
+    known = (_GEMMA, THINK, _MISTRAL)
+    return next((tags for tags in known if tags.opener in template or tags.closer in template), None)
 
 
 def plan_tags(
@@ -44,12 +53,13 @@ def plan_tags(
     """
     known, tags = tags is not None, tags or THINK
     if begun:
-        opened = begun.lstrip().startswith(tags.opener) and tags.closer not in begun
+        opened = begun.lstrip().startswith(tags.opening) and tags.closer not in begun
     else:
-        opened = prompt.rstrip().endswith(tags.opener)
+        opened = prompt.rstrip().endswith(tags.opening)
     if tags.after_break and not begun and prompt.endswith(tags.closer):
         return _plan_no_thought(tags, grammar)
-    if not opened and (begun or prompt.rstrip().endswith(tags.closer) or (grammar and not known)):
+    closed = prompt.rstrip().endswith(tags.closer) and not (tags.reopens and grammar is None)
+    if not opened and (begun or closed or (grammar and not known)):
         return None, grammar
     # Under a grammar, any space but the line breaks that it adds here is part of the answer.
     splitter = partial(TagSplitter, tags, opened, "\n" if grammar else None, None if grammar else call)
@@ -57,9 +67,10 @@ def plan_tags(
     if grammar is None:
         return reasoning, None
     thought, lead = r"thought /\n{1,2}/?", r'"\n"? ' * tags.after_break
+    label = literal(tags.label) if tags.label else ""
     rules = [
         nested("answer", grammar),
-        f"start: {thought if opened else f'(opener {thought})?'} answer",
+        f"start: {thought if opened else f'(opener {label} {thought})?'} answer",
         *text_until(tokenizer, "thought", tags.closer),
         f"opener{'[lazy]' * (tokenizer.token_id(tags.opener) is None)}: {lead}{mark(tokenizer, tags.opener)}",
     ]
@@ -96,7 +107,7 @@ class TagSplitter(Splitter):
     def push(self, text: str, last: bool = False) -> tuple[str, str]:
         if self._answering:
             return "", text
-        opener, closer, reasoning, pending = self._tags.opener, self._tags.closer, "", self._pending + text
+        opener, closer, reasoning, pending = self._tags.opening, self._tags.closer, "", self._pending + text
         if self._place is _Place.START:
             if (start := pending.lstrip()).startswith(opener):
                 self._place, pending = _Place.THOUGHT, start.removeprefix(opener)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -11,6 +11,8 @@ from ..reasoning.channels import CALL, CHANNEL, MESSAGE, uses_channels
 
 KEYWORD = r"[\w.-]{1,128}"  # the name of an argument in a Python-style call
 ARG_KEY, ARG_KEY_END, ARG_VALUE, ARG_VALUE_END = _PAIR_MARKS = "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+CALL_HEAD, QUOTE = "call:", '<|"|>'  # Gemma 4's, before a call's name and around a string
+BARE_KEY = r"[\w$@.-]+(?: [\w$@.-]+)*"  # one that its calls do not quote
 
 
 class Syntax(Enum):
@@ -20,6 +22,7 @@ class Syntax(Enum):
     PAIRS = auto()  # f<arg_key>a</arg_key><arg_value>...</arg_value>, or JSON in place of the pairs
     SECTION = auto()  # the calls share an opener, and each is three marks around its name and its JSON
     PYTHON = auto()  # f(a='...')
+    GEMMA = auto()  # call:f{a:<|"|>...<|"|>}
     CHANNELS = auto()  # a message to the function; the reasoning splitter passes it on as a NAMED call
 
 
@@ -59,6 +62,9 @@ class ToolFormat:
                 for number, (name, arguments) in enumerate(calls)
             ]
             return self.opener + "".join(bodies) + self.closer
+        if self.syntax is Syntax.GEMMA:
+            bodies = [CALL_HEAD + name + _gemma_value(arguments, *self.inner_marks) for name, arguments in calls]
+            return "".join(self.opener + body + self.closer for body in bodies)
         return ("\n" if self.closer else "").join(self._write_one(*call) for call in calls)
 
     def _write_one(self, name: str, arguments: dict[str, Any]) -> str:
@@ -106,12 +112,14 @@ TOOL_FORMATS = {
         Syntax.SECTION,
         inner_marks=(_deepseek("tool call begin"), _deepseek("tool sep"), _deepseek("tool call end")),
     ),
+    "gemma4": ToolFormat("<|tool_call>", "<tool_call|>", Syntax.GEMMA, inner_marks=(QUOTE,)),
     "gpt_oss": ToolFormat(CALL, syntax=Syntax.CHANNELS, inner_marks=(MESSAGE,)),
 }
 # The first format whose signs are all in a template is that template's.
 _SIGNS = [
     ("qwen3_coder", "<function=", "<parameter="),
     ("glm", "<tool_call>", ARG_KEY, ARG_VALUE),
+    ("gemma4", "<|tool_call>", QUOTE),
     ("kimi_k2", "<|tool_calls_section_begin|>"),
     ("deepseek_v31", f"['name'] + '{_deepseek('tool sep')}"),  # V3 and R1 have the same marks, and the name after this
     ("functionary", "<function=", "</function>"),
@@ -146,6 +154,16 @@ def _keywords(arguments: dict[str, Any]) -> str:
         key: str(value) if isinstance(value, bool | None) else json_text(value) for key, value in arguments.items()
     }
     return ", ".join(f"{key}={text}" for key, text in texts.items())
+
+
+def _gemma_value(value: Any, quote: str) -> str:
+    if isinstance(value, Mapping):
+        keys = {key: key if re.fullmatch(BARE_KEY, key) else quote + key + quote for key in map(str, value)}
+        members = (f"{keys[str(key)]}:{_gemma_value(each, quote)}" for key, each in value.items())
+        return "{" + ",".join(members) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join(_gemma_value(each, quote) for each in value) + "]"
+    return quote + value + quote if isinstance(value, str) else json_text(value)
 
 
 def json_text(value: Any) -> str:

@@ -7,7 +7,8 @@ from ...grammar.grammar import Grammar, literal
 from ...grammar.json_schema import json_rule
 from ...text.tokenizer import Tokenizer
 from ..marks import ANY_TEXT, either, mark, nested, text_until
-from .formats import Syntax, ToolFormat, numbered_id
+from .formats import CALL_HEAD, Syntax, ToolFormat, numbered_id
+from .gemma_rules import argument_rules, shared_rules
 from .pythonic import SHARED_RULES, keyword_rules
 from .tool import Tool
 from .xml_rules import function_rules, pair_rules
@@ -68,7 +69,7 @@ class CallGrammar:
         if form.syntax is Syntax.XML:
             one = rf'"\n<function=" call "\n" {closer}'
             first = one if opener == form.opener else rf'call ("\n" {closer})?'
-        elif form.syntax in (Syntax.NAMED, Syntax.PAIRS):
+        elif form.syntax in (Syntax.NAMED, Syntax.PAIRS, Syntax.GEMMA):
             first = one = f"call {closer}"
         else:
             first = one = f"SPACE? call SPACE? {closer}" if closer else "SPACE? call"
@@ -80,6 +81,7 @@ class CallGrammar:
         form, rules, calls = self.format, [_SPACE], []
         xml = pair_rules(self.tokenizer) if form.syntax is Syntax.PAIRS else function_rules()
         shared = {Syntax.XML: xml.shared, Syntax.PAIRS: xml.shared, Syntax.PYTHON: SHARED_RULES}
+        shared[Syntax.GEMMA] = shared_rules(self.tokenizer)
         for index, tool in enumerate(self.tools):
             arguments = f"arguments_{index}"
             plain, own = [f"{arguments}: {arguments_rule(tool, held)}"], None
@@ -92,6 +94,9 @@ class CallGrammar:
             elif form.syntax is Syntax.PYTHON:
                 own = keyword_rules(arguments, tool, held)
                 calls.append(f'{literal(tool.name + ("(" if own else "(**"))} {arguments} ")"')
+            elif form.syntax is Syntax.GEMMA:
+                calls.append(f"{literal(CALL_HEAD + tool.name)} {arguments}")
+                own = argument_rules(arguments, tool, held, self.tokenizer)
             elif form.syntax is Syntax.NAMED:
                 *identified, last = map(self._mark, form.inner_marks)
                 call_id = f"({identified[0]} /[a-zA-Z0-9]{{9}}/)?" if identified else ""

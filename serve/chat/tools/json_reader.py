@@ -33,6 +33,15 @@ class JsonReader:
                     return "".join(mended), at + 1
         return "".join(mended), None
 
+    def read_string(self, text: str) -> tuple[str, int | None]:
+        """The same for a string on its own, whose first quote has been read."""
+        mended, self._in_string = [], True
+        for at, char in enumerate(text):
+            mended.append(self._in_a_string(char))
+            if not self._in_string:
+                return "".join(mended), at + 1
+        return "".join(mended), None
+
     def _in_a_string(self, char: str) -> str:
         """A backslash waits for the character after it, which says whether it is an escape."""
         escaped, self._escaped = self._escaped, char == "\\" and not self._escaped

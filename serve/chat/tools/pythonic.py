@@ -77,7 +77,7 @@ def _in_json(piece: str) -> str:
     return json_text(chr(int(piece[2:], 16)) if len(piece) > 2 else "'" if piece[1] == "'" else piece)[1:-1]
 
 
-def _as_json(source: str) -> str:
+def literal_as_json(source: str) -> str:
     """A literal of Python's or JSON's, or a mix of the two. Anything else is taken for a string."""
 
     def mended(found: re.Match[str]) -> str:
@@ -174,7 +174,7 @@ class PythonicParser(ToolParser):
                 self._scanned += char == "\\"
                 self._quote = "" if char == self._quote else self._quote
             elif char == "<" or (char in ",)]}" and not self._depth):
-                self._write(_as_json(self._take(self._scanned).rstrip()))
+                self._write(literal_as_json(self._take(self._scanned).rstrip()))
                 self._state = self._argument
                 return True
             else:

@@ -9,12 +9,15 @@ from ...grammar.grammar import Grammar
 from ...text.tokenizer import Tokenizer
 from ..reasoning.channels import channel_grammar
 from .formats import Syntax, ToolFormat
+from .gemma import GemmaParser
 from .grammar import CallGrammar, arguments_rule
 from .parser import ToolParser
 from .pythonic import PythonicParser
 from .sections import SectionParser
 from .tool import Tool
 from .xml import PairParser, XmlParser
+
+_PARSERS = {Syntax.PYTHON: PythonicParser, Syntax.SECTION: SectionParser, Syntax.GEMMA: GemmaParser}
 
 
 class ToolUse:
@@ -61,5 +64,5 @@ class ToolUse:
             return XmlParser(self._format, self._tools, most, self.forced)
         if self._format.syntax is Syntax.PAIRS:
             return PairParser(self._format, self._tools, most, self.forced)
-        kind = {Syntax.PYTHON: PythonicParser, Syntax.SECTION: SectionParser}.get(self._format.syntax, ToolParser)
+        kind = _PARSERS.get(self._format.syntax, ToolParser)
         return kind(self._format, {tool.name for tool in self._tools}, most, self.forced)

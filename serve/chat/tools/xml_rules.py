@@ -45,7 +45,7 @@ class XmlRules:
                 value = f"({' | '.join(literal(choice or 'null') for choice in choices)}) {self.end}"
             elif schemas.takes_any_string(schema) and schemas.types(schema) <= {"string", "null"}:
                 value = "value"
-            elif pattern := _only_pattern(schemas, schema):
+            elif pattern := only_pattern(schemas, schema):
                 value, text, closer = f"{name}_{index}", f"{name}_{index}".upper(), self.closer.replace("/", r"\/")
                 rules += [f"{value}[lazy]: {text} {self.spelled_end}", f"{text}: {pattern} & ~/(?s:.*){closer}(?s:.*)/"]
                 if self.end != self.spelled_end:
@@ -74,7 +74,7 @@ def pair_rules(tokenizer: Tokenizer) -> XmlRules:
     return XmlRules(ARG_VALUE_END, "<", key, rf'{key_end} "\n"? {value}', end, literal(ARG_VALUE_END), r'"\n"?', shared)
 
 
-def _only_pattern(schemas: Schemas, schema: Any) -> str | None:
+def only_pattern(schemas: Schemas, schema: Any) -> str | None:
     """The expression of a string that has no other limit, if Lark can say the same."""
     plain = schemas.keywords(schema) == {"type", "pattern"} and schema["type"] == "string"
     return as_lark(str(schema["pattern"])) if plain else None

@@ -7,7 +7,7 @@ import pytest
 
 from support import scripted
 from support.server import HELLO, refusal, serving
-from support.templates import NUMBERED_MARKS, PAIR_MARKS
+from support.templates import GEMMA_MARKS, NUMBERED_MARKS, PAIR_MARKS
 from support.tiny import CHAT_TEMPLATE, write_tiny
 
 SCHEMAS = {
@@ -31,6 +31,7 @@ XML_B = "<tool_call>\n<function=clock>\n</function>\n</tool_call>"
 NAMED_A, FUNCTION_A = '[TOOL_CALLS]weather[ARGS]{"city": "Paris"}', '<function=weather>{"city": "Paris"}</function>'
 GLM_A = "<tool_call>weather<arg_key>city</arg_key><arg_value>Paris</arg_value></tool_call>"
 GLM, GLM_MARKS = (GLM_A, GLM_A + "<tool_call>clock</tool_call>"), ["<tool_call>", "</tool_call>", *PAIR_MARKS]
+GEMMA_A = '<|tool_call>call:weather{city:<|"|>Paris<|"|>}<tool_call|>'
 DEEPSEEK_MARKS = [
     f"<\uff5ctool▁{words}\uff5c>" for words in ("calls▁begin", "calls▁end", "call▁begin", "sep", "call▁end")
 ]
@@ -64,6 +65,7 @@ FAMILIES = {
     "glm, special": (GLM_MARKS, True, *GLM),
     "kimi_k2": (NUMBERED_MARKS, True, *sections(NUMBERED_MARKS, "functions.weather:0", "functions.clock:1")),
     "deepseek_v31": (DEEPSEEK_MARKS, False, *sections(DEEPSEEK_MARKS, "weather", "clock")),
+    "gemma4": (GEMMA_MARKS, False, GEMMA_A, GEMMA_A + "<|tool_call>call:clock{}<tool_call|>"),
     "mistral3": (
         ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"],
         True,

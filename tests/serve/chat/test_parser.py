@@ -28,6 +28,10 @@ def glm(name, gap="", **texts):
     return f"<tool_call>{name}{gap}{pairs}</tool_call>"
 
 
+def gemma(body):
+    return "<|tool_call>call:" + body.replace("~", '<|"|>') + "<tool_call|>"
+
+
 def listed(calls):
     return f"<|tool_call_start|>[{calls}]<|tool_call_end|>"
 
@@ -118,6 +122,17 @@ CASES = [
         "",
         [("a.b", {}), B],
     ),
+    ("gemma4", f"So{TOOL_FORMATS['gemma4'].write([A, B])}Wait", "SoWait", [A, B]),
+    ("gemma4", gemma('a:b{q:~a "b",\n}\\n~,o:None}'), "", [("a:b", {"q": 'a "b",\n}\\n', "o": None})]),
+    ("gemma4", gemma("add{q:~a ~ b~~}"), "", [("add", {"q": 'a <|"|> b<|"|>'})]),
+    (
+        "gemma4",
+        gemma('add{ ~a:b~ : [ 1, {"c": "\\u732b"} ], q : ~~ }'),
+        "",
+        [("add", {"a:b": [1, {"c": "猫"}], "q": ""})],
+    ),
+    ("gemma4", gemma("add{q:New York,a:[[true") + gemma("add{}}"), "", [("add", {"q": "New York", "a": [[True]]}), B]),
+    ("gemma4", "<|tool_call>call: me", "<|tool_call>call: me", []),
     ("lfm2", "So " + listed("add(), a.b-c(a = -1.5,)") + "Wait", "SoWait", [B, ("a.b-c", {"a": -1.5})]),
     ("lfm2", TOOL_FORMATS["lfm2"].write([A, B]), "", [A, B]),
     ("lfm2", TOOL_FORMATS["lfm2"].write([("add", {"a b": ")"}), B]), "", [("add", {"a b": ")"}), B]),
@@ -228,6 +243,25 @@ def test_broken_keyword_arguments_parse_alike_however_they_are_split(parts, rand
 def test_broken_pairs_parse_alike_however_they_are_split(parts, random):
     text = "<tool_call>add" + "".join(parts)
     assert parse("glm", cut(text, random)) == parse("glm", list(text)) == parse("glm", [text])
+
+
+@settings(max_examples=100)
+@given(arguments=st.dictionaries(TEXTS, VALUES, max_size=3), random=st.randoms(use_true_random=True))
+def test_gemmas_arguments_are_read_as_they_were_written(arguments, random):
+    content, [(name, found)] = parse("gemma4", cut(TOOL_FORMATS["gemma4"].write([("add", arguments)]), random))
+    assert (content, name, json.loads(found)) == ("", "add", arguments)
+
+
+@settings(max_examples=150)
+@given(parts=st.lists(st.sampled_from([*'~"\\[]{}, :<a1', "<|", "q:"]), max_size=14), random=st.randoms())
+def test_gemmas_broken_arguments_parse_alike_however_they_are_split(parts, random):
+    text = gemma("add{" + "".join(parts))
+    assert parse("gemma4", cut(text, random)) == parse("gemma4", list(text)) == parse("gemma4", [text])
+
+
+def test_gemmas_inner_strings_stream_before_they_end():
+    _, deltas = new_parser("gemma4").push('<|tool_call>call:add{a:[{q:<|"|>one two')
+    assert (deltas[0].name, "".join(delta.arguments for delta in deltas)) == ("add", '{"a": [{"q": "one two')
 
 
 def test_a_pairs_string_streams_before_it_ends():

@@ -104,9 +104,18 @@ class Flat(BaseModel):
     count: int = Field(0, ge=0, le=9)
 
 
-@pytest.fixture(scope="module", params=["generic", "qwen3_coder", pytest.param("glm", marks=pytest.mark.long), "lfm2"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "generic",
+        "qwen3_coder",
+        "lfm2",
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("glm", "gemma4")),
+    ],
+)
 def engine(request, tmp_path_factory):
-    folder = write_chatty(tmp_path_factory.mktemp("schemas"), CHAT_TEMPLATE)
+    marks = ['<|"|>'] * (request.param == "gemma4")
+    folder = write_chatty(tmp_path_factory.mktemp("schemas"), CHAT_TEMPLATE, marks)
     with Engine(folder, threads=1, kv_memory="8MiB", tool_format=request.param) as engine:
         yield engine
 
@@ -116,7 +125,9 @@ def tool(name, parameters, strict=False):
 
 
 def forced(engine, schema, strict=True, n=16):
-    keywords = {"n": n, "seed": 1, "temperature": 8, "logit_bias": CLOSERS, "parallel_tool_calls": False}
+    quote = engine.model.tokenizer.token_id('<|"|>')
+    biases = CLOSERS | ({quote: 30} if quote else {})
+    keywords = {"n": n, "seed": 1, "temperature": 8, "logit_bias": biases, "parallel_tool_calls": False}
     texts, deltas = (
         [""] * n,
         engine.stream_chat(HELLO, tools=[tool("f", schema, strict)], tool_choice="required", **keywords),

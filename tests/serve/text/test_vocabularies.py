@@ -10,6 +10,7 @@ import gguf
 import pytest
 import sentencepiece
 from tokenizers.pre_tokenizers import ByteLevel
+from transformers import GemmaTokenizer
 
 from ringmill.device import RingmillError
 from ringmill.scripts.accuracy import sample_text
@@ -85,6 +86,9 @@ def test_llama_2s_turns_are_encoded_one_by_one_as_in_training(theirs, tmp_path, 
     ("added", "stops"),
     [
         (["<|end|>", "<|user|>"], {2, 500}),
+        (["<|user|>", "<|observation|>"], {2}),
+        (["<|user|>", "<|observation|>", "[gMASK]"], {2, 500, 501}),
+        (["<|turn>", "<turn|>", "<|tool_response>", "<tool_response|>"], {2, 501, 502}),
         (["<|end|>", "<|return|>", "<|call|>"], {2, 501, 502}),
         (["<|end|>", "<|flush|>", "<|calls|>"], {2, 501, 502}),
         (["<EOT>", "<\uff5cend▁of▁sentence\uff5c>", "<end_of_utterance>", "<|eot|>"], {2, 500, 501, 502, 503}),
@@ -128,6 +132,8 @@ def as_bpe(folder, pre, **keys):
         ("qwen2 qwen35 megrez kormo stablelm2 hunyuan solar-open grok-2 bailingmoe", "1 2 3 4 aB a 's x y z"),
         ("tekken pixtral", "<bos> 1 2 3 4 a B a 's xyz"),
         ("gpt-4o llama4", "123 4 a B a's xyz"),
+        ("kimi-k2", "123 4 a B a's xyz"),
+        ("deepseek-v3", "123 4 aB a 's x y z"),
         ("minimax-m2 kanana2", "123 4 a B a' s x y z"),
     ],
 )
@@ -143,6 +149,26 @@ def test_qwen_3_5_keeps_a_mark_in_its_word(tmp_path):
     for pre, words in {"qwen35": 1, "qwen2": 2}.items():  # x has no accented form for NFC to make
         tokens = [*sorted(ByteLevel.alphabet()), "xÌ"]  # with the accent's first byte
         assert len(as_bpe(tmp_path, pre, tokens=tokens, merges=["x Ì"]).encode("x\u0301")) == 1 + words
+
+
+def test_deepseek_cuts_at_chinese_and_japanese(tmp_path):
+    tokens = [*sorted(ByteLevel.alphabet()), "aä", "aã", "aÃ"]  # each with a character's first byte
+    ours = as_bpe(tmp_path, "deepseek-v3", tokens=tokens, merges=["a ä", "a ã", "a Ã"])
+    assert [len(ours.encode(text)) for text in ("a世", "aの", "aé")] == [4, 4, 2]
+
+
+def test_gemma_4s_ids_are_transformers(tmp_path):
+    """Its merges have an order of their own, and cross words and lines."""
+    merges = [("b", "c"), ("a", "b"), ("\n", "\n"), ("▁", "a"), ("bc", "▁a")]
+    special = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
+    tokens = [*special, *(f"<0x{byte:02X}>" for byte in range(256)), *"abc\n▁", *map("".join, merges)]
+    theirs = GemmaTokenizer({token: id for id, token in enumerate(tokens)}, merges)
+    kinds = [3, 3, 3, 2, 3, *[6] * 256, *[1] * 10]
+    keys = {"tokens": tokens, "token_type": kinds, "merges": list(map(" ".join, merges)), "bos_token_id": 2}
+    ours = as_bpe(tmp_path, "gemma4", model="gemma4", add_bos_token=False, **keys)
+    for text in [*TEXTS, "abc a\n\n\nab<eos> a"]:
+        assert ours.encode(text) == [2, *theirs.encode(text, add_special_tokens=False)]
+        assert ours.decode(ours.encode(text, special=False), skip_special=False) == text
 
 
 def test_the_html_tag_that_looks_like_an_end_token_is_text(tmp_path):
@@ -184,11 +210,24 @@ def test_another_kind_of_tokenizer_model_is_named(tmp_path, data):
 @pytest.mark.long
 @pytest.mark.skipif("LLAMA_CPP" not in os.environ, reason="set LLAMA_CPP to a checkout of llama.cpp or ik_llama.cpp")
 @pytest.mark.parametrize(
-    "name", ["llama-spm", "phi-3", "llama-bpe", "qwen2", "qwen35", "gpt-2", "mpt", "refact", "starcoder", "command-r"]
+    "name",
+    [
+        "llama-spm",
+        "gemma-4",
+        "phi-3",
+        "llama-bpe",
+        "qwen2",
+        "qwen35",
+        "gpt-2",
+        "mpt",
+        "refact",
+        "starcoder",
+        "command-r",
+    ],
 )
 def test_llama_cpps_vocabularies_and_expected_ids(name):
     path = Path(os.environ["LLAMA_CPP"], f"models/ggml-vocab-{name}.gguf")
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(gap := "\n__ggml_vocab_test__\n").split(gap)
     ours, lines = Tokenizer(path), Path(f"{path}.out").read_text().splitlines()
     for text, line in zip(texts, lines, strict=True):
         # transformers composes Qwen3.5's accents, as we do. llama.cpp does only if the file says so.
