@@ -1,7 +1,9 @@
 """One short record for each model family: its config keys and defaults, its tensor names, and its kinds of layer."""
 
+from .deepseek_v3 import DEEPSEEK_V3, GLM4_MOE_LITE, KIMI_K2
 from .family import Family
 from .gemma3 import GEMMA3
+from .gemma4 import GEMMA4, GEMMA4_UNIFIED
 from .glm4_moe import GLM4_MOE
 from .gpt_oss import GPT_OSS
 from .granite import GRANITE, GRANITE_MOE
@@ -36,8 +38,13 @@ _ALL = (
     SMOLLM3,
     PHI3,
     GEMMA3,
+    GEMMA4,
+    GEMMA4_UNIFIED,
     GPT_OSS,
     GLM4_MOE,
+    GLM4_MOE_LITE,
+    DEEPSEEK_V3,
+    KIMI_K2,
     QWEN3_VL,
     QWEN3_VL_MOE,
     QWEN3_5,

@@ -10,6 +10,7 @@ from ..fields import Fields
 from ..mixers.convolution import Convolution
 from .family import Family, Gguf, gate_and_up, gguf_layer_types, layer_kinds, named, with_experts
 from .llama import LLAMA
+from .sigmoid_experts import require_sigmoids
 
 _COMMON = {
     **LLAMA.defaults,
@@ -113,7 +114,7 @@ def _gguf_keys(metadata: Fields) -> dict[str, Any]:
 
 
 def _moe_gguf_keys(metadata: Fields) -> dict[str, Any]:
-    metadata.allow_values({"expert_gating_func": (2,)}, "use a model that routes by sigmoids")
+    require_sigmoids(metadata)
     return _gguf_keys(metadata) | {
         "num_experts": metadata.count("expert_count"),
         "num_dense_layers": metadata.values.get("leading_dense_block_count", 0),

@@ -36,7 +36,11 @@ def sparse_layer(config: Config, fields: Fields, shared_intermediate: int) -> La
     )
 
 
-def gguf_routing_keys(metadata: Fields) -> dict[str, Any]:
+def require_sigmoids(metadata: Fields) -> None:
     metadata.allow_values({"expert_gating_func": (2,)}, "use a model that chooses its experts by sigmoids")
+
+
+def gguf_routing_keys(metadata: Fields) -> dict[str, Any]:
+    require_sigmoids(metadata)
     numbers = {key: metadata.values.get(name) or 1 for key, name in _GGUF_NUMBERS.items()}
     return numbers | {"norm_topk_prob": metadata.values.get("expert_weights_norm", False)}

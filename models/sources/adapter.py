@@ -13,6 +13,7 @@ from ...device.arrays import BFLOAT16, FLOAT16, FLOAT32, INT32, Array
 from ...device.formats import Grouped
 from ..config import Config, WeightSpec
 from ..families import FAMILIES
+from ..families.family import idle_modules
 from ..weights import weight_specs
 from .adapter_config import MERGE, read_settings, scale_of
 from .checkpoint import Checkpoint
@@ -27,6 +28,7 @@ _COPIES = {
     **dict.fromkeys(("lm_head.base_layer.weight", "lm_head.weight"), "head"),
     **dict.fromkeys(("model.embed_tokens.weight", "model.embeddings.weight"), "embedding"),
 }
+_UNSUPPORTED = {"embed|lm_head": "trained embeddings", "experts": "LoRA on experts", "kv_b_proj": "LoRA on kv_b_proj"}
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,12 @@ def read_adapter(folder: Path, config: Config, base: Checkpoint) -> Adapter:
             if name := names.get(copy):
                 _check_copy(name, stored[name], base.matrices(weight)[0])
                 unused.remove(name)
-    if others := sorted(name for name in unused if not of_another_model(name)):
-        kind = "trained embeddings" if re.search("embed|lm_head", others[0]) else "LoRA on experts"
-        known = re.search("embed|lm_head|experts", others[0])
+    idle = idle_modules(config, FAMILIES[config.model_type].safetensors, "model.layers.{}.")
+    if others := sorted(name for name in unused if not (of_another_model(name) or plain_name(name).startswith(idle))):
+        kind = next((kind for pattern, kind in _UNSUPPORTED.items() if re.search(pattern, others[0])), None)
         problem = (
             f"({kind}), which is not supported; {MERGE}"
-            if known
+            if kind
             else "that this model has no place for; check its base model"
         )
         raise RingmillError(f"{weights_path} has a tensor {others[0]!r} {problem}")
@@ -136,7 +138,8 @@ def _targets(config: Config) -> Iterator[tuple[str, WeightSpec, int, Array | sli
             order = stored.rows(config, spec.layer) if stored.rows and spec.layer is not None else None
             for part, (start, stop) in enumerate(pairwise(accumulate(spec.outputs, initial=stored.piece * total))):
                 if len(modules) > 1:
-                    yield modules[part], spec, part, slice(None) if order is None or part else order, stop - start
+                    own = slice(None) if order is None or start >= len(order) else order[start:stop] - start
+                    yield modules[part], spec, part, own, stop - start
                 else:
                     rows = slice(start, stop) if order is None else order[start:stop]
                     yield modules[0], spec, part, rows, stored.pieces * total

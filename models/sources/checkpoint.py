@@ -13,10 +13,10 @@ import numpy as np
 from ...device import RingmillError
 from ...device.arrays import Array
 from ..config import Config, WeightSpec
-from ..families.family import TensorName, TensorNames
+from ..families.family import TensorName, TensorNames, idle_modules
 from ..weights import weight_specs
 from .origin import Origin
-from .stored import Part, Stored, StoredMatrix, Transposed, same_values
+from .stored import Part, Stored, StoredMatrix, TransposedRows, same_values
 
 _log = logging.getLogger(__name__)
 
@@ -109,7 +109,20 @@ class Checkpoint:
         stored = next(
             (each for each in options if prefix + each.names[0].format(expert=0) in self._tensors), options[0]
         )
+        if stored.in_head:
+            return stored, self._heads(spec, stored, prefix)
         return stored, [self._parts(spec, stored, prefix, expert) for expert in range(spec.experts or 1)]
+
+    def _heads(self, spec: WeightSpec, stored: TensorName, prefix: str) -> list[list[Part]]:
+        """A matrix for each head, out of a tensor that has the heads one after another."""
+        assert stored.in_head and spec.layer is not None
+        (per_head, first), [outputs] = stored.in_head(self._config, spec.layer), spec.outputs
+        count, width = (spec.inputs, outputs) if stored.transposed else (outputs, spec.inputs)
+        tensor = self._take(prefix + stored.names[0], (spec.experts * per_head, width), transposed=False)
+        heads = (range(start, start + count) for start in range(first, spec.experts * per_head, per_head))
+        if stored.transposed:
+            return [[Part(TransposedRows(tensor, rows), range(outputs))] for rows in heads]
+        return [[Part(tensor, rows)] for rows in heads]
 
     def _parts(self, spec: WeightSpec, stored: TensorName, prefix: str, expert: int) -> list[Part]:
         stacked = (spec.experts,) if spec.experts and "{expert}" not in stored.names[0] else ()
@@ -122,7 +135,10 @@ class Checkpoint:
             own = rows[stored.piece :: stored.pieces] if stored.alternating else rows[stored.piece * count :][:count]
             parts.append(Part(tensor, own))
         if stored.rows and spec.layer is not None:
-            parts[0] = Part(parts[0].tensor, stored.rows(self._config, spec.layer))
+            order = stored.rows(self._config, spec.layer)
+            for index, (start, stop) in enumerate(pairwise(accumulate([len(p.rows) for p in parts], initial=0))):
+                if start < len(order):
+                    parts[index] = Part(parts[index].tensor, order[start:stop] - start)
         if self._layout.paired_rope and spec.name.startswith("qkv"):
             if len(parts) == 1:
                 parts = [Part(tensor, own[a:b]) for a, b in pairwise(accumulate(spec.outputs, initial=0))]
@@ -151,7 +167,7 @@ class Checkpoint:
                 "check that they belong to the same model"
             )
         self._used.add(name)
-        return Transposed(tensor) if transposed else tensor
+        return tensor.transposed() if transposed else tensor
 
     def _joined(self, spec: WeightSpec, parts: list[list[Part]]) -> list[StoredMatrix]:
         """Neighbouring parts make one matrix if they are quantised alike. What no kernel takes is read as floats."""
@@ -185,16 +201,12 @@ class Checkpoint:
 
     def _refuse_unused(self) -> None:
         """A tensor that nothing reads is a bias, a norm or a layer that the model was trained with and would lack."""
+        idle = idle_modules(self._config, self._layout.names, self._layout.layer_prefix)
         for name, tensor in self._tensors.items():
-            if name.endswith((".scale", ".input_scale")) and name.rpartition(".")[0] + ".weight" in self._used:
-                raise RingmillError(
-                    f"{tensor.where} has {name!r}, a second scale for a whole matrix, which is not supported; "
-                    "choose another quantisation"
-                )
+            if name in self._used or name.startswith(idle) or 0 in tensor.shape:  # an absent shared expert may be empty
+                continue
             # Some quantisers give every matrix a bias, of zeros.
-            if name not in self._used and not (
-                name.endswith(".bias") and not tensor.problem and not tensor.whole().any()
-            ):
+            if not (name.endswith(".bias") and not tensor.problem and not tensor.whole().any()):
                 raise RingmillError(
                     f"{tensor.where} has a tensor {name!r} that the {self._config.model_type} model in "
                     f"{self._layout.described_by} has no place for; check that they belong to the same model"

@@ -38,6 +38,10 @@ class Stored(ABC):
     def whole(self) -> Array:
         return self.floats(0, math.prod(self.shape[:-1])).reshape(self.shape)
 
+    def transposed(self) -> "Stored":
+        """With its last two axes swapped."""
+        return Transposed(self)
+
 
 @dataclass(eq=False)
 class FileTensor(Stored):
@@ -82,6 +86,17 @@ class Transposed(Stored):
         return np.ascontiguousarray(
             self._tensor.read(matrix * depth, (matrix + 1) * depth)[:, first:][:, : stop - start].T
         )
+
+
+class TransposedRows(Stored):
+    """Some of a matrix's rows, as columns. Quantised blocks run along rows, so such a matrix is read as floats."""
+
+    def __init__(self, tensor: Stored, rows: range) -> None:
+        self._rows, self.where, self.shape = rows, tensor.where, (tensor.shape[-1], len(rows))
+        self._read, self.dtype = (tensor.floats, FLOAT32) if tensor.format else (tensor.read, tensor.dtype)
+
+    def read(self, start: int, stop: int) -> Array:
+        return np.ascontiguousarray(self._read(self._rows.start, self._rows.stop)[:, start:stop].T)
 
 
 class Part(NamedTuple):

@@ -13,7 +13,7 @@ from ringmill.device.numpy import NumpyDevice
 from ringmill.serve import Engine
 from support.logits import BF16_ACTIVATIONS, FP16_CACHE, check_against_transformers, logits, relative_errors, tolerance
 from support.models import random_tokens
-from support.tiny import ABSENT, BY_TYPE, HYBRIDS, MROPE, YARN, reference_logits, reference_model, write_tiny
+from support.tiny import ABSENT, BY_TYPE, HYBRIDS, LATENT, MROPE, YARN, reference_logits, reference_model, write_tiny
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 WINDOW = {"use_sliding_window": True, "sliding_window": 16}
@@ -145,6 +145,7 @@ def test_a_device_names_what_it_lacks_before_loading(tiny, monkeypatch, family):
     lacks = {"qwen3": "norm on each head", "qwen3_moe": "norm on each head", "olmoe": "softmax over all"}
     lacks |= {"gemma3_text": "norm on each head", "gpt_oss": "attention sinks"} | dict.fromkeys(HYBRIDS, "")
     lacks |= {"glm4_moe": "partial rope", "qwen3_vl_text": "norm on each head", "qwen3_vl_moe_text": "norm on each"}
+    lacks |= dict.fromkeys(LATENT, "latent attention") | {"gemma4_text": "norm on each head"}
     monkeypatch.setattr(NumpyDevice, "features", frozenset())  # as cuda has
     if family not in lacks:
         assert np.isfinite(logits(tiny(family), [3, 4], "numpy")).all()

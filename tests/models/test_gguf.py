@@ -24,7 +24,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 LONGROPE = {"type": "longrope", "short_factor": [1, 1, 2], "long_factor": [2, 5, 9], "attention_factor": 1.2}
 # What a GGUF file can say of each family.
 CASES = [
-    *((family, {}) for family in BY_TYPE if family not in ("ministral", "smollm3", "gemma3_text", *HYBRIDS)),
+    *((each, {}) for each in BY_TYPE if each not in ("ministral", "smollm3", "gemma3_text", "gemma4_text", *HYBRIDS)),
     (
         "llama",
         {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}, "attention_bias": True, "mlp_bias": True},

@@ -27,14 +27,21 @@ from support.adapters import write_adapter
 from support.disk import least_weight_memory
 from support.drafts import always_draft
 from support.models import is_idle, random_tokens, scheduler_of, slow_down, wait_until
-from support.tiny import write_tiny
+from support.tiny import GEMMA4_EXPERTS, write_tiny
 
 FEATURES = (
     *("draft", "lookup", "adapter", "grammar", "tools", "n", "echo", "embeddings"),
     *("kv-disk", "experts-on-disk", "q8", "window", "longrope", "mesh", "preemption", "profile", "states"),
+    *("latent", "gemma4"),
 )
 REFUSED = {"experts-on-disk", "mesh"}
-NO_SUCH_MODEL = {"states", "window"}  # tests/serve/cache/test_states.py simulates one
+FAMILIES = {"states": "granitemoehybrid", "latent": "deepseek_v3", "gemma4": "gemma4_text"}  # or else Mixtral
+NO_SUCH_MODEL = [  # tests/serve/cache/test_states.py simulates the first
+    {"states", "window"},
+    {"latent", "window"},
+    {"gemma4", "longrope"},
+    *map(set, combinations(FAMILIES, 2)),
+]
 
 SHORT_CONTEXT, CONTEXT = 2 * PAGE + 6, 1024
 LONGROPE = {"rope_type": "longrope", "short_factor": [1] * 8, "long_factor": [*range(2, 10)], "factor": 4.0}
@@ -50,10 +57,10 @@ def pairs_in(run):
 def covering_array(seed=0):
     """Each run is the one that covers the most new pairs, among some random ones."""
     rng = random.Random(seed)
-    drawn = (frozenset(each for each in FEATURES if rng.random() < 0.55) for _ in range(300))
-    candidates = {run: pairs_in(run) for run in drawn if not (run >= REFUSED or run >= NO_SUCH_MODEL)}
+    drawn = (frozenset(each for each in FEATURES if rng.random() < 0.55) for _ in range(1000))
+    candidates = {run: pairs_in(run) for run in drawn if not any(run >= pair for pair in (REFUSED, *NO_SUCH_MODEL))}
     missing, runs = set().union(*candidates.values()), []
-    assert len(missing) == 4 * len(pairs_in(())) - 2  # all but those two
+    assert len(missing) == 4 * len(pairs_in(())) - 1 - len(NO_SUCH_MODEL)  # all but those
     while missing:
         runs.append(max(candidates, key=lambda run: len(candidates[run] & missing)))
         missing -= candidates[runs[-1]]
@@ -63,11 +70,13 @@ def covering_array(seed=0):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     @cache
-    def model(window, longrope, states):
+    def model(window, longrope, family):
         keys = {"sliding_window": 40 if window else None, "max_position_embeddings": CONTEXT}
         keys |= {"rope_scaling": LONGROPE | {"original_max_position_embeddings": SHORT_CONTEXT}} if longrope else {}
-        keys |= {"position_embedding_type": "rope", "head_dim": 16} if states else {}
-        return write_tiny(tmp_path_factory.mktemp("model"), "granitemoehybrid" if states else "mixtral", **keys)
+        keys |= {"position_embedding_type": "rope", "head_dim": 16} if family == FAMILIES["states"] else {}
+        keys |= GEMMA4_EXPERTS | {"sliding_window": 40 if window else CONTEXT} if family == FAMILIES["gemma4"] else {}
+        keys |= {"first_k_dense_replace": 0} if family == FAMILIES["latent"] else {}  # one layer's experts always fit
+        return write_tiny(tmp_path_factory.mktemp("model"), family, **keys)
 
     return model
 
@@ -75,9 +84,9 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def adapters(models, tmp_path_factory):
     @cache
-    def adapter(states):
-        folder, targets = tmp_path_factory.mktemp("adapter"), ["q_proj", "o_proj"] + ["in_proj"] * states
-        write_adapter(models(False, False, states), folder, target_modules=targets)
+    def adapter(family):
+        folder, targets = tmp_path_factory.mktemp("adapter"), ["q_proj", "q_b_proj", "o_proj", "in_proj"]
+        write_adapter(models(False, False, family), folder, target_modules=targets)
         return folder
 
     return adapter
@@ -139,9 +148,10 @@ def audited(engine, on, folder):
 
 @pytest.mark.parametrize("on", covering_array(), ids=lambda on: " ".join(sorted(on)))
 def test_features_together(models, adapters, on, tmp_path, monkeypatch, caplog):
-    model = models("window" in on, "longrope" in on, "states" in on)
+    family = next((FAMILIES[each] for each in FAMILIES if each in on), "mixtral")
+    model = models("window" in on, "longrope" in on, family)
     settings = {"device": "cpu", "threads": 1, "speculate": 0, "kv_cache": "q8" if "q8" in on else "f16"}
-    settings |= {"lora": {"tuned": adapters("states" in on)}} if "adapter" in on else {}
+    settings |= {"lora": {"tuned": adapters(family)}} if "adapter" in on else {}
     with Engine(model, **settings, prefix_cache=False, max_users=1) as engine:
         expected = [call() for call in requests(engine, on)]
         page_bytes = bytes_per_page(engine.model.config, engine.model.capacity.kv_format, 1)
@@ -167,8 +177,8 @@ def test_features_together(models, adapters, on, tmp_path, monkeypatch, caplog):
             ThreadPoolExecutor(4) as threads,
             audited(engine, on, tmp_path / "profile") as seen,
         ):
-            if "preemption" in on:  # the first two prompts fit, until they grow
-                pool, left = scheduler_of(engine).pool, 5 + 2 * state_pages
+            if "preemption" in on:  # the first two prompts fit, until they grow. Gemma has two page tables
+                pool, left = scheduler_of(engine).pool, (10 if "gemma4" in on else 5) + 2 * state_pages
                 taken = pool.acquire([], pool.size - left)
                 assert requests(engine, on)[0]() == expected[0]
                 wait_until(lambda pool=pool, left=left: pool.free == left)

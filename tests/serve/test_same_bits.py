@@ -14,7 +14,7 @@ from support.disk import count_packing, least_weight_memory
 from support.drafts import always_draft
 from support.gguf_files import WIDTHS, write_gguf
 from support.models import SMOL_135M, TINY_PAGE_BYTES, random_tokens, scheduler_of, watch_steps
-from support.tiny import BY_TYPE, write_tiny
+from support.tiny import BY_TYPE, GEMMA4_EXPERTS, write_tiny
 
 MODELS = ["llama", "mixtral", "granitemoe"]
 HYBRIDS = ["qwen3_5_moe_text", "lfm2", "nemotron_h"]  # one for each recurrent mixer
@@ -201,6 +201,27 @@ def test_kv_pages_from_disk(tiny, tmp_path, model_type, settings, monkeypatch):
         restored = engine.generate([PROMPT, longer], **SEEDED)
     assert [each.cached_tokens for each in restored] == [8 * PAGE, 9 * PAGE]
     assert [*map(answer, restored)] == [answer(first), answer(expected)]
+
+
+@pytest.mark.parametrize("settings", [{}, {"kv_cache": "q8", "weights": "q4"}], ids=str)
+@pytest.mark.parametrize("model_type", ["glm4_moe_lite", "gemma4_text"])
+def test_latent_attention_and_gemma_4(tmp_path, model_type, settings, monkeypatch):
+    """On a mesh, drafting, among others, with experts on disk, and from the prefix cache and the disk."""
+    sparse = GEMMA4_EXPERTS if model_type == "gemma4_text" else {"mlp_layer_types": ["sparse"] * 2}
+    model = write_tiny(tmp_path / "model", model_type, **sparse)
+    whole = logit_bits(model, **settings)
+    for split in (SPLITS[7], {"device": "mesh:2", "max_step_tokens": 7}):
+        assert np.array_equal(logit_bits(model, **settings, **split), whole), split
+    with Engine(model, **settings, speculate=0) as engine:
+        [alone], [cached] = engine.generate(PROMPT, **SEEDED), engine.generate(PROMPT, **SEEDED)
+    always_draft(monkeypatch)
+    settings = settings | {"cache": tmp_path / "cache", "kv_disk": "8MiB", "draft": model}
+    with Engine(model, **settings, threads=3) as engine:
+        *_, among = engine.generate([random_tokens(5, seed=1), random_tokens(40, seed=2), PROMPT], **SEEDED)
+    with Engine(model, **settings, weight_memory=least_weight_memory(model, **settings)) as engine:
+        [restored] = engine.generate(PROMPT, **SEEDED)
+    assert cached.cached_tokens == restored.cached_tokens == 8 * PAGE and among.timings.draft_tokens
+    assert answer(cached) == answer(among) == answer(restored) == answer(alone)
 
 
 @pytest.mark.parametrize("model_type", HYBRIDS)

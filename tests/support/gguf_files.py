@@ -10,8 +10,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from . import gguf_hybrids
-from .tiny import HYBRIDS, reference_model
+from . import gguf_gemma4, gguf_hybrids, gguf_latent
+from .tiny import HYBRIDS, LATENT, reference_model
 
 Type = gguf.GGMLQuantizationType
 WIDTHS = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}  # whole blocks of 32
@@ -22,6 +22,7 @@ ARCHITECTURES = {
     "ministral3": "mistral3",
     "gpt_oss": "gpt-oss",
     "glm4_moe": "glm4moe",
+    **dict.fromkeys(LATENT, "deepseek2"),
     "qwen3_vl_text": "qwen3vl",
     "qwen3_vl_moe_text": "qwen3vlmoe",
 }
@@ -63,6 +64,7 @@ def write_gguf(
     pre="gpt-2",
     change=lambda writer: None,
     edit=lambda tensors: None,
+    split_kv_b=True,
     **splitting,
 ):
     """`kind_of` takes a matrix's GGUF name, and `edit` the arrays by name. A split model's first path is returned."""
@@ -74,14 +76,22 @@ def write_gguf(
         )
         setting({f"{writer.arch}.{key}": value for key, value in gguf_hybrids.metadata(model).items()})(writer)
         tensors = gguf_hybrids.tensors(model)
+    elif config.model_type == "gemma4_text":
+        model, writer = reference_model(folder), gguf.GGUFWriter(path, "gemma4", **splitting)
+        setting({f"gemma4.{key}": value for key, value in gguf_gemma4.metadata(model).items()})(writer)
+        tensors = gguf_gemma4.tensors(model)
     else:
         writer = gguf.GGUFWriter(path, ARCHITECTURES.get(config.model_type, config.model_type), **splitting)
         _add_config(writer, config)
         tensors = dict(_tensors(folder, config, writer.arch))
+    if config.model_type in LATENT:
+        setting({f"deepseek2.{key}": value for key, value in gguf_latent.metadata(config, split_kv_b).items()})(writer)
+        if split_kv_b:
+            gguf_latent.split_kv_b(tensors, config)
     add_vocabulary(writer, folder, config.vocab_size, pre)
     edit(tensors)
     for name, values in tensors.items():
-        matrix = values.ndim > 1 and name.endswith("weight") and not re.search(r"inp|norm|conv(1d)?\.weight", name)
+        matrix = values.ndim > 1 and name.endswith("weight") and not re.search(r"gate_inp|norm|conv(1d)?\.weight", name)
         kind = Type[kind_of(name) if matrix else "F32"]
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
     change(writer)

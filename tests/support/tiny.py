@@ -37,6 +37,23 @@ COMMON = {
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
 MROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+_LATENT = {  # no two sizes are equal, so a swap shows
+    "num_key_value_heads": 6,
+    "head_dim": ABSENT,
+    "q_lora_rank": 44,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 20,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 40,
+}
+LATENT = {
+    "deepseek_v3": _LATENT | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.5},
+    "glm4_moe_lite": _LATENT,
+}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 40}
 BY_TYPE = {
     "llama": {},
     "mistral": {"sliding_window": None},
@@ -70,6 +87,19 @@ BY_TYPE = {
         "query_pre_attn_scalar": 4,
         "tie_word_embeddings": True,
     },
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 16,
+        "global_head_dim": 32,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 20,
+        "tie_word_embeddings": True,
+    },
     "gpt_oss": {
         "num_local_experts": 6,
         "num_experts_per_tok": 2,
@@ -77,6 +107,7 @@ BY_TYPE = {
         "rope_parameters": YARN | {"truncate": False},
     },
     "glm4_moe": {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40, "attention_bias": True},
+    **LATENT,
     "qwen3_vl_text": {"rope_parameters": MROPE},
     "qwen3_vl_moe_text": _EXPERTS | {"rope_parameters": MROPE},
 }
@@ -211,7 +242,7 @@ def choice_biases(model):
     return [each for name, each in model.named_buffers() if name.endswith(("expert_bias", "e_score_correction_bias"))]
 
 
-_ADD_ONE_TO_GAINS = ("gemma", "qwen3_5", "qwen3_next")
+_ADD_ONE_TO_GAINS = ("gemma3", "qwen3_5", "qwen3_next")
 _BEFORE_A_SOFTMAX = ("q_proj", "k_proj", "qkv_proj", "gate", "router", "embed_tokens", "lm_head")
 
 
@@ -221,7 +252,11 @@ def _randomise(model, seed):
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if "norm" in name:
+        if model.config.model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+            parameter.copy_((1 + 0.25 * noise) * 1.5 / len(noise) ** 0.5)  # nothing else scales its scores down
+        elif name.endswith(("router.scale", "per_expert_scale")):  # the first is divided by the root of its length
+            parameter.copy_((1 + 0.25 * noise) * (len(noise) ** 0.5 * 1.5 if name.endswith("router.scale") else 1))
+        elif "norm" in name:
             adds_one = model.config.model_type.startswith(_ADD_ONE_TO_GAINS) and "linear_attn" not in name
             parameter.copy_((not adds_one) + 0.25 * noise)
         elif name.endswith(("A_log", "dt_bias")):  # some heads forget within a token or two, and some within fifty
@@ -238,6 +273,8 @@ def _randomise(model, seed):
         else:
             feeds_softmax = name.split(".")[-2] in _BEFORE_A_SOFTMAX
             parameter.copy_((1.5 if feeds_softmax else 1.0) * noise / parameter.shape[-1] ** 0.5)
+    for scalar in (each for name, each in model.named_buffers() if name.endswith("layer_scalar")):
+        scalar.copy_(0.5 + torch.rand(1, generator=generator))
     for bias in choice_biases(model):
         bias.copy_(0.2 * torch.randn(bias.shape, generator=generator))
 
