@@ -12,6 +12,7 @@ Shape = tuple[int, ...]
 
 TILE = 32  # columns; shards and packed weights come in whole tiles
 FLOAT32, FLOAT16, BFLOAT16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)  # only files hold it
 INT32, INT8 = np.dtype(np.int32), np.dtype(np.int8)
 FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 

@@ -31,8 +31,8 @@ class Layout:
         kind, steps, step_bytes = _TYPES[format.name], ceil_div(inputs, format.block), TILE * format.block_bytes
         if format is EXACT[BFLOAT16]:  # a step is two inputs; leave room for a header and for uncompressed weights
             kind, steps, step_bytes = _BF16_PAIR, round_up(ceil_div(inputs, 2), 4) + 1, 2 * step_bytes
-        panels = ceil_div(outputs, TILE)
-        strides = (panels * steps * step_bytes, steps * step_bytes, step_bytes)
+        panels, panel_bytes = ceil_div(outputs, TILE), steps * step_bytes + TILE * format.output_bytes
+        strides = (panels * panel_bytes, panel_bytes, step_bytes)
         return cls(kind, (experts, panels, steps), strides)
 
     @property

@@ -14,6 +14,7 @@ class Format(ABC):
     name: str  # as profiles and the native kernels know it
     block: int
     block_bytes: int
+    output_bytes = 0  # what each output has beside its blocks
     bits: int | None = None  # per weight, if it quantises floats as they load
     record: np.dtype[Any] | None = None  # one block in its source's rows, if they come quantised
     multiply: str  # which of the machine's multiply rates its matmul runs at; perf/limits.py measures them
@@ -28,7 +29,7 @@ class Format(ABC):
 
     def nbytes(self, inputs: int, outputs: int) -> int:
         """The most that a matrix takes."""
-        return outputs * ceil_div(inputs, self.block) * self.block_bytes
+        return outputs * (ceil_div(inputs, self.block) * self.block_bytes + self.output_bytes)
 
     def expected_bytes(self, inputs: int, outputs: int) -> int:
         """What a trained matrix takes on the cpu device."""

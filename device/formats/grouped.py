@@ -28,7 +28,7 @@ class Grouped(Format):
     record: np.dtype[Any]
 
     def __init__(
-        self, name: str, bits: int, scales: Scales, block: int = 32, group: int = 32, table: Sequence[int] = ()
+        self, name: str, bits: int, scales: Scales, block: int = 32, group: int = 32, table: Sequence[float] = ()
     ) -> None:
         """Without a table, the levels are the integers of that many bits: unsigned beside an offset, or else signed."""
         self.name, self.block, self._group, self._scales = name, block, group, scales
@@ -78,14 +78,8 @@ def _sub_scales(count: int) -> Scales:
     return Scales([_D, ("scales", "u1", (count,))], lambda d, scales: d * (scales - 128))
 
 
-def _byte_floats(scales: Array) -> Array:
-    """Unsigned, with 4 bits of exponent and 3 of mantissa. They are halved, because the levels are doubled."""
-    exponent, mantissa = scales // 8 % 16, scales % 8
-    return np.asarray(np.where(exponent, (8 + mantissa) * np.exp2(exponent - 11), mantissa / 1024) * (scales != 127))
-
-
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 DIRECT = {
     each.name: each
@@ -102,8 +96,7 @@ DIRECT = {
         Grouped("Q6_K", 6, _sub_scales(16), 256, 16),
         Grouped("IQ4_NL", 4, HALF, table=_NON_LINEAR),
         Grouped("IQ4_XS", 4, _sub_scales(8), 256, table=_NON_LINEAR),
-        Grouped("MXFP4", 4, _POWER_OF_TWO, table=_FP4),
-        Grouped("NVFP4", 4, Scales([("scales", "u1", (4,))], _byte_floats), 64, 16, table=_FP4),
+        Grouped("MXFP4", 4, _POWER_OF_TWO, table=FP4),
         Grouped("TQ2_0", 2, HALF, 256, 16),
         *(Grouped(f"int{bits}_{block}", bits, _ZERO_POINT, block) for bits in (4, 8) for block in (32, 128)),
     )

@@ -1,33 +1,36 @@
-"""Safetensors weights that GPTQ, AWQ, compressed-tensors or MXFP4 have quantised.
+"""Safetensors weights that GPTQ, AWQ, compressed-tensors, ModelOpt, FP8 or MXFP4 have quantised.
 
 Each matrix is several tensors there. They are presented as one, whose rows are the records of a grouped format.
 """
 
 import math
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import NoReturn
+from pathlib import Path
 
 import numpy as np
 
-from ...device import RingmillError
-from ...device.arrays import FLOAT32, FLOATS, Array, ceil_div
+from ...device.arrays import E4M3, FLOAT32, Array, ceil_div
 from ...device.formats import GROUPED
 from ..fields import Fields
-from .quantisation_config import WAY_OUT, Quantisation, read_quantisation
+from .module import Module, Tensors, unpacked
+from .quantisation_config import Quantisation, read_quantisation
+from .small_floats import compressed_nvfp4, fp8, modelopt_nvfp4
 from .stored import Stored, Transposed
 
-_WORDS = tuple(np.dtype(f"i{size}") for size in (1, 2, 4, 8))
+# The scales with which a GPU would round activations and the KV cache. Ours are found as the model runs.
+_IDLE = re.compile(r"[._](input|input_global|activation)_scale(_ub)?$|\.(output|q|k|v|kv|prob)_scale$")
 
-Tensors = dict[str, Stored]
 
-
-def merger(config: Fields) -> Callable[[Tensors], None]:
+def merger(config: Fields, folder: Path | None = None) -> Callable[[Tensors], None]:
     """Checks what a config.json says of its quantisation. The result merges a checkpoint's tensors, in place."""
-    if (settings := read_quantisation(config)) is None:
-        return lambda tensors: None
-    layouts: dict[str, tuple[str, Callable[[_Module], Stored]]] = {
+    settings = read_quantisation(config, folder)
+    return partial(_merge, settings) if settings else lambda tensors: None
+
+
+def _merge(settings: Quantisation, tensors: Tensors) -> None:
+    layouts: dict[str, tuple[str, Callable[[Module], Stored]]] = {
         "mxfp4": ("_blocks", _Mxfp4),
         "gptq": (".qweight", partial(_gptq, settings)),
         "gptq_v2": (".qweight", partial(_gptq, settings)),
@@ -35,47 +38,23 @@ def merger(config: Fields) -> Callable[[Tensors], None]:
         "gemv": (".qweight", _awq_gemv),
         "gemv_fast": (".qweight", _awq_gemv_fast),
         "compressed-tensors": (".weight_packed", _compressed),
+        "modelopt": (".weight_scale_2", modelopt_nvfp4),
     }
-    return partial(_merge, *layouts[settings.layout])
-
-
-@dataclass
-class _Module:
-    """The tensors whose names begin alike."""
-
-    tensors: Tensors
-    name: str
-    where: str
-
-    def take(self, ending: str, dtype: str, *shape: int | None) -> Stored:
-        """`dtype` is NumPy's name, "float" or "word". None in `shape` is any size."""
-        tensor = self.tensors.pop(self.name + ending, None)
-        if tensor is None:
-            raise RingmillError(f"{self.where} has no tensor {self.name + ending}; download the model again")
-        sizes = len(shape) == len(tensor.shape) and all(
-            a in (None, b) and b for a, b in zip(shape, tensor.shape, strict=True)
-        )
-        if not sizes or tensor.dtype not in ({"float": FLOATS, "word": _WORDS}.get(dtype) or [np.dtype(dtype)]):
-            self.refuse(
-                f"has {ending[1:]} of {tensor.dtype} {list(tensor.shape)}, which does not fit its other tensors"
-            )
-        return tensor
-
-    def has(self, ending: str) -> bool:
-        return self.name + ending in self.tensors
-
-    def refuse(self, problem: str) -> NoReturn:
-        raise RingmillError(f"{self.where}: {self.name} {problem}; {WAY_OUT}")
-
-
-def _merge(ending: str, make: Callable[[_Module], Stored], tensors: Tensors) -> None:
-    for name in [name for name in tensors if name.endswith(ending)]:
-        module = _Module(tensors, name.removesuffix(ending), tensors[name].where)
-        tensors[module.name + ".weight" if ending.startswith(".") else name] = make(module)
+    if settings.layout in layouts:
+        ending, make = layouts[settings.layout]
+        for name in [name for name in tensors if name.endswith(ending)]:
+            module = Module(tensors, name.removesuffix(ending), tensors[name].where)
+            tensors[module.name + ".weight" if ending.startswith(".") else name] = make(module)
+    if settings.layout in ("fp8", "compressed-tensors", "modelopt"):  # each matrix's type says whether it is FP8
+        for name in list(filter(_IDLE.search, tensors)):
+            del tensors[name]
+        for name, tensor in list(tensors.items()):
+            if tensor.dtype == E4M3 and len(tensor.shape) > 1 and all(tensor.shape) and "_scale" not in name:
+                tensors[name] = fp8(Module(tensors, name, tensor.where), settings.blocks)
 
 
 class _Mxfp4(Stored):
-    def __init__(self, module: _Module) -> None:
+    def __init__(self, module: Module) -> None:
         self._blocks = module.take("_blocks", "u1", None, None, None, 16)
         self._scales = module.take("_scales", "u1", *self._blocks.shape[:3])
         self.where, self.shape = module.where, (*self._scales.shape[:2], 32 * self._scales.shape[2])
@@ -83,7 +62,7 @@ class _Mxfp4(Stored):
 
     def read(self, start: int, stop: int) -> Array:
         exponents = self._scales.read(start, stop)
-        codes = _unpacked(self._blocks.read(start * exponents.shape[1], stop * exponents.shape[1]), 4)
+        codes = unpacked(self._blocks.read(start * exponents.shape[1], stop * exponents.shape[1]), 4)
         return GROUPED["MXFP4"].records(exponent=exponents[..., None], codes=codes.reshape(*exponents.shape, 32))
 
 
@@ -100,7 +79,7 @@ class _Integers(Stored):
 
     def __init__(
         self,
-        module: _Module,
+        module: Module,
         bits: int,
         shape: tuple[int, int, int],  # outputs, inputs, groups
         codes: Rows,
@@ -134,7 +113,7 @@ class _Integers(Stored):
         return self.format.records(d=d[..., None], zero=zero[..., None], codes=codes)
 
 
-def _gptq(settings: Quantisation, module: _Module) -> Stored:
+def _gptq(settings: Quantisation, module: Module) -> Stored:
     """Words hold consecutive inputs, and the zeros' words consecutive outputs. Each matrix may have its own width."""
     words = Transposed(module.take(".qweight", "word", None, None))
     (outputs, count), word_bits = words.shape, 8 * words.dtype.itemsize
@@ -146,11 +125,11 @@ def _gptq(settings: Quantisation, module: _Module) -> Stored:
 
     def read_zeros(start: int, stop: int) -> Array:
         stored = zeros.read(0, zeros.shape[0])
-        values = _plus_one(stored, bits, settings.quantiser) if settings.layout == "gptq" else _unpacked(stored, bits)
+        values = _plus_one(stored, bits, settings.quantiser) if settings.layout == "gptq" else unpacked(stored, bits)
         return values.T[start:stop]
 
     def read_codes(start: int, stop: int) -> Array:
-        return _unpacked(words.read(start, stop), bits)
+        return unpacked(words.read(start, stop), bits)
 
     shape = outputs, count * word_bits // bits, scales.shape[1]
     return _Integers(module, bits, shape, read_codes, scales.floats, read_zeros)
@@ -162,16 +141,16 @@ def _plus_one(words: Array, bits: int, quantiser: str) -> Array:
     GPTQModel subtracts from the whole word, so a 0 borrows from the next zero. AutoGPTQ ORs in -1, which sets all the
     word's higher bits, and reads each zero on its own. In a file that names neither, those set bits tell them apart.
     """
-    codes, top = _unpacked(words, bits), 2**bits - 1
+    codes, top = unpacked(words, bits), 2**bits - 1
     is_top = (codes == top).reshape(*words.shape, -1)
     smeared = not (is_top[..., :-1] > is_top[..., 1:]).any()
     if "gptqmodel" not in quantiser and (smeared or "autogptq" in quantiser.replace("_", "").replace("-", "")):
         return np.asarray((codes + np.uint8(1)) & top)
     unsigned = words.view(f"u{words.itemsize}")
-    return _unpacked(unsigned + unsigned.dtype.type(2 ** (8 * words.itemsize) // top), bits)  # as 0x11111111
+    return unpacked(unsigned + unsigned.dtype.type(2 ** (8 * words.itemsize) // top), bits)  # as 0x11111111
 
 
-def _awq_gemm(module: _Module) -> Stored:
+def _awq_gemm(module: Module) -> Stored:
     """Words hold consecutive outputs: the even ones, and then the odd."""
     words = module.take(".qweight", "i4", None, None)
     scales = Transposed(module.take(".scales", "float", None, None))
@@ -182,27 +161,27 @@ def _awq_gemm(module: _Module) -> Stored:
 
     def read(tensor: Stored, start: int, stop: int) -> Array:
         own = Transposed(tensor).read(start // per_word, ceil_div(stop, per_word))
-        codes = _unpacked(own, 32 // per_word).reshape(*own.shape, 2, -1).transpose(0, 3, 2, 1)
+        codes = unpacked(own, 32 // per_word).reshape(*own.shape, 2, -1).transpose(0, 3, 2, 1)
         return codes.reshape(-1, own.shape[1])[start % per_word :][: stop - start]
 
     shape = scales.shape[0], words.shape[0], scales.shape[1]
     return _Integers(module, 32 // per_word, shape, partial(read, words), scales.floats, partial(read, zeros))
 
 
-def _awq_gemv(module: _Module) -> Stored:
+def _awq_gemv(module: Module) -> Stored:
     """Words hold eight consecutive inputs, and the zeros' words eight consecutive groups."""
     words = module.take(".qweight", "i4", None, None)
     zeros = module.take(".qzeros", "i4", words.shape[0], None)
     scales = module.take(".scales", "float", words.shape[0], 8 * zeros.shape[1])
 
     def read(tensor: Stored, start: int, stop: int) -> Array:
-        return _unpacked(tensor.read(start, stop), 4)
+        return unpacked(tensor.read(start, stop), 4)
 
     shape = words.shape[0], 8 * words.shape[1], _unpadded(scales)
     return _Integers(module, 4, shape, partial(read, words), scales.floats, partial(read, zeros))
 
 
-def _awq_gemv_fast(module: _Module) -> Stored:
+def _awq_gemv_fast(module: Module) -> Stored:
     """Four outputs take turns, 64 inputs at a time, and each 32 inputs are shuffled. Zeros are -scale * zero."""
     words = module.take(".qweight", "i2", None, None)
     outputs, inputs = 4 * words.shape[0], words.shape[1]
@@ -214,7 +193,7 @@ def _awq_gemv_fast(module: _Module) -> Stored:
 
     def read_codes(start: int, stop: int) -> Array:
         # Input 8a + 2b + c of a run of 32 lies at 8b + 4c + a.
-        codes = _unpacked(words.read(start // 4, ceil_div(stop, 4)), 4).reshape(-1, inputs // 64, 4, 2, 8, 4)
+        codes = unpacked(words.read(start // 4, ceil_div(stop, 4)), 4).reshape(-1, inputs // 64, 4, 2, 8, 4)
         return codes.transpose(0, 2, 1, 3, 5, 4).reshape(-1, inputs)[start % 4 :][: stop - start]
 
     def read_zeros(start: int, stop: int) -> Array:
@@ -230,8 +209,10 @@ def _unpadded(scales: Stored) -> int:
     return len(used) - int(used[::-1].argmax())
 
 
-def _compressed(module: _Module) -> Stored:
+def _compressed(module: Module) -> Stored:
     """Words hold consecutive inputs, and the zeros' words consecutive outputs. Without zeros, the middle code is 0."""
+    if module.has(".weight_global_scale"):
+        return compressed_nvfp4(module)
     outputs, inputs = module.take(".weight_shape", "i8", 2).read(0, 1)[0].tolist()
     words = module.take(".weight_packed", "i4", outputs, None)
     bits = 32 * words.shape[1] // max(inputs, 1)
@@ -245,20 +226,11 @@ def _compressed(module: _Module) -> Stored:
     def read_zeros(start: int, stop: int) -> Array:
         if zeros is None:
             return np.full((stop - start, scales.shape[1]), 2 ** (bits - 1))
-        return _unpacked(zeros.read(0, zeros.shape[0]), bits).T[start:stop]
+        return unpacked(zeros.read(0, zeros.shape[0]), bits).T[start:stop]
 
     def read_codes(start: int, stop: int) -> Array:
-        return _unpacked(words.read(start, stop), bits)
+        return unpacked(words.read(start, stop), bits)
 
     return _Integers(
         module, bits, (outputs, inputs, scales.shape[1]), read_codes, scales.floats, read_zeros, ".weight_g_idx"
     )
-
-
-def _unpacked(words: Array, bits: int) -> Array:
-    """A byte for each code along the last axis, the lowest bits first."""
-    packed = words.view(np.uint8)
-    if bits == 8:
-        return packed
-    wide = packed.astype(np.uint16)
-    return ((wide | wide << 4) & 0x0F0F).view(np.uint8)

@@ -12,15 +12,20 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ...device import RingmillError
-from ...device.arrays import BFLOAT16, FLOAT16, FLOAT32
+from ...device.arrays import BFLOAT16, E4M3, FLOAT16, FLOAT32
 from .files import INDEX, damaged, open_file, read_json, weight_files, weights_entry
 from .stored import FileTensor, Stored
 
 _FLOATS: dict[str, np.dtype[Any]] = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FLOAT32}
-_INTEGERS = {"U8": "u1", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8"}  # of which quantised weights are made
+# What quantised weights are made of. An E8M0 is an exponent alone, and some files store one as a U8.
+_PARTS = {"U8": "u1", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8", "F8_E4M3": E4M3.name, "F8_E8M0": "u1"}
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")  # old files store these tables
-_OTHER_MODELS = ("vision_tower.", "multi_modal_projector.", "visual.", "mtp.")  # the last one drafts tokens
-_WITHOUT_A_HEAD = ("embed_tokens.", "embeddings.", "layers.", "norm.", "norm_f.", "embedding_norm.")
+_OTHER_MODELS = (
+    *("vision_tower.", "multi_modal_projector.", "visual.", "embed_vision.", "vision_embedder."),
+    *("audio_tower.", "embed_audio."),
+    "mtp.",  # it drafts tokens
+)
+_WITHOUT_A_HEAD = ("embed_tokens", "embeddings.", "layers.", "norm.", "norm_f.", "embedding_norm.", "per_layer_")
 
 
 def open_tensors(folder: Path, files: ExitStack) -> dict[str, Stored]:
@@ -71,7 +76,7 @@ def read_header(file: io.FileIO) -> dict[str, Stored]:
 
 def _tensor(file: io.FileIO, data_at: int, entry: dict[str, Any]) -> FileTensor:
     code, shape = entry["dtype"], tuple(entry["shape"])
-    dtype = _FLOATS[code] if code in _FLOATS else np.dtype(_INTEGERS.get(code, "V1"))
+    dtype = _FLOATS[code] if code in _FLOATS else np.dtype(_PARTS.get(code, "V1"))
     problem = None if code in _FLOATS else f"is {code}, not BF16, F16 or F32; use the unquantised model"
     row_bytes = (shape[-1] if shape else 1) * dtype.itemsize
     return FileTensor(file, data_at + entry["data_offsets"][0], shape, dtype, row_bytes, problem=problem)

@@ -4,7 +4,6 @@ import gguf
 import numpy as np
 import pytest
 
-from ringmill.device import RingmillError
 from ringmill.serve import Engine
 from support.disk import least_weight_memory
 from support.gguf_files import Type, random_blocks, write_gguf
@@ -56,14 +55,6 @@ def files(tmp_path_factory):
 
 def test_the_model_has_the_files_values(files):
     assert relative_errors(*(logits(path, device="numpy") for path in files)).max() < FP16_CACHE
-
-
-def test_a_second_scale_is_refused_by_name(files, tmp_path):
-    def change(writer):
-        writer.add_tensor("blk.0.attn_q.scale", np.ones(1, np.float32))
-
-    with pytest.raises(RingmillError, match=r"attn_q\.scale', a second scale"):
-        Engine(write_gguf(files[0].parent / "folder", tmp_path / "scaled.gguf", change=change))
 
 
 def test_a_mesh_the_cache_and_paged_experts_give_the_same_bits(files, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from contextlib import ExitStack
 
 import numpy as np
@@ -21,6 +20,7 @@ from ringmill.models.sources.quantised import merger
 from ringmill.models.sources.safetensors import open_tensors
 from ringmill.models.sources.source import Folder
 from ringmill.serve import Engine
+from support.checkpoints import save
 from support.logits import BF16_ACTIVATIONS, FP16_CACHE, prompt_for, relative_errors
 from support.tiny import reference_logits, write_tiny
 
@@ -111,13 +111,6 @@ def weight_only(bits, symmetric, **more):
 
 
 METHODS = {"gptq": gptq, "awq": awq, "compressed-tensors": compressed}
-
-
-def save(original, folder, tensors, **keys):
-    shutil.copytree(original, folder)
-    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | keys))
-    return folder
 
 
 def written(folder, family, method, settings):
@@ -294,8 +287,7 @@ def test_gpt_oss_experts_in_mxfp4(tmp_path):
         ({"quant_method": "gptq", "dynamic": {".*k_proj": {"bits": 3}}}, "k_proj.*bits is 3"),
         ({"quant_method": "mxfp4", "next_years_layout": 2}, "next_years_layout"),
         ({"quant_method": "compressed-tensors", **weight_only(4, True, output_activations={"a": 8})}, "output_act"),
-        ({"quant_method": "compressed-tensors", **weight_only(4, True), "kv_cache_scheme": {"a": 8}}, "kv_cache_sch"),
-        ({"quant_method": "fp8"}, "'fp8'"),
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
     ],
 )
 def test_what_is_not_supported_is_named(tiny, tmp_path, settings, message):

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 import pytest
+import torch
 
 from ringmill import ops
-from ringmill.device.formats import GROUPED, Indexed
+from ringmill.device.formats import FP8, GROUPED, Indexed
 from ringmill.models.sources.gguf.blocks import UNPACK
 from support.devices import assert_same_bits, assert_within
 from support.gguf_files import random_blocks
@@ -35,7 +36,13 @@ def made(rng, kind, outputs, inputs):
         data = random_blocks(rng, kind, outputs, inputs)
         rows = format.records(**UNPACK[kind](data.reshape(outputs, inputs // format.block, -1)))
         return rows, gguf.dequantize(data, gguf.GGMLQuantizationType[kind]).T.astype(np.float64)
-    shape, count = (outputs, inputs // format.block), 2 ** int(kind[3])
+    shape = outputs, inputs // format.block
+    if format in FP8:  # every code but the two NaNs
+        d, codes = np.float32(rng.random((*shape, 1))), rng.integers(0, 254, (*shape, format.block), np.uint8)
+        codes += codes > 126
+        levels = torch.tensor(codes).view(torch.float8_e4m3fn).double().numpy()
+        return format.records(d=d, codes=codes), (d * levels).reshape(outputs, inputs).T
+    count = 2 ** int(kind[3])
     d, zero, codes = (
         np.float32(rng.random((*shape, 1))),
         rng.integers(0, count, (*shape, 1)),
@@ -55,7 +62,7 @@ def whole_numbers(rng, rows, inputs):
     return x * 2.0 ** rng.integers(-3, 3, (rows, inputs // 32)).repeat(32, axis=1).astype(np.float32)
 
 
-@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0", "int4_128", "IQ2_S"])
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "Q8_0", "int4_128", "IQ2_S", "NVFP4", "FP8_64"])
 def test_a_k_of_several_sections(one_and_three_threads, rng, kind):
     (records, values), x = made(rng, kind, 40, 2304), whole_numbers(rng, 2, 2304)
     one, three = (ops.matmul(d.tensor(x), loaded(d, kind, records)).numpy() for d in one_and_three_threads)
@@ -86,6 +93,27 @@ def test_matmul_and_embedding(device, rng, kind):
     assert_within(
         ops.embedding(device.tensor([69, 0, 33]), w).numpy(), values.T[[69, 0, 33]], 2**-21 * largest.T[[69, 0, 33]]
     )
+
+
+def test_every_fp8_code_is_decoded_exactly(device):
+    """Output n has code n at input n % 64, so subnormals are not hidden beside larger weights."""
+    codes, at = np.zeros((256, 1, 64), np.uint8), np.arange(256)
+    codes[at, 0, at % 64] = at
+    w = loaded(device, "FP8_64", GROUPED["FP8_64"].records(d=np.float32(3), codes=codes))
+    expected = 3 * torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
+    for rows in (1, 19):
+        np.testing.assert_array_equal(
+            ops.matmul(device.tensor(np.ones((rows, 64), np.float32)), w).numpy()[-1], expected
+        )
+    np.testing.assert_array_equal(ops.embedding(device.tensor(at), w).numpy()[at, at % 64], expected)
+
+
+def test_nvfp4_has_a_second_scale_for_each_output(device, rng):
+    (rows, values), x = made(rng, "NVFP4", 70, 1088), whole_numbers(rng, 3, 1088)
+    rows["d"] = second = np.float32(rng.random((70, 1, 1)))
+    w, values = loaded(device, "NVFP4", rows), values * second.ravel()
+    assert_within(ops.matmul(device.tensor(x), w).numpy(), x @ values, 2**-20 * abs(x) @ abs(values))
+    assert_within(ops.embedding(device.tensor([69, 0]), w).numpy(), values.T[[69, 0]], 2**-23 * abs(values.T[[69, 0]]))
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q8_0", "Q6_K", "IQ4_NL", "MXFP4"])
@@ -136,7 +164,9 @@ def test_gate_and_up_in_different_formats_with_reordered_inputs(device, rng):
     np.testing.assert_allclose(y, x @ gates / (1 + np.exp(-x @ gates)) * (x @ ups), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K", "IQ4_XS", "IQ1_M", "IQ2_XS", "IQ3_XXS", "IQ3_S", "NVFP4"])
+@pytest.mark.parametrize(
+    "kind", ["Q4_K", "Q6_K", "IQ4_XS", "IQ1_M", "IQ2_XS", "IQ3_XXS", "IQ3_S", "NVFP4", "FP8_32", "FP8_128"]
+)
 def test_a_rows_bits_depend_on_no_other_row_and_no_thread(one_and_three_threads, rng, normal, kind):
     (rows, _), x, (one, three) = made(rng, kind, 100, 768), normal(21, 768), one_and_three_threads
     alone, together = loaded(one, kind, rows), ops.matmul(three.tensor(x), loaded(three, kind, rows)).numpy()

@@ -142,7 +142,7 @@ UNPACK: dict[str, Callable[[Array], Fields]] = {
     "IQ4_NL": lambda b: {"d": _half(b, 0), "codes": _codes(b[..., 2:], 4, 16)},
     "IQ4_XS": _iq4_xs,
     "MXFP4": lambda b: {"exponent": b[..., :1], "codes": _codes(b[..., 1:], 4, 16)},
-    "NVFP4": lambda b: {"scales": b[..., :4], "codes": _codes(b[..., 4:], 4, 8)},
+    "NVFP4": lambda b: {"scales": b[..., :4], "codes": _codes(b[..., 4:], 4, 8), "d": np.ones(1)},
     "IQ1_S": _iq1_s,
     "IQ1_M": _iq1_m,
     "IQ2_XXS": _iq2_xxs,

@@ -17,6 +17,7 @@ from ..stored import Stored
 from .config import drafting_blocks, family_of, read_config
 from .container import WAY_OUT, Container
 from .ollama import MTP_TENSORS, VISION_TENSORS, respelled
+from .scales import with_second_scales
 from .tensors import ROPE_TENSORS, TENSOR_NAMES, reshaped, with_grouped_heads
 from .tokenizer import Vocabulary
 
@@ -62,6 +63,7 @@ class GgufSource:
                 name: reshaped(name, each) for name, each in opened.items() if not name.startswith(others)
             }
             origin = Origin(tensors.values())
+            tensors = with_second_scales(tensors, own.tensors)
             tensors = with_grouped_heads(tensors, config) if own.tiled_heads else tensors
             return Checkpoint(str(self.path), tensors, files, layout, config, origin)
 

@@ -74,5 +74,5 @@ def _shapes(op: Op, cost: Cost) -> dict[str, Any]:
 def _datatype(tensor: Tensor) -> str:
     """The nearest of tt-perf-report's."""
     if tensor.format and tensor.format.quantised:
-        return {"q8": "BFLOAT8_B", "q4": "BFLOAT4_B"}[tensor.format.multiply]
+        return "BFLOAT4_B" if tensor.format.multiply == "q4" else "BFLOAT8_B"
     return "BFLOAT16" if tensor.dtype.itemsize == 2 else str(tensor.dtype).upper()

@@ -64,7 +64,9 @@ struct FloatWeights {
   }
 };
 
-// These are the values of Type, in its order.
+#include "formats/fp8.h"  // in this unit, it shares the tiles that multiply decoded weights
+
+// The first six are the values of Type, in its order.
 constexpr Entry kEntries[] = {
     weight_format<FloatWeights<F32>, PackFloats>("float32"),
     weight_format<FloatWeights<F16>, PackFloats>("float16"),
@@ -72,4 +74,7 @@ constexpr Entry kEntries[] = {
     {"int32"},
     weight_format<FloatWeights<Bf16Pair>, PackBf16>("bfloat16_pairs"),
     {"int8"},
+    weight_format<Fp8Weights, PackFp8>("FP8_32"),
+    weight_format<Fp8Weights, PackFp8>("FP8_64"),
+    weight_format<Fp8Weights, PackFp8>("FP8_128"),
 };

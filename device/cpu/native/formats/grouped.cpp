@@ -5,10 +5,17 @@
 #include "formats/grouped_scales.h"
 #include "formats/grouped.h"
 #include "formats/codebook.h"
+#include "formats/column_scales.h"
 
 template <class Codes, class Scales>
 constexpr Entry grouped(const char* name) {
   return weight_format<GroupedWeights<Codes, Scales>, PackGrouped<Codes, Scales>>(name);
+}
+
+template <class Codes, class Scales>
+constexpr Entry with_column_scales(const char* name) {
+  return weight_format<ScaledColumns<GroupedWeights<Codes, Scales>>, PackScaledColumns<PackGrouped<Codes, Scales>>>(
+      name);
 }
 
 constexpr Entry kEntries[] = {
@@ -29,7 +36,7 @@ constexpr Entry kEntries[] = {
     grouped<PlainCodes<4>, ZeroPoint<4>>("int4_128"),
     grouped<PlainCodes<8>, ZeroPoint<1>>("int8_32"),
     grouped<PlainCodes<8>, ZeroPoint<4>>("int8_128"),
-    grouped<TableCodes<Fp4Levels, 16>, ByteFloats>("NVFP4"),
+    with_column_scales<TableCodes<Fp4Levels, 16>, ByteFloats>("NVFP4"),
     grouped<PlainCodes<2, 16>, HalfScale<false, 16>>("TQ2_0"),
     grouped<CodebookCodes<13, 8, false, 32, false>, HalfScale<false, 8>>("TQ1_0"),
     grouped<CodebookCodes<12, 8, false, 32, false>, OddScales<8, 8>>("IQ1_S"),

@@ -191,7 +191,7 @@ struct GroupedWeights {
 
 // Packs source[outputs, blocks] into out[panels, blocks]. A source block is a column's header, and then its codes.
 template <class Codes, class Scales>
-class PackGrouped final : public Kernel {
+class PackGrouped : public Kernel {
  public:
   explicit PackGrouped(const Call& call) : Kernel(call), source_(call.tensor("source")), out_(call.tensor("out")) {}
 
@@ -210,7 +210,7 @@ class PackGrouped final : public Kernel {
     }
   }
 
- private:
+ protected:
   using Decoder = typename Codes::Decoder;
   static constexpr Index kBlockInputs = Scales::kGroups * Decoder::kGroup;
 

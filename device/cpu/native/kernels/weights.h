@@ -5,10 +5,12 @@
 
 using WeightPrefetcher = PacedPrefetcher<RangePrefetcher>;
 
+constexpr Index kMostRows = 128;  // that a format multiplies at a time
+
 struct Panel {
   const char* data;
   Index bytes;
-  Index stride;  // bytes from one step to the next; bf16 pairs and quantised formats ignore it
+  Index stride;  // bytes from one step to the next; bf16 pairs and integer formats ignore it
   Index depth;   // K
   const char* codebook = nullptr;
 };
