@@ -13,7 +13,7 @@ Call = tuple[str, dict[str, View], dict[str, float]]
 
 def lower(op: Op) -> Call:
     if op.terms:
-        return op.kind.name, {name: _plain(t) for name, t in as_rows(op).items()}, _terms(op)
+        return op.kind.name, {name: _plain(t) for name, t in (op.tensors | as_rows(op)).items()}, _terms(op)
     views = {name: _panels(t) if name in op.kind.weights else _plain(t) for name, t in op.tensors.items()}
     for name, tensor in op.tensors.items():
         if (codebook := tensor.storage.codebook) is not None:
@@ -28,7 +28,7 @@ def lower(op: Op) -> Call:
 
 
 def _terms(op: Op) -> dict[str, float]:
-    numbers: dict[str, float] = {"terms": len(op.terms)}
+    numbers: dict[str, float] = {"terms": len(op.terms), "capacity": op.terms[0].shape[0]}
     for index, term in enumerate(op.terms):
         numbers |= {f"{index}.function": FUNCTIONS.index(term.function), f"{index}.length": term.shape[row_axis(op)]}
         for name, operand in zip("ab", term.operands, strict=False):

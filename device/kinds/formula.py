@@ -26,7 +26,8 @@ def as_rows(op: Op) -> dict[str, Tensor]:
     """The formula's tensors as [outer, middle, inner, row]."""
     axis, shape = row_axis(op), op.terms[0].shape
     others = [other for other in range(len(shape)) if other != axis and shape[other] > 1]
-    tensors = op.tensors.values()
+    operands = _without_live(op)
+    tensors = operands.values()
     runs = [(shape[first], first) for first in others[:1]]  # the size of each, and its innermost axis
     for outer, inner in pairwise(others):
         if all(t.strides[outer] == t.strides[inner] * shape[inner] for t in tensors):
@@ -41,8 +42,12 @@ def as_rows(op: Op) -> dict[str, Tensor]:
             shape=(*(1,) * missing, *(size for size, _ in runs), t.shape[axis]),
             strides=(*(0,) * missing, *(t.strides[inner] for _, inner in runs), t.strides[axis]),
         )
-        for name, t in op.tensors.items()
+        for name, t in operands.items()
     }
+
+
+def _without_live(op: Op) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in op.tensors.items() if name != "live"}
 
 
 def fuse(ops: Sequence[Op], outputs: Collection[Storage]) -> list[Op]:
@@ -62,12 +67,14 @@ def _join(group: Op, op: Op) -> Op | None:
     axes = {each.axis for each in (*group.terms, term)} - {None}
     if index == _MOST_TERMS or len(axes) > 1 or len(term.shape) != len(group.terms[0].shape):
         return None
+    if group.tensors.get("live") is not op.tensors.get("live"):
+        return None
     axis = row_axis(op if term.axis is not None else group)
     if len({(each.shape[:axis], each.shape[axis + 1 :]) for each in (*group.terms, term)}) > 1:
         return None
     results = [group.tensors[f"{earlier}.out"] for earlier in range(index)]
     makers = {result.storage: earlier for earlier, result in enumerate(results)}
-    tensors = {f"{index}{name[1:]}": tensor for name, tensor in op.tensors.items()}
+    tensors = {f"{index}{name[1:]}": tensor for name, tensor in _without_live(op).items()}
     operands = [f"{index}{each[1:]}" if isinstance(each, str) else each for each in term.operands]
     for place, name in enumerate(operands):
         if isinstance(name, str) and tensors[name].storage in makers:
@@ -105,6 +112,7 @@ def single(function: str, operands: Sequence[Tensor | float], out: Tensor, axis:
     term = Term(
         function, tuple(n if isinstance(each, Tensor) else float(each) for n, each in named.items()), shape, axis
     )
-    op = Op(FORMULA, function.capitalize(), tensors | {"0.out": out.with_live(None)}, {}, (term,))
+    tensors |= {"0.out": out.with_live(None)} | ({"live": out.live} if out.live and out.ndim > 1 else {})
+    op = Op(FORMULA, function.capitalize(), tensors, {}, (term,))
     as_rows(op)
     return op

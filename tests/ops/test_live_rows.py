@@ -51,6 +51,17 @@ def test_only_live_rows_are_computed(device, normal, op, live):
         assert_within(result[:live], OPS[op](device, device.tensor(x[:live]), device.tensor(ids[:live]), w).numpy(), 0)
 
 
+@pytest.mark.parametrize("live", [0, 5, ROWS + 1])
+def test_a_formula_skips_the_other_rows(one_and_three_threads, not_on_cuda, normal, live):
+    device, values = one_and_three_threads[1], normal(ROWS, 3, WIDTH)
+    x = device.tensor(values).with_live(device.tensor([live]))
+    workload = device.capture(lambda: ops.add(ops.reduce(ops.multiply(x, 2), 1, "max"), 1))
+    device.run(workload)
+    result = workload.outputs[0].numpy()
+    assert len(workload.ops) == 1 and not result[live:].any()
+    assert_within(result[:live], 2 * values[:live].max(axis=1, keepdims=True) + 1, 0)
+
+
 def test_rows_that_fill_the_bucket_never_reach_the_cache(device):
     cache, count = ops.Pages.allocate(device, 1, 1, WIDTH), device.tensor([2])
     rows, slots = (device.tensor(a).with_live(count) for a in (np.ones((4, WIDTH)), [3, 9, 4, 0]))

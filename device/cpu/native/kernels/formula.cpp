@@ -15,12 +15,15 @@ class Formula final : public Kernel {
       pitch_ = std::max(pitch_, round_up(terms_.back().length, kLanes));
     }
     shape_ = call.tensors.begin()->second.shape;
-    rows_ = shape_[0] * shape_[1] * shape_[2];
+    capacity_ = call.integer("capacity");
     rows_per_item_ = ceil_div(kItemElements, pitch_);
     own_bytes = (terms_.size() + 2) * pitch_ * sizeof(float);
   }
 
-  Index plan(int, int) override { return ceil_div(rows_, rows_per_item_); }
+  Index plan(int, int) override {
+    rows_ = shape_[0] * shape_[1] * shape_[2] * live_rows(capacity_) / capacity_;
+    return ceil_div(rows_, rows_per_item_);
+  }
 
   void run(int, Index item, const Context& context) const override {
     const Rows scratch{reinterpret_cast<float*>(context.own), pitch_};  // a row for each term, then for two operands
@@ -143,7 +146,8 @@ class Formula final : public Kernel {
 
   std::vector<Term> terms_;
   std::array<Index, 4> shape_;
-  Index pitch_ = kLanes, rows_, rows_per_item_;
+  Index pitch_ = kLanes, capacity_, rows_ = 0,
+        rows_per_item_;  // `capacity_` is the first axis, which may not all be live
 };
 
 constexpr Entry kEntries[] = {{"formula", make<Formula>}};

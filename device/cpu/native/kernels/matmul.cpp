@@ -89,7 +89,7 @@ class Matmul final : public Kernel {
   }
 
  private:
-  static constexpr Index kFewRows = 4, kBlockRows = 128, kSection = 1024;
+  static constexpr Index kFewRows = 4, kBlockRows = kMostRows, kSection = 1024;
   static constexpr Index kPartFloats = 2 * kFewRows * kPanel, kSplitBytes = 4 << 20;  // for the sums of split sections
 
   // The weights, or the gate.
