@@ -63,15 +63,20 @@ _HALF_AND_OFFSET = Scales([_D, _M], lambda d, m: d, lambda d, m: m)
 _POWER_OF_TWO = Scales([("exponent", "u1", (1,))], lambda exponent: np.exp2(exponent - 128) * (exponent > 1))
 _ZERO_POINT = Scales([("d", "f4", (1,)), ("zero", "u1", (1,))], lambda d, zero: d, lambda d, zero: -d * zero)
 _SUB_SCALES_AND_MINS = Scales(
-    [_D, _M, ("scales", "u1", (8,)), ("mins", "u1", (8,))],
-    lambda d, scales, **_: d * scales,
-    lambda m, mins, **_: -m * mins,
+    [_D, _M, ("sixes", "u1", (12,))],
+    lambda d, m, sixes: d * _six_bits(sixes[..., :4, :], sixes[..., 8:, :] % 16),
+    lambda d, m, sixes: -m * _six_bits(sixes[..., 4:8, :], sixes[..., 8:, :] // 16),
 )
 _NIBBLES = Scales(
     [_D, _M, ("nibbles", "u1", (16,))],
     lambda d, m, nibbles: d * (nibbles % 16),
     lambda d, m, nibbles: -m * (nibbles // 16),
 )
+
+
+def _six_bits(firsts: Array, nibbles: Array) -> Array:
+    """Eight numbers. The last four borrow the top bits of the first four's bytes."""
+    return np.concatenate([firsts % 64, nibbles + firsts // 64 * 16], axis=-2)
 
 
 def _sub_scales(count: int) -> Scales:

@@ -30,11 +30,7 @@ def _five_bits(blocks: Array, at: int) -> Array:
 
 
 def _scales_and_mins(blocks: Array) -> Fields:
-    """Eight of each, of 6 bits. The last four borrow the top bits of the first four's bytes."""
-    firsts, nibbles = blocks[..., 4:12], _codes(blocks[..., 12:16], 4, 4)
-    low, high = firsts & 63, nibbles | firsts >> 6 << 4
-    scales, mins = (np.concatenate([low[..., at : at + 4], high[..., at : at + 4]], axis=-1) for at in (0, 4))
-    return {"d": _half(blocks, 0), "m": _half(blocks, 2), "scales": scales, "mins": mins}
+    return {"d": _half(blocks, 0), "m": _half(blocks, 2), "sixes": blocks[..., 4:16]}
 
 
 def _q3_k(b: Array) -> Fields:

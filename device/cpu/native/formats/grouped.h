@@ -177,7 +177,7 @@ struct GroupedWeights {
       for (Index first = 0; first < groups; first += Scales::kGroups, header += Scales::kBytes) {
         for (int v = 0; v < kPanelVectors; ++v) {
           const Scales stored{{header, v * kLanes}};
-          for (int group = 0; group < Scales::kGroups; ++group) {
+          RINGMILL_UNROLL for (int group = 0; group < Scales::kGroups; ++group) {
             const Index at = (first + group) * kPanelVectors + v;
             scales[at] = stored.scale(group);
             if constexpr (Scales::kOffsets)

@@ -64,16 +64,18 @@ struct SubScales : ScaleRows<1, 2, kCount> {
   RINGMILL_INLINE Floats scale(int group) const { return this->wide(0) * this->number(this->narrow(group) - 128); }
 };
 
-// With 4 bits, a group's sub-scale and its minimum share a byte.
+// With 4 bits, a group's sub-scale and its minimum share a byte. With 6, the first four of each have a byte, whose top
+// bits belong to the last four, and those share a byte for the rest.
 template <int kCount, int kBits>
 struct SubScalesAndMins : ScaleRows<2, 2, kCount * kBits / 4> {
   static constexpr int kGroups = kCount;
   static constexpr bool kOffsets = true;
-  RINGMILL_INLINE Floats scale(int group) const {
-    return this->wide(0) * this->number(kBits == 4 ? this->narrow(group) & 15 : this->narrow(group));
-  }
-  RINGMILL_INLINE Floats offset(int group) const {
-    return -this->wide(1) * this->number(kBits == 4 ? this->narrow(group) >> 4 : this->narrow(kCount + group));
+  RINGMILL_INLINE Floats scale(int group) const { return this->wide(0) * this->number(field(group, 0)); }
+  RINGMILL_INLINE Floats offset(int group) const { return -this->wide(1) * this->number(field(group, 4)); }
+  RINGMILL_INLINE Words field(int group, int at) const {
+    if constexpr (kBits == 4) return this->narrow(group) >> at & 15;
+    if (group < 4) return this->narrow(at + group) & 63;
+    return (this->narrow(4 + group) >> at & 15) | (this->narrow(at + group - 4) >> 2 & 48);
   }
 };
 
