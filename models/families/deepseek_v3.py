@@ -62,8 +62,11 @@ _FLASH_DEFAULTS = {
     "routed_scaling_factor": 1.8,
 }
 _OWN_CODE = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",), "moe_layer_freq": (1,)}
+# From chunk_size_feed_forward on, they are what transformers 4 writes into a nested config, such as Kimi K2.5's.
 _OTHER_KEYS = """scoring_func topk_method moe_layer_freq aux_loss_alpha seq_aux ep_size qk_head_dim mlp_layer_types
-    first_k_dense_replace num_nextn_predict_layers num_mtp_layers"""
+    first_k_dense_replace num_nextn_predict_layers num_mtp_layers
+    chunk_size_feed_forward diversity_penalty length_penalty repetition_penalty max_length min_length
+    *no_repeat_ngram_size num_beams num_beam_groups num_return_sequences temperature top_k top_p typical_p"""
 
 
 def _sizes(config: Config, layer: int) -> Latent:

@@ -41,10 +41,11 @@ _DEFAULTS = {
 }
 _OTHER_KEYS = "per_layer_config num_global_key_value_heads top_k_experts moe_intermediate_size"
 _FUSED = gate_and_up("experts.gate_up_proj") | {"down": named("experts.down_proj")}
+_APART = ("experts.{expert}", "moe.experts.{expert}", "mlp")  # the second is in some files quantised for vLLM
 _SAFETENSORS = {
     **GEMMA3.safetensors,
     **projections("self_attn.{}_proj"),
-    **{name: _FUSED[name] + named(f"experts.{{expert}}.{name}_proj.weight", f"mlp.{name}_proj.weight") for name in MLP},
+    **{name: _FUSED[name] + named(*(f"{module}.{name}_proj.weight" for module in _APART)) for name in MLP},
     **{f"shared_{name}": named(f"mlp.{name}_proj.weight") for name in MLP},
     "router": named("router.proj.weight"),
     "router_norm": named("router.scale"),

@@ -69,7 +69,7 @@ _TENSORS = {
     **{name: _FUSED.get(name, []) + named(f"ffn_{name}_exps.weight", f"ffn_{name}.weight") for name in MLP},
     **{f"shared_{name}": named(f"ffn_{name}.weight") for name in MLP},
     "router_norm": named("ffn_gate_inp.scale"),
-    "expert_scales": named("ffn_down_exps.scale"),
+    "expert_scales": named("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"),  # the second is Ollama's
     "experts_norm": named("pre_ffw_norm_2.weight"),
     "experts_post_norm": named("post_ffw_norm_2.weight"),
     "shared_mlp_post_norm": named("post_ffw_norm_1.weight"),

@@ -13,6 +13,7 @@ _MULTIMODAL = {  # and the type that their text_config has by default
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "kimi_k25": "kimi_k2",
     "mistral3": "mistral",
     "qwen3_vl": "qwen3_vl_text",
     "qwen3_vl_moe": "qwen3_vl_moe_text",

@@ -21,7 +21,7 @@ _FLOATS: dict[str, np.dtype[Any]] = {"BF16": BFLOAT16, "F16": FLOAT16, "F32": FL
 _PARTS = {"U8": "u1", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8", "F8_E4M3": E4M3.name, "F8_E8M0": "u1"}
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")  # old files store these tables
 _OTHER_MODELS = (
-    *("vision_tower.", "multi_modal_projector.", "visual.", "embed_vision.", "vision_embedder."),
+    *("vision_tower.", "multi_modal_projector.", "mm_projector.", "visual.", "embed_vision.", "vision_embedder."),
     *("audio_tower.", "embed_audio."),
     "mtp.",  # it drafts tokens
 )

@@ -136,6 +136,18 @@ def test_keys_and_values_that_a_sharing_layer_never_uses_are_passed_over(tiny, t
         Engine(folder)
 
 
+@pytest.mark.parametrize("module", ["experts", "moe.experts"])
+def test_experts_apart_as_quantisers_write_them(tmp_path, module):
+    folder = write_tiny(tmp_path / "fused", GEMMA4, **MODELS["experts"])
+    tensors, apart = load_file(folder / "model.safetensors"), shutil.copytree(folder, tmp_path / "apart")
+    for layer in ("model.layers.0", "model.layers.1"):
+        gate, up = tensors.pop(f"{layer}.experts.gate_up_proj").chunk(2, dim=1)
+        for name, stack in {"gate": gate, "up": up, "down": tensors.pop(f"{layer}.experts.down_proj")}.items():
+            tensors |= {f"{layer}.{module}.{at}.{name}_proj.weight": each.clone() for at, each in enumerate(stack)}
+    save_file(tensors, apart / "model.safetensors")
+    assert np.array_equal(logits(apart, [5, 6, 7]), logits(folder, [5, 6, 7]))
+
+
 @pytest.mark.parametrize("keys", [{}, MODELS["experts"]], ids=["small", "experts"])
 def test_an_adapter_on_every_projection(tmp_path, keys):
     base = write_tiny(tmp_path / "base", GEMMA4, **keys)

@@ -118,6 +118,13 @@ def test_the_header_reads_as_the_gguf_package_reads_it(tmp_path):
     assert places == {each.name: (path, each.data_offset, each.data.shape, each.tensor_type) for each in theirs.tensors}
 
 
+def test_lists_inside_lists_in_the_header(tmp_path):
+    one_list = (9).to_bytes(4, "little") + (1).to_bytes(8, "little")
+    start = b"GGUF\3\0\0\0" + bytes(8) + (1).to_bytes(8, "little") * 2 + b"k" + one_list[:4]
+    (path := tmp_path / "a.gguf").write_bytes(start + one_list * 5000 + bytes(12))
+    assert "its header cannot be read" in refusal(path)
+
+
 @pytest.mark.parametrize("after", [b"GGUF\3\0\0\0", b"tokenizer.ggml.tokens" + bytes([9, 0, 0, 0, 8, 0, 0, 0])])
 @pytest.mark.parametrize("skip", [0, 8])
 @pytest.mark.parametrize("number", [1 << 32, 2**64 - 1])

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from ringmill.device import RingmillError
 from ringmill.ops import PAGE
 from ringmill.scripts.bench import random_gguf
 from ringmill.serve import Engine
+from support import gguf_latent
 from support.adapters import TOKENS, write_adapter
 from support.gguf_files import setting, write_gguf
 from support.llama_cpp import convert, needs_llama_cpp
@@ -115,6 +117,20 @@ def test_kimis_config_and_an_mtp_layer(tiny, tmp_path):
     assert np.array_equal(logits(kimi, tokens), logits(tiny(DEEPSEEK), tokens))
 
 
+@pytest.mark.parametrize("inner", ["kimi_k2", DEEPSEEK])
+def test_kimi_inside_its_multimodal_model(tiny, tmp_path, inner):
+    def nested(tensors):
+        others = dict.fromkeys(("vision_tower.a.weight", "mm_projector.proj.0.weight"), torch.ones(2, 2))
+        return {f"language_model.{name}": each for name, each in tensors.items()} | others
+
+    config = (
+        folder := changed(tiny(DEEPSEEK), tmp_path / "a", nested, **PUBLISHED | {"model_type": inner})
+    ) / "config.json"
+    sampling = {"max_length": 20, "top_k": 50, "num_beams": 1, "typical_p": 1.0, "chunk_size_feed_forward": 0}
+    config.write_text(json.dumps({"model_type": "kimi_k25", "text_config": json.loads(config.read_text()) | sampling}))
+    assert np.array_equal(logits(folder, [5, 6, 7]), logits(tiny(DEEPSEEK), [5, 6, 7]))
+
+
 @pytest.mark.parametrize(
     ("key", "value"),
     [("scoring_func", "softmax"), ("topk_method", "greedy"), ("moe_layer_freq", 2), ("qk_rope_head_dim", 15)],
@@ -156,6 +172,18 @@ def test_the_switches_in_a_gguf_file(tmp_path, split, q_rank):
         edit=lambda tensors: tensors.update({"blk.2.nextn.enorm.weight": np.ones(72, np.float32)}),
     )
     expected = reference_logits(folder, tokens := prompt_for(folder, 50))
+    assert matches(path, tokens, expected)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_gguf_file_with_kv_b_both_whole_and_in_halves(tiny, tmp_path, flat):
+    def add_halves(tensors):
+        halves = {name: each for name, each in tensors.items() if "kv_b" in name}
+        gguf_latent.split_kv_b(halves, AutoConfig.from_pretrained(tiny(DEEPSEEK)))
+        tensors |= {name: each.reshape(-1, each.shape[-1]) if flat else each for name, each in halves.items()}
+
+    path = write_gguf(tiny(DEEPSEEK), tmp_path / "a.gguf", edit=add_halves, split_kv_b=False)
+    expected = reference_logits(tiny(DEEPSEEK), tokens := prompt_for(tiny(DEEPSEEK), 30))
     assert matches(path, tokens, expected)
 
 

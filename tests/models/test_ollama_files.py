@@ -8,7 +8,7 @@ from ringmill.models.sources.source import open_source
 from ringmill.serve import Engine
 from support.gguf_files import setting, write_gguf
 from support.logits import FP16_CACHE, prompt_for, relative_errors
-from support.tiny import BY_TYPE, reference_logits, write_tiny
+from support.tiny import BY_TYPE, GEMMA4_EXPERTS, reference_logits, write_tiny
 
 GEMMA = {"sliding_window_pattern": 6, "query_pre_attn_scalar": 16}
 LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
@@ -93,3 +93,26 @@ def test_ministral_3s_rope(tmp_path):
 def test_qwen3_moes_shares_that_do_not_add_up_to_one(tmp_path):
     folder = write_tiny(tmp_path / "a", "qwen3_moe", norm_topk_prob=False)
     check_logits(as_ollama(folder, {"qwen3moe.norm_top_k_prob": False}), folder)
+
+
+def test_gemma_4_with_an_audio_model_and_its_own_name_for_the_experts_scales(tmp_path):
+    def edit(tensors):
+        for name in [name for name in tensors if name.endswith("ffn_down_exps.scale")]:
+            tensors[name.replace("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")] = tensors.pop(name)
+        tensors["a.blk.0.attn_q.weight"] = tensors["model.vision_tower.std_bias"] = np.ones((4, 4), np.float32)
+
+    layers = {"num_kv_shared_layers": 0, "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    folder = write_tiny(tmp_path / "a", "gemma4_text", **layers, **GEMMA4_EXPERTS)
+    change = setting({"gemma4.audio.block_count": 12})
+    check_logits(write_gguf(folder, tmp_path / "a.gguf", change=change, edit=edit), folder)
+
+
+def test_glm_flash_under_an_architecture_of_its_own(tiny, tmp_path):
+    def change(writer):
+        heads = {"key_length": 40, "value_length": 20, "head_count_kv": 6}
+        keys = heads | {"key_length_mla": 64, "value_length_mla": 48}
+        setting({f"deepseek2.attention.{key}": value for key, value in keys.items()})(writer)
+        writer.kv_data[0] = {key.replace("deepseek2", "glm4moelite"): each for key, each in writer.kv_data[0].items()}
+        setting({"general.architecture": "glm4moelite"})(writer)
+
+    check_logits(write_gguf(folder := tiny("glm4_moe_lite"), tmp_path / "a.gguf", change=change), folder)

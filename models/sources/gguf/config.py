@@ -44,10 +44,11 @@ _READ = [
     "rope.dimension_count rope.scale_linear rope.scaling.type rope.scaling.attn_factor rope.scaling.yarn_truncate",
     "nextn_predict_layers",
 ]
-# These repeat what other keys and the tensors say, or describe the vision model. The last is GPT-NeoX's alone,
-# but converters once set it for Qwen too.
+# These repeat what other keys and the tensors say, or describe a vision or audio model. The last is GPT-NeoX's
+# alone, but converters once set it for Qwen too.
 _HARMLESS = """vocab_size tensor_data_layout rope.scaling.finetuned attention.layer_norm_epsilon attention.head_dim
-    vision.* mm.* mm_tokens_per_image image_token_index spatial_merge_size deepstack_mapping use_parallel_residual"""
+    vision.* audio.* mm.* mm_tokens_per_image image_token_index spatial_merge_size deepstack_mapping
+    use_parallel_residual"""
 _NEUTRAL = {
     **dict.fromkeys(("expert_group_count", "expert_group_used_count", "expert_weights_scale"), (0, 1)),
     "expert_gating_func": (0, 1),  # softmax

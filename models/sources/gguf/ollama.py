@@ -5,7 +5,7 @@ from typing import Any
 
 from ...fields import Fields
 
-VISION_TENSORS = ("v.", "mm.")  # it keeps a multimodal model in one file
+MEDIA_TENSORS = ("v.", "a.", "mm.", "model.vision_tower.")  # it keeps a multimodal model in one file
 MTP_TENSORS = "mtp."  # under their names in transformers, and not as a last block
 
 _SPELLINGS = {
@@ -47,10 +47,14 @@ def respelled(metadata: Fields, tensors: Collection[str]) -> Fields:
     if architecture == "gemma3":
         by_ollama = (
             any(map(metadata.given, _GEMMA_3_SIGNS))
-            or any(name.startswith(VISION_TENSORS) for name in tensors)
+            or any(name.startswith(MEDIA_TENSORS) for name in tensors)
             or not metadata.given("gemma3.attention.layer_norm_rms_epsilon")
         )
         values = _GEMMA_3 | (_mended_gemma_3(values) if by_ollama else values)
+    if architecture == "glm4moelite":
+        values = _as_deepseek_2(values)
+    if values.get("tokenizer.ggml.pre") == "gemma4":  # it calls that vocabulary SentencePiece, though it has merges
+        values["tokenizer.ggml.model"] = "gemma4"
     if values.get("tokenizer.ggml.pre") in (None, "", "default"):
         tokens = values.get("tokenizer.ggml.tokens")
         if architecture == "mistral3":
@@ -58,6 +62,13 @@ def respelled(metadata: Fields, tensors: Collection[str]) -> Fields:
         elif architecture == "llama" and isinstance(tokens, list) and tokens[128009:128010] == ["<|eot_id|>"]:
             values["tokenizer.ggml.pre"] = "llama-bpe"
     return Fields(values, metadata.where)
+
+
+def _as_deepseek_2(values: dict[str, Any]) -> dict[str, Any]:
+    """Ollama's `_mla` lengths describe the cache and its plain ones the heads, which is the reverse of llama.cpp's."""
+    kept = {key: value for key, value in values.items() if not key.endswith("_length_mla")}
+    renamed = {key.replace("glm4moelite.", "deepseek2."): value for key, value in kept.items()}
+    return renamed | {"general.architecture": "deepseek2"}
 
 
 def _mended_gemma_3(values: dict[str, Any]) -> dict[str, Any]:

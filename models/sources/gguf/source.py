@@ -16,9 +16,9 @@ from ..pooling import Pooling
 from ..stored import Stored
 from .config import drafting_blocks, family_of, read_config
 from .container import WAY_OUT, Container
-from .ollama import MTP_TENSORS, VISION_TENSORS, respelled
+from .ollama import MEDIA_TENSORS, MTP_TENSORS, respelled
 from .scales import with_second_scales
-from .tensors import ROPE_TENSORS, TENSOR_NAMES, reshaped, with_grouped_heads
+from .tensors import ROPE_TENSORS, TENSOR_NAMES, reshaped, with_grouped_heads, with_one_kv_b
 from .tokenizer import Vocabulary
 
 _UNSET, _MEAN, _LAST = 0, 1, 3  # kinds of pooling
@@ -58,12 +58,12 @@ class GgufSource:
         with ExitStack() as files:
             opened = self._container.open(files)
             drafting = (f"blk.{block}." for block in drafting_blocks(self._metadata)[: len(opened)])
-            others = (*ROPE_TENSORS, *VISION_TENSORS, MTP_TENSORS, *drafting)
+            others = (*ROPE_TENSORS, *MEDIA_TENSORS, MTP_TENSORS, *drafting)
             tensors: dict[str, Stored] = {
                 name: reshaped(name, each) for name, each in opened.items() if not name.startswith(others)
             }
             origin = Origin(tensors.values())
-            tensors = with_second_scales(tensors, own.tensors)
+            tensors = with_one_kv_b(with_second_scales(tensors, own.tensors))
             tensors = with_grouped_heads(tensors, config) if own.tiled_heads else tensors
             return Checkpoint(str(self.path), tensors, files, layout, config, origin)
 

@@ -65,6 +65,16 @@ def reshaped(name: str, tensor: FileTensor) -> FileTensor:
     return replace(tensor, shape=shape, row_bytes=tensor.row_bytes * shape[-1] // tensor.shape[-1])
 
 
+def with_one_kv_b(tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """ik_llama.cpp writes latent attention's `kv_b` both whole and in halves. Older halves have no axis of heads."""
+    spare = set()
+    for whole in filter(lambda name: name.endswith(".attn_kv_b.weight"), tensors):
+        halves = [whole.replace("kv_b", half) for half in ("k_b", "v_b")]
+        if all(name in tensors for name in halves):
+            spare.update([whole] if len(tensors[halves[0]].shape) == 3 else halves)
+    return {name: tensor for name, tensor in tensors.items() if name not in spare}
+
+
 def with_grouped_heads(tensors: dict[str, Stored], config: Config) -> dict[str, Stored]:
     """Puts DeltaNet's value heads back beside the others of their key head.
 

@@ -157,7 +157,8 @@ def test_deepseek_cuts_at_chinese_and_japanese(tmp_path):
     assert [len(ours.encode(text)) for text in ("a世", "aの", "aé")] == [4, 4, 2]
 
 
-def test_gemma_4s_ids_are_transformers(tmp_path):
+@pytest.mark.parametrize("model", ["gemma4", "llama"], ids=["llama.cpp", "Ollama"])
+def test_gemma_4s_ids_are_transformers(tmp_path, model):
     """Its merges have an order of their own, and cross words and lines."""
     merges = [("b", "c"), ("a", "b"), ("\n", "\n"), ("▁", "a"), ("bc", "▁a")]
     special = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
@@ -165,7 +166,7 @@ def test_gemma_4s_ids_are_transformers(tmp_path):
     theirs = GemmaTokenizer({token: id for id, token in enumerate(tokens)}, merges)
     kinds = [3, 3, 3, 2, 3, *[6] * 256, *[1] * 10]
     keys = {"tokens": tokens, "token_type": kinds, "merges": list(map(" ".join, merges)), "bos_token_id": 2}
-    ours = as_bpe(tmp_path, "gemma4", model="gemma4", add_bos_token=False, **keys)
+    ours = as_bpe(tmp_path, "gemma4", model=model, add_bos_token=False, **keys)
     for text in [*TEXTS, "abc a\n\n\nab<eos> a"]:
         assert ours.encode(text) == [2, *theirs.encode(text, add_special_tokens=False)]
         assert ours.decode(ours.encode(text, special=False), skip_special=False) == text
