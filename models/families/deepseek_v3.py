@@ -174,6 +174,8 @@ def _gguf_keys(metadata: Fields) -> dict[str, Any]:
     """Newer files describe the cache in `key_length` and `value_length`, and the heads in keys of their own."""
     key, value = (metadata.spelling(f"attention.{x}_length_mla", f"attention.{x}_length") for x in ("key", "value"))
     rope_dim = metadata.count("rope.dimension_count")
+    if metadata.values.get("expert_count") == 256 and not metadata.given("expert_group_count"):
+        metadata = metadata.updated(expert_group_count=8, expert_group_used_count=4)  # early files of V3 and R1
     return gguf_routing_keys(metadata) | {
         "q_lora_rank": metadata.values.get("attention.q_lora_rank") or None,
         "kv_lora_rank": metadata.count("attention.kv_lora_rank"),

@@ -176,7 +176,7 @@ def _plan_experts(settings: Settings, model: Opened, weights: int, free: int) ->
 
 def _why_no_experts_on_disk(settings: Settings, model: Opened, layers: list[int]) -> str | None:
     if not layers:
-        return "only a mixture of experts can leave some on disk; use --weights q4 or a smaller model"
+        return "only a mixture of experts can leave some on disk; use fewer bits (--weights) or a smaller model"
     if not model.device.caches_weights:
         return f"{model.device.name} cannot read experts from disk; use cpu (--device)"
     if settings.drafts_itself and settings.most_drafted:

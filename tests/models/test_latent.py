@@ -187,6 +187,18 @@ def test_a_gguf_file_with_kv_b_both_whole_and_in_halves(tiny, tmp_path, flat):
     assert matches(path, tokens, expected)
 
 
+def test_an_early_gguf_file_of_v3_gets_its_groups(tmp_path):
+    folder = write_tiny(
+        tmp_path / "folder", DEEPSEEK, n_routed_experts=256, n_group=8, topk_group=4, num_experts_per_tok=8
+    )
+
+    def forget_groups(writer):
+        del writer.kv_data[0]["deepseek2.expert_group_count"], writer.kv_data[0]["deepseek2.expert_group_used_count"]
+
+    path = write_gguf(folder, tmp_path / "a.gguf", change=forget_groups)
+    assert matches(path, tokens := prompt_for(folder, 20), reference_logits(folder, tokens))
+
+
 def test_fp8_as_deepseek_publishes_it(tmp_path, caplog):
     def quantised(tensors):
         for name in [name for name in tensors if "_proj" in name]:
