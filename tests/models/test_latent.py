@@ -196,7 +196,8 @@ def test_an_early_gguf_file_of_v3_gets_its_groups(tmp_path):
         del writer.kv_data[0]["deepseek2.expert_group_count"], writer.kv_data[0]["deepseek2.expert_group_used_count"]
 
     path = write_gguf(folder, tmp_path / "a.gguf", change=forget_groups)
-    assert matches(path, tokens := prompt_for(folder, 20), reference_logits(folder, tokens))
+    tokens = prompt_for(folder, 20)
+    assert matches(path, tokens, reference_logits(folder, tokens))
 
 
 def test_fp8_as_deepseek_publishes_it(tmp_path, caplog):
