@@ -187,6 +187,7 @@ def test_a_gguf_file_with_kv_b_both_whole_and_in_halves(tiny, tmp_path, flat):
     assert matches(path, tokens, expected)
 
 
+@pytest.mark.full
 def test_an_early_gguf_file_of_v3_gets_its_groups(tmp_path):
     folder = write_tiny(
         tmp_path / "folder", DEEPSEEK, n_routed_experts=256, n_group=8, topk_group=4, num_experts_per_tok=8
@@ -195,9 +196,12 @@ def test_an_early_gguf_file_of_v3_gets_its_groups(tmp_path):
     def forget_groups(writer):
         del writer.kv_data[0]["deepseek2.expert_group_count"], writer.kv_data[0]["deepseek2.expert_group_used_count"]
 
-    path = write_gguf(folder, tmp_path / "a.gguf", change=forget_groups)
-    tokens = prompt_for(folder, 20)
-    assert matches(path, tokens, reference_logits(folder, tokens))
+    one_group = setting({"deepseek2.expert_group_count": 1, "deepseek2.expert_group_used_count": 1})
+    early, stated, other = (
+        logits(write_gguf(folder, tmp_path / f"{name}.gguf", **more), prompt_for(folder, 20), "numpy")
+        for name, more in {"early": {"change": forget_groups}, "stated": {}, "other": {"change": one_group}}.items()
+    )
+    assert np.array_equal(early, stated) and not np.allclose(early, other)
 
 
 def test_fp8_as_deepseek_publishes_it(tmp_path, caplog):
