@@ -47,7 +47,7 @@ quick-tests: .venv/test-tools
 # The slow checks. They need the system packages that .ci/run installs. The builds come first, beside the downloads.
 BUILDS := wheel asan-$(if $(LONG),runnable,best) runner-tsan
 ifeq ($(shell uname -m),x86_64)
-BUILDS += runner-arm runner-simde
+BUILDS += runner-arm runner-simde $(if $(LONG),runner-neondot)
 endif
 
 builds: $(filter-out wheel,$(BUILDS)) agent-clients
@@ -119,10 +119,13 @@ format: .venv/test-tools
 	$(BIN)/ruff check --fix .
 
 # Builds of tests/support/emulator, which runs the kernels in a process of its own. -O1 halves their time.
-RUNNER_arm := -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DRINGMILL_KERNEL_SETS=neondot,neon \
+FOR_ARM := -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
 	-DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE=$(if $(LONG),-O3,-O1) -DCMAKE_EXE_LINKER_FLAGS=-static
+RUNNER_arm := $(FOR_ARM) -DRINGMILL_KERNEL_SETS=neoni8mm,neon
+RUNNER_neondot := $(FOR_ARM) -DRINGMILL_KERNEL_SETS=neondot
 # SIMDe splits an AVX-512 vector into two AVX2 halves, so a multiply-add still rounds once.
-RUNNER_simde := -DRINGMILL_KERNEL_SETS=avx512,avx512f -DCMAKE_CXX_FLAGS="-O1 -mavx2 -mfma -mf16c -DRINGMILL_EMULATE_X86"
+RUNNER_simde := -DRINGMILL_KERNEL_SETS=avx512,avx512f,avxvnni \
+	-DCMAKE_CXX_FLAGS="-O1 -mavx2 -mfma -mf16c -DRINGMILL_EMULATE_X86"
 RUNNER_tsan := -DRINGMILL_KERNEL_SETS=portable -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=thread"
 # The library that the latest install or wheel was linked from.
 RUNNER_shipped = -DCMAKE_EXE_LINKER_FLAGS=-static \

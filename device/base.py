@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -45,6 +45,7 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self._recording: Workload | None = None
+        self._watcher: Callable[[Op], None] | None = None
         self._closed = False
         self.resources = ExitStack()  # closed with the device
 
@@ -99,6 +100,9 @@ class Device(ABC):
     def packed_bytes(self, matrix: Matrix, format: Format) -> int:
         """What each expert's matrix will take here, known before it is loaded."""
         return format.nbytes(matrix.inputs, matrix.outputs)
+
+    def forget_weights(self) -> None:  # noqa: B027
+        """Say that none of the weights so far will be used again, so that their memory can go with their tensors."""
 
     # What uses the disk.
 
@@ -231,8 +235,20 @@ class Device(ABC):
                 _check_exists(tensor)
         if self._recording is None:
             self.run(Workload([*self._arrange([op], ())]))
+            if watcher := self._watcher:
+                with self.watched(None):
+                    watcher(op)
         else:
             self._recording.ops.append(op)
+
+    @contextmanager
+    def watched(self, watcher: Callable[[Op], None] | None) -> Iterator[None]:
+        """Outside a capture, the watcher is given each op that has just run. It may read and write the op's tensors."""
+        before, self._watcher = self._watcher, watcher
+        try:
+            yield
+        finally:
+            self._watcher = before
 
     def capture(self, function: Callable[..., Iterable[Tensor] | Tensor], *inputs: Tensor) -> Workload:
         """Record the ops of `function(*inputs)` without running them. Only the tensors it returns outlive a run."""

@@ -77,6 +77,7 @@ class Tensor:
     live: Tensor | None = None  # int32 [1]: how many rows mean anything in this step; the rest only fill the bucket
     label: tuple[str, int | None] | None = None  # a weight's role and layer, for profiles
     format: Format | None = None  # of packed weights, whose layout the strides do not describe
+    input_scales: Tensor | None = None  # of calibrated weights, [1 or experts, K]: what their inputs are multiplied by
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"

@@ -1,16 +1,16 @@
 """Moves a source's weights onto a device."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import numpy as np
 
 from .. import ops
 from ..device import Device, Tensor
 from ..device.arrays import BFLOAT16, FLOAT32, Array
-from ..device.formats import EXACT
+from ..device.formats import EXACT, Format
 from ..device.matrix import Matrix
 from ..device.store.weights import CachedMatrix, PackedModel
+from .calibration import ScaledMatrix
 from .linear import Linear, Weights
 from .outliers import MatrixPart, Neurons, find_outliers
 from .precision import Precision
@@ -74,10 +74,12 @@ class Loader:
         for number, (matrix, format) in enumerate(self._precision.pieces(self.source, name, layer)):
             exact = neurons and neurons.exact
             part: Matrix = MatrixPart(matrix, neurons, name.endswith("down")) if neurons else matrix
+            part, scales = (part, None) if exact else self._scaled(part, name, layer, format)
             part = self._cached(part, name, layer, number, exact) if self._cache else part
             tensor = self.device.weights(
                 part, EXACT[part.dtype] if exact else format, self._specs[name, layer].resident
             )
+            tensor.input_scales = scales
             self._note(tensor, f"{name} outliers" if exact else name, layer, None if exact else matrix)
             loaded.append(Weights(tensor, None if matrix.order is None else self._tensor(matrix.order)))
         return loaded
@@ -88,10 +90,12 @@ class Loader:
         if not self.pages_experts:
             return {name: self.matrices(name, layer)[0].values for name in names}
         pieces = {name: self._precision.pieces(self.source, name, layer)[0] for name in names}
+        scaled = {name: self._scaled(matrix, name, layer, format) for name, (matrix, format) in pieces.items()}
         tensors = self.device.paged_weights(
-            [(self._cached(matrix, name, layer, 0, None), format) for name, (matrix, format) in pieces.items()]
+            [(self._cached(scaled[name][0], name, layer, 0, None), pieces[name][1]) for name in names]
         )
         for tensor, (name, (matrix, _)) in zip(tensors, pieces.items(), strict=True):
+            tensor.input_scales = scaled[name][1]
             self._note(tensor, name, layer, matrix)
         return dict(zip(names, tensors, strict=True))
 
@@ -100,8 +104,11 @@ class Loader:
         matrices = [self.source.matrices(name, layer)[0] for name in names]
         if self._precision.weights == "exact" or not self.source.has_values or any(each.format for each in matrices):
             return [None]
-        find = partial(find_outliers, matrices[-1], self.device.threads)
-        outliers = self._cache.remembered(find, "outliers", layer) if self._cache else find()
+
+        def find() -> bytes:
+            return find_outliers(matrices[-1], self.device.threads).astype(np.int64).tobytes()
+
+        outliers = np.frombuffer(self._cache.remembered(find, "outliers", layer) if self._cache else find(), np.int64)
         return [Neurons(outliers, exact=True), Neurons(outliers, exact=False)] if len(outliers) else [None]
 
     def norm(self, name: str, layer: int | None = None) -> ops.Norm | None:
@@ -124,9 +131,13 @@ class Loader:
         found = ((self.source.vector(name, layer), self._specs[name, layer].taps) for name in names)
         return [self._tensor(np.ascontiguousarray(values.T) if taps else values) for values, taps in found]
 
+    def _scaled(self, matrix: Matrix, name: str, layer: int | None, format: Format) -> tuple[Matrix, Tensor | None]:
+        scales = self._precision.input_scales(name, layer, format)
+        return (matrix, None) if scales is None else (ScaledMatrix(matrix, scales), self._tensor(scales))
+
     def _cached(self, matrix: Matrix, *name: object) -> CachedMatrix:
         assert self._cache
-        return CachedMatrix(matrix, self._cache, name)
+        return CachedMatrix(matrix, self._cache, (*name, self._precision.checksum))
 
     def _note(self, tensor: Tensor, name: str, layer: int | None, read: SourceMatrix | None) -> None:
         tensor.label = name, layer

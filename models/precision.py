@@ -1,29 +1,48 @@
 """Which format each matrix gets under each --weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ..device import Device
-from ..device.arrays import BFLOAT16, FLOAT32, TILE, ceil_div
-from ..device.formats import EXACT, Q4, Q5, Q6, Q8, Format
-from .config import Config
+from ..device.arrays import BFLOAT16, FLOAT32, TILE, Array, ceil_div
+from ..device.formats import EXACT, Q3, Q4, Q6, Q8, Format
+from .bits import FORMATS, Key, share_bits, unit_of, units
+from .calibration import Calibration
+from .config import Config, WeightSpec
 from .joined import Piece, joined, split
 from .sources.checkpoint import Checkpoint
 from .weights import SourceMatrix, WeightSource, weight_specs
 
-WEIGHTS: dict[str, tuple[Format, ...]] = {"exact": (), "q8": (Q8,), "q4": (Q4, Q5, Q6, Q8)}  # what each may quantise to
+# A weight's bits on average, and the same in a narrow model, which has fewer inputs to average an error over.
+_BITS = {"q5": (5.65, 6.3), "q4": (4.64, 5.55), "q3": (3.85, 5.0)}
+# What each may quantise to.
+WEIGHTS: dict[str, tuple[Format, ...]] = {"exact": (), "q8": (Q8,), **dict.fromkeys(_BITS, FORMATS)}
 
 
 def main_format(weights: str) -> Format:
     """The format of most of a bf16 model's matrices."""
-    return next(iter(WEIGHTS[weights]), EXACT[BFLOAT16])
+    return next((each for each in WEIGHTS[weights] if each.name == weights), EXACT[BFLOAT16])
 
 
 @dataclass(frozen=True)
 class Precision:
     weights: str
     config: Config
+    rough: bool = False  # for the copy that calibrates: it must be no larger, and every matrix has one format
+    calibration: Calibration | None = field(default=None, repr=False)  # the cache keeps it under the rest
+    _shared: dict[bool, dict[Key, Format]] = field(default_factory=dict, init=False, repr=False)
+
+    def calibrates(self, source: WeightSource) -> bool:
+        """A file that has quantised its layers itself leaves too little to gain."""
+        return self.weights in _BITS and not source.file_formats
+
+    @property
+    def checksum(self) -> int:
+        return self.calibration.checksum if self.calibration else 0
+
+    def input_scales(self, name: str, layer: int | None, format: Format) -> Array | None:
+        return self.calibration.scales.get(unit_of(name, layer)) if self.calibration and format.bits else None
 
     def pieces(self, source: WeightSource, name: str, layer: int | None) -> list[Piece]:
         """A weight's matrices as the device should read them, each with the format to store it in.
@@ -32,7 +51,7 @@ class Precision:
         """
         if name == "mixer_rates":
             return []
-        names = [name, "mixer_rates"] if name == "mixer_in" and ("mixer_rates", layer) in self._precise else [name]
+        names = [name, "mixer_rates"] if name == "mixer_in" and ("mixer_rates", layer) in self._specs else [name]
         return joined(piece for each in names for piece in self._pieces(source, each, layer))
 
     def bytes_for(self, checkpoint: Checkpoint, device: Device) -> int:
@@ -42,6 +61,7 @@ class Precision:
             for matrix, format in self.pieces(checkpoint, name, layer):
                 held = device.largest_share(matrix.experts if matrix.experts > 1 else ceil_div(matrix.outputs, TILE))
                 total += max(matrix.experts, 1) * round(device.packed_bytes(matrix, format) * held)
+                total += 0 if (scales := self.input_scales(name, layer, format)) is None else scales.nbytes
         return total
 
     def expert_bytes(self, checkpoint: Checkpoint, device: Device) -> list[int]:
@@ -56,44 +76,41 @@ class Precision:
         ]
 
     def _pieces(self, source: WeightSource, name: str, layer: int | None) -> Iterator[Piece]:
-        matrices = source.matrices(name, layer)
-        rough = sum(matrix.outputs for matrix in matrices) - self._precise.get((name, layer), 0)  # rows still to come
+        """A weight's last rows may need a format of their own."""
+        matrices, spec = source.matrices(name, layer), self._specs[name, layer]
+        last = spec.outputs[-1] if name == "qkv" and self.calibrates(source) else spec.precise
+        left = sum(matrix.outputs for matrix in matrices) - last  # rows still to come before those
         for matrix in matrices:
-            cut = 0 < rough < matrix.outputs and not matrix.format
-            for part in split(matrix, rough) if cut else [matrix]:
-                yield self._piece(part, name, layer, precise=rough <= 0)
-                rough -= part.outputs
+            for part in split(matrix, left) if 0 < left < matrix.outputs and not matrix.format else [matrix]:
+                unit = unit_of(name, layer) if left > 0 else None if spec.precise else ("v", layer)
+                yield self._piece(source, part, unit)
+                left -= part.outputs
 
     @cached_property
-    def _precise(self) -> dict[tuple[str, int | None], int]:
-        return {(spec.name, spec.layer): spec.precise for spec in weight_specs(self.config) if spec.precise}
+    def _specs(self) -> dict[Key, WeightSpec]:
+        return {(spec.name, spec.layer): spec for spec in weight_specs(self.config)}
 
-    def _piece(self, matrix: SourceMatrix, name: str, layer: int | None, precise: bool) -> Piece:
-        if name == "router":  # any rounding here can change which expert runs, and some bf16 kernels round activations
+    def _piece(self, source: WeightSource, matrix: SourceMatrix, unit: Key | None) -> Piece:
+        # Any rounding here can change which expert runs, and some bf16 kernels round activations.
+        if unit and unit[0] == "router":
             return matrix.as_float32(), EXACT[FLOAT32]
         if matrix.format:  # quantising again would only add error
             return matrix, matrix.format
-        if self.weights == "exact" or precise:
+        if self.weights == "exact" or not unit:
             return matrix, EXACT[matrix.dtype]
-        return matrix, self._q4_mix(name, layer) if self.weights == "q4" else Q8
+        if not self.calibrates(source):
+            return matrix, Q8 if self.weights == "q8" else Q6
+        if self.rough:
+            return matrix, Q3 if self.weights == "q3" else Q4
+        return matrix, self._formats(source.tied)[unit]
 
-    def _q4_mix(self, name: str, layer: int | None) -> Format:
-        """Each further bit cuts a matrix's share of the KL to about a quarter, so the extra bits go to the matrices
-        that add the most KL per weight. docs/weights.md has the measurements."""
-        if layer is None:  # the embedding and the head
-            return Q6
-        config = self.config
-        first, last = 8 * layer < config.layers, 8 * layer >= 7 * config.layers  # eighths of the model
-        narrow = config.hidden < 1024  # a narrow model has fewer inputs to average an error over
-        rich_attention = narrow or config.layer(layer).experts > 0  # beside experts, attention's bits cost little
-        if name in ("qkv", "qk", "q", "qkv_a", "q_b", "k_b", "v_b"):
-            return Q6 if first or rich_attention else Q5
-        if name == "out":
-            return Q5 if rich_attention else Q4
-        if name in ("mixer_in", "mixer_out", "shared_gate", "shared_up"):  # what a state or every token goes through
-            return Q6 if narrow else Q5
-        if name in ("shared_down", "per_layer_gate", "per_layer_out"):
-            return Q6
-        if name == "down" and (first or last):  # these layers write and cancel the residual stream's huge values
-            return Q8 if first and narrow else Q6
-        return Q5 if narrow else Q4
+    def _formats(self, tied: bool) -> dict[Key, Format]:
+        """Before calibration every unit counts as equally harmful, which gives the same size in all."""
+        if tied not in self._shared:
+            own, narrow = units(self.config, tied), self.config.hidden < 1024
+            guesses = {
+                key: self.config.layers / 2 if key == ("embedding" if tied else "head", None) else 1 for key in own
+            }
+            harms = self.calibration.harms if self.calibration else guesses
+            self._shared[tied] = share_bits(own, harms, _BITS[self.weights][narrow])
+        return self._shared[tied]

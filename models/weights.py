@@ -25,6 +25,10 @@ class WeightSource(Protocol):
     tied: bool  # the head is the embedding table
     has_values: bool  # and not only shapes
 
+    @property
+    def file_formats(self) -> tuple[str, ...]:
+        """Of the weights that came quantised."""
+
     def matrices(self, name: str, layer: int | None = None) -> Sequence[SourceMatrix]:
         """One, unless the weight's parts are stored in different formats."""
 

@@ -81,7 +81,7 @@ def head_matmul(x: Tensor, w: Tensor) -> Tensor:
         raise RingmillError(f"head_matmul: w has shape {w.shape}; no axis may be empty")
     x.device.require(Feature.LATENT_ATTENTION)
     out = x.device.empty((x.shape[0], heads * width)).with_live(x.live)
-    launch(MATMUL, "HeadMatmul", x, x=x, w=w, out=out, scale=1.0, eps=0.0, activation=0)
+    launch(MATMUL, "HeadMatmul", x, x=x, w=w, input_scales=w.input_scales, out=out, scale=1.0, eps=0.0, activation=0)
     return out
 
 
@@ -140,6 +140,7 @@ def project(
     tensors = {"x": x.rows(), "w": stacked, "out": flat, "gain": gain, "bias": bias}
     tensors |= {"gate": gate and _stacked(code, gate, stacked.shape[0]), "gate_bias": gate_bias}
     tensors |= {"residual": residual and residual.rows(), "gather": gather, "offsets": offsets, "order": order}
+    tensors["input_scales"] = w.input_scales
     pagings = {name: each.storage.paging for name, each in (("w", w), ("gate", gate)) if each}
     tensors |= {f"{name}_shifts": paging.shifts for name, paging in pagings.items() if paging}
     numbers = {"scale": scale, "eps": eps}

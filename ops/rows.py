@@ -4,6 +4,7 @@ from ..device import RingmillError, Tensor
 from ..device.arrays import FLOATS, INT32
 from ..device.features import Feature
 from ..device.kinds.rows import EMBEDDING, RMS_NORM, ROPE, ROPE_ANGLES
+from .formula import multiply
 from .launch import expect, launch, like
 
 
@@ -14,7 +15,7 @@ def embedding(ids: Tensor, table: Tensor, scale: float = 1.0) -> Tensor:
     _, width, vocab = table.shape
     out = ids.device.empty((*ids.shape, width)).with_live(ids.live)
     launch(EMBEDDING, "Embedding", ids, ids=ids, w=table, out=out, first=0, vocab=vocab, scale=scale)
-    return out
+    return multiply(out, table.input_scales) if table.input_scales else out
 
 
 def rms_norm(

@@ -27,7 +27,9 @@ _MODEL_FLAGS = {
     "model": Model,
     "revision": _flag(str | None, "REF", "A branch, tag or commit of a hub model.", "main"),
     "chat_template": _flag(str | None, "FILE", "A Jinja file, or the template itself.", "the model's"),
-    "device": _flag(str, "DEVICE", f"{NAMES}. A kernel set is avx512, avx2, neon or portable."),
+    "device": _flag(
+        str, "DEVICE", f"{NAMES}. A kernel set is avx512, avxvnni, avx2, neoni8mm, neondot, neon or portable."
+    ),
     "threads": _flag(
         int | None,
         "COUNT",
@@ -35,7 +37,7 @@ _MODEL_FLAGS = {
         "physical cores",
     ),
     "weights": _flag(
-        str, "FORMAT", "exact keeps the checkpoint's values; q8 and q4 quantise them as they load, unless the file has."
+        str, "FORMAT", "exact keeps the checkpoint's values; q8, q5, q4 and q3 quantise them, unless the file has."
     ),
     "lora": _flag(
         list[str] | None, "NAME=FOLDER", "A PEFT adapter, which a request picks by its `model`; repeatable.", "none"
@@ -63,7 +65,7 @@ _MODEL_FLAGS = {
         str | None, "SIZE", "Memory for weights; experts beyond it are read from the cache as needed.", "what fits"
     ),
 }
-_SWEPT_WEIGHTS = _flag(str, "FORMAT,...", "exact, q8 or q4. With several, every case is run for each.")
+_SWEPT_WEIGHTS = _flag(str, "FORMAT,...", "exact, q8, q5, q4 or q3. With several, every case is run for each.")
 
 
 def open_engine(settings: Settings, progress: bool = False, **changes: Any) -> Engine:

@@ -63,6 +63,11 @@ class CpuDevice(HostDevice):
             )
         ]
 
+    def forget_weights(self) -> None:
+        if self._pager:
+            self._pager.close()
+        self._pager, self._heap = None, memory.WeightHeap()
+
     def take_expert_counts(self) -> ExpertCounts | None:
         return self._pager.take_counts() if self._pager else None
 
@@ -157,10 +162,8 @@ class CpuDevice(HostDevice):
 
     def close(self) -> None:
         if not self._closed:
-            if self._pager:
-                self._pager.close()
+            self.forget_weights()
             super().close()
-            self._pager = None
             del self.pool, self._heap
 
     def _allocate(self, nbytes: int) -> Array:

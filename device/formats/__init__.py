@@ -4,12 +4,12 @@ from .base import Format
 from .codebook import INDEXED, Indexed
 from .exact import EXACT
 from .grouped import DIRECT, Grouped
-from .hadamard import Q4, Q5, Q6, Q8
+from .hadamard import Q3, Q4, Q5, Q6, Q8
 from .kv import KV_F16, KV_FORMATS, KV_Q8, KvFormat
 from .small_floats import FP8, NVFP4
 
 GROUPED: dict[str, Grouped] = {**DIRECT, **INDEXED, **{each.name: each for each in (NVFP4, *FP8)}}
-QUANTISED: tuple[Format, ...] = (Q4, Q5, Q6, Q8)
+QUANTISED: tuple[Format, ...] = (Q3, Q4, Q5, Q6, Q8)
 
 __all__ = [
     "EXACT",
@@ -19,6 +19,7 @@ __all__ = [
     "KV_FORMATS",
     "KV_Q8",
     "NVFP4",
+    "Q3",
     "Q4",
     "Q5",
     "Q6",

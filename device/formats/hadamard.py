@@ -1,4 +1,4 @@
-"""The quantised formats q4, q5, q6 and q8.
+"""The quantised formats q3, q4, q5, q6 and q8.
 
 Each block of 64 weights is rotated by a Hadamard matrix, which spreads any outlier over the block and makes the values
 nearly Gaussian. Each value is then rounded to a bf16 scale times one of a few levels. Kernels rotate the activations
@@ -51,16 +51,16 @@ class Hadamard(Format):
 
 
 class HadamardTable(Hadamard):
-    """Sixteen levels fitted to a Gaussian. Their error is 0.082 of a weight's RMS, against 0.090 for even levels."""
+    """Levels fitted to a Gaussian. With 4 bits their error is 0.082 of a weight's RMS, against 0.090 for even ones."""
 
-    _LEVELS = np.array([-32, -25, -19, -15, -11, -8, -5, -2, 1, 3, 6, 9, 12, 16, 20, 26], FLOAT32)
-
-    def __init__(self) -> None:
-        super().__init__(4, "q4")
-        self._stretches = np.linspace(0.88, 1.18, 6)
+    def __init__(self, *levels: int) -> None:
+        super().__init__(len(levels).bit_length() - 1, "q4")
+        self._levels, self._stretches = np.array(levels, FLOAT32), np.linspace(0.88, 1.18, 6)
 
     def _nearest_level(self, x: Array) -> Array:
-        return self._LEVELS[np.searchsorted((self._LEVELS[:-1] + self._LEVELS[1:]) / 2, x)]
+        return self._levels[np.searchsorted((self._levels[:-1] + self._levels[1:]) / 2, x)]
 
 
-Q4, Q5, Q6, Q8 = HadamardTable(), Hadamard(5, "q4"), Hadamard(6, "q4"), Hadamard(8, "q8", tries=2)
+Q3 = HadamardTable(-32, -20, -12, -5, 1, 7, 14, 24)
+Q4 = HadamardTable(-32, -25, -19, -15, -11, -8, -5, -2, 1, 3, 6, 9, 12, 16, 20, 26)
+Q5, Q6, Q8 = Hadamard(5, "q4"), Hadamard(6, "q4"), Hadamard(8, "q8", tries=2)

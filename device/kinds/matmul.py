@@ -40,9 +40,10 @@ def _split(op: Op) -> Split | None:
     """An expert's or a head's matrix goes whole to one member. Any other is cut by column, unless it is one tile."""
     experts, _, width = op.tensors["w"].shape
     if experts > 1 and "offsets" not in op.tensors:
-        return Split(experts, {"x": 1, "w": 0, "out": 1})
+        return Split(experts, {"x": 1, "w": 0, "input_scales": 0, "out": 1})
     if experts > 1:
         own = ("w", "gate", "offsets", *(name for name, t in op.tensors.items() if "bias" in name and t.ndim == 2))
+        own += () if "gather" in op.tensors else ("input_scales",)
         own_rows = "" if "gather" in op.tensors else "x"
         return Split(experts, dict.fromkeys(own, 0), rows_by="offsets", own_rows=own_rows)
     columns = ("w", "gate", "bias", "gate_bias", "residual", "out")
@@ -58,7 +59,7 @@ MATMUL = Kind(
     "matmul",
     cost=_cost,
     split=_split,
-    reads=("x", "gain", "bias", "gate_bias", "residual", "gather", "order", "w_shifts", "gate_shifts"),
+    reads=("x", "gain", "bias", "gate_bias", "residual", "gather", "order", "input_scales", "w_shifts", "gate_shifts"),
     weights=("w", "gate"),
     sizes=("offsets",),
     items=_items,

@@ -67,6 +67,10 @@ class Mesh(Device):
         storage = Storage(math.prod(shape) * dtype.itemsize, shards, mesh_heads=heads)
         return Tensor(self, storage, shape, dtype, dense_strides(shape, dtype))
 
+    def forget_weights(self) -> None:
+        for member in self._here.values():
+            member.forget_weights()
+
     def close(self) -> None:
         super().close()
         for member in self._here.values():

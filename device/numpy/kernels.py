@@ -27,9 +27,12 @@ def matmul(
     gather: Array | None = None,
     offsets: Array | None = None,
     order: Array | None = None,
+    input_scales: Array | None = None,
     sharpness: float = 1.0,
     limit: float = np.inf,
 ) -> None:
+    if input_scales is not None:
+        w, gate = w * input_scales[..., None], None if gate is None else gate * input_scales[..., None]
     if offsets is None and len(w) > 1:  # a matrix for each head
         heads = x.reshape(len(x), *w.shape[:2]).swapaxes(0, 1) @ w.astype(FLOAT32)
         out[:] = heads.swapaxes(0, 1).reshape(out.shape)

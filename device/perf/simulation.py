@@ -30,6 +30,7 @@ class Machine:
     workers: int
     bandwidth: float  # bytes per second, for all of them together
     barrier: float  # seconds
+    speeds: Sequence[float] = ()  # of each worker, against the core that timed the items; all 1 if not given
 
     @classmethod
     def typical(cls, workers: int, bandwidth: float) -> Self:
@@ -56,6 +57,7 @@ def simulate(phase: Phase, machine: Machine) -> float:
     is therefore that of a machine with no such limit, and only the time between two events is stretched.
     """
     count, workers = len(phase.seconds), machine.workers
+    speeds = machine.speeds or [1] * workers
     queues = [range(count * worker // workers, count * (worker + 1) // workers) for worker in range(workers)]
     demands = [nbytes / max(seconds, 1e-9) for nbytes, seconds in zip(phase.nbytes, phase.seconds, strict=True)]
     # When each worker is free, and the bandwidth that it asks for until then. Those with items of their own go first.
@@ -67,8 +69,9 @@ def simulate(phase: Phase, machine: Machine) -> float:
         clock, demand = free_at, demand - released
         if queue := queues[worker] or _steal(queues, worker):
             item, queues[worker] = queue[0], queue[1:]
-            heapq.heappush(events, (clock + phase.seconds[item], not queues[worker], worker, demands[item]))
-            demand += demands[item]
+            seconds, asked = phase.seconds[item] / speeds[worker], demands[item] * speeds[worker]
+            heapq.heappush(events, (clock + seconds, not queues[worker], worker, asked))
+            demand += asked
     return phase.planning + elapsed + (machine.barrier if count > 1 and workers > 1 else 0)
 
 

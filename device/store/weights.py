@@ -33,6 +33,7 @@ class PackedModel:
         """
         self.store, self.check, self._key, self._room, self._fits = store, check, key, 0, False
         self._bound: int | None = None
+        self.temporary = False  # set it, and the folder is deleted on closing
         self._nbytes = nbytes
         self._opened, self._lock = contextlib.ExitStack(), threading.Lock()  # a mesh's members load side by side
         self._folder = store.folder("weights", key.hex())
@@ -73,22 +74,24 @@ class PackedModel:
         if self._folder and self._take_room(file_bytes([*map(len, parts)])):
             self.store.write(self._folder, key_of(self._key, *name), parts)
 
-    def remembered(self, compute: Callable[[], Array], *name: object) -> Array:
-        """A few int64 numbers that take long to work out."""
+    def remembered(self, compute: Callable[[], bytes], *name: object) -> bytes:
+        """Something small that takes long to work out."""
         if reader := self.open(*name):
             with reader:
                 try:
-                    return reader.read(0, np.empty(reader.sizes[0], np.uint8)).view(np.int64)
+                    return reader.read(0, np.empty(reader.sizes[0], np.uint8)).tobytes()
                 except OSError as error:
                     self.store.cannot_read(reader.path, error)
-        numbers = np.ascontiguousarray(compute(), np.int64)
-        self.write([numbers.view(np.uint8)], *name)
-        return numbers
+        self.write([np.frombuffer(result := compute(), np.uint8)], *name)
+        return result
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self.temporary and self._folder:
+            self._opened.close()
+            StoredModel(self._folder, 0, 0).delete()
         if not self._fits:  # what an earlier, larger bound let it keep goes too
             self._opened.close()
         self._make_room(0)  # another process may have written at the same time

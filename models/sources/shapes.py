@@ -32,7 +32,7 @@ class MatrixShape:
 class WeightShapes:
     """A weight source with no values. A config that states no dtype is taken for bf16."""
 
-    has_values = False
+    has_values, file_formats = False, ()
 
     def __init__(self, folder: Path) -> None:
         self.config = read_config(folder)

@@ -33,7 +33,7 @@ def prompts(count: int, length: int) -> list[list[int]]:
 
 def serving(
     model: Model = DEFAULT_MODEL,
-    weights: Annotated[str, option("FORMAT", "exact, q8 or q4.")] = "exact",
+    weights: Annotated[str, option("FORMAT", "exact, q8, q5, q4 or q3.")] = "exact",
     users: Annotated[int, option("COUNT", "Streams at once.", min=1)] = 32,
     new_tokens: NewTokens = 64,
     rounds: Rounds = 3,

@@ -39,12 +39,12 @@ class Disk:
                 raise RingmillError(f"{device.name} cannot keep KV pages on disk; use cpu or a mesh (--kv-disk)")
 
     def weights(self, model: Opened, for_experts: bool = False) -> PackedModel | None:
-        """A folder that the user has named takes every model. The default one takes those that are slow to pack,
-        and those that leave much of themselves on disk."""
+        """A folder that the user has named takes every model. The default one takes those that are slow to pack or
+        to calibrate, and those that leave much of themselves on disk."""
         chosen = self._settings.cache or os.environ.get("RINGMILL_CACHE")
         weights = ", ".join(model.checkpoint.file_formats) or model.precision.weights
         gained = model.table_bytes if weights == "exact" else model.packed_bytes
-        worth = chosen or for_experts or gained >= _WORTH_CACHING
+        worth = chosen or for_experts or model.precision.calibrates(model.checkpoint) or gained >= _WORTH_CACHING
         if not (self._store and self._device.reporter.caches_weights and worth):
             return None
         about = {"model": str(model.name), "weights": weights, "device": self._device.name}
@@ -71,7 +71,8 @@ class Disk:
             [(name, [checksum(each.tobytes()) for each in pair]) for name, pair in adapter.factors.items()]
             for adapter in model.adapters.values()
         ]
-        namespace = key_of(*self._identity(model), model.config, factors, self._settings.kv_cache)
+        computed_by = model.config, model.precision.checksum, factors, self._settings.kv_cache
+        namespace = key_of(*self._identity(model), *computed_by)
         return KvDisk(PageFiles(self._store, bound), namespace, arrays)
 
     def _identity(self, model: Opened) -> tuple[object, ...]:

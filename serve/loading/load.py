@@ -1,11 +1,7 @@
 """Loads a model: opens the device and the files, checks that everything fits, packs the weights and records traces."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn
+from collections.abc import Callable
+from contextlib import ExitStack
 
 from ...device import Device, RingmillError, open_device
 from ...models.decoder import Decoder
@@ -17,11 +13,13 @@ from ..chat.conversation import Chat
 from ..chat.template import ChatTemplate
 from ..decoding.defaults import read_defaults
 from ..runner.runner import Runner
+from .calibrate import calibrated
 from .disk import Disk
 from .draft import load_draft, open_draft
 from .memory import Plan, plan_memory
 from .model import LoadedModel, Runners
 from .opened import Opened, open_model
+from .progress import progress_bars
 from .settings import Settings
 
 
@@ -35,12 +33,16 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners
         with ExitStack() as files, ExitStack() as draft_files:
             model = open_model(settings.model, source, device, files, settings.weights, settings.adapters())
             draft = open_draft(settings, model, draft_files, progress)
-            models = [model, draft] if draft else [model]
-            plan = plan_memory(settings, model, draft, sum(map(disk.mapped_bytes, models)))
+            plan = _plan(settings, model, draft, disk)
             defaults, tokenizer, checkpoint = read_defaults(source), model.tokenizer, model.checkpoint
             chat = Chat(ChatTemplate(source, tokenizer, settings.chat_template), tokenizer, settings.tool_format)
             embedding = source.pooling(), checkpoint.vector("final_norm"), checkpoint.headless
-            with _progress_bar(models, progress) as on_read:
+            with progress_bars(progress) as bars:
+                before = model, draft
+                model = calibrated(settings, model, chat, disk, bars)
+                draft = draft and calibrated(settings, draft, chat, disk, bars)
+                plan = plan if before == (model, draft) else _plan(settings, model, draft, disk)  # with the true sizes
+                on_read = bars.weights([model, draft] if draft else [model])
                 runners, weight_bytes, draft_bytes = _load(settings, model, draft, plan, disk, on_read)
             if plan.expert_memory:  # an expert that the cache cannot supply is packed again from the checkpoint
                 device.resources.enter_context(files.pop_all())
@@ -48,6 +50,10 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners
         on_failure.pop_all()
     parts = tokenizer, chat, defaults, tuple(model.adapters), checkpoint.file_formats, *embedding, draft_bytes
     return LoadedModel(settings, model.config, device, plan.capacity, weight_bytes, *parts, plan.expert_memory), runners
+
+
+def _plan(settings: Settings, model: Opened, draft: Opened | None, disk: Disk) -> Plan:
+    return plan_memory(settings, model, draft, sum(disk.mapped_bytes(each) for each in (model, draft) if each))
 
 
 def _load(
@@ -73,13 +79,3 @@ def _check_device(device: Device, weights: str) -> None:
     offered = [name for name, formats in WEIGHTS.items() if set(formats) <= set(device.formats)]
     if weights not in offered:
         raise RingmillError(f"{device.name} has no {weights} weights; choose {' or '.join(offered)} (--weights)")
-
-
-@contextmanager
-def _progress_bar(models: list[Opened], shown: bool) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the number of weights that have just been read."""
-    matrices = [matrix for model in models for *_, matrix in model.checkpoint.all_matrices()]
-    total = sum((matrix.experts or 1) * matrix.outputs * matrix.inputs for matrix in matrices)
-    console, columns = Console(stderr=True), ("Loading weights", BarColumn(), TaskProgressColumn())
-    with Progress(*columns, console=console, transient=True, disable=not (shown and console.is_terminal)) as bar:
-        yield partial(bar.advance, bar.add_task("", total=total))

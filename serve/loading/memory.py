@@ -164,13 +164,15 @@ def _plan_experts(settings: Settings, model: Opened, weights: int, free: int) ->
     least = dense + max(layers)
     if budget is None:  # the KV cache takes half of what is left, unless its size is given
         budget = max(free - max(free // 8, (settings.size("kv_memory") or 0) + free // 16), least)
+    elif budget > free:
+        raise RingmillError(f"--weight-memory is {settings.weight_memory}, and {format_size(free)} is free")
+    elif model.precision.calibrates(model.checkpoint) and not model.precision.calibration:
+        budget = max(budget, least)  # only calibration will tell how the bits are shared out, and so what is the least
     elif budget < least:
         raise RingmillError(
             f"--weight-memory is {settings.weight_memory}; the dense weights and one layer's experts, which a "
             f"step may need at once, take {format_size(least, up=True)}"
         )
-    elif budget > free:
-        raise RingmillError(f"--weight-memory is {settings.weight_memory}, and {format_size(free)} is free")
     return budget, budget - dense
 
 

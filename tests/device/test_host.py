@@ -38,6 +38,25 @@ def test_hyperthreads_in_the_affinity_mask_count_once(fake, affinity, cores):
     assert physical_cores(fake(affinity=affinity)) == cores
 
 
+@pytest.mark.parametrize(
+    ("siblings", "cores"),
+    [
+        ([f"{cpu // 2 * 2}-{cpu // 2 * 2 + 1}" for cpu in range(12)] + [*range(12, 20)], 6 + 8),
+        (range(8), 4 + 4),
+    ],
+    ids=["Intel's P and E cores", "big.LITTLE"],
+)
+def test_every_core_of_a_hybrid_processor_gets_a_worker_and_none_is_pinned(fake, siblings, cores):
+    root = fake(affinity=range(len(siblings)))
+    files = {f"cpu/cpu{cpu}/topology/thread_siblings_list": own for cpu, own in enumerate(siblings)}
+    for name, text in (files | {"node/node0/cpulist": f"0-{len(siblings) - 1}"}).items():
+        path = root / "sys/devices/system" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+    assert physical_cores(root) == cores
+    assert numa.worker_places(cores, numa.nodes(root)) == []
+
+
 def v1_quota(group, quota):
     return {f"cpu/{group}/cpu.cfs_quota_us": quota, f"cpu/{group}/cpu.cfs_period_us": 50000}
 

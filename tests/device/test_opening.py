@@ -1,6 +1,7 @@
 """Device names, the kernel sets behind them, and closed devices."""
 
 import platform
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,8 @@ import pytest
 from ringmill import ops
 from ringmill.device import RingmillError, open_device
 from ringmill.device.cpu import CpuDevice, _kernels
-from support.devices import NATIVE, ArrayMatrix, open_named
+from support.devices import NATIVE, ArrayMatrix
+from support.emulator import Machine, Runner
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="about x86 processors")
 
@@ -69,16 +71,26 @@ def test_the_kernel_sets_are_those_that_linux_reports_best_first():
     avx2 = {"avx2", "fma", "f16c"}
     avx512f = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
     vnni = avx512f | {"avx512_vnni"}
-    needs = {"avx512": vnni | {"avx512_bf16"}, "avx512vnni": vnni, "avx512f": avx512f, "avx2": avx2, "portable": set()}
+    needs = {"avx512": vnni | {"avx512_bf16"}, "avx512vnni": vnni, "avx512f": avx512f}
+    needs |= {"avxvnni": avx2 | {"avx_vnni"}, "avx2": avx2, "portable": set()}
     assert _kernels.kernel_sets() == [name for name, needed in needs.items() if needed <= flags]
 
 
 @x86_only
 @pytest.mark.full
-@pytest.mark.parametrize(("machine", "sets"), [("nehalem", ["portable"]), ("neon", ["neon", "portable"])])
-def test_another_processor_is_offered_only_what_it_runs(machine, sets):
-    with open_named(f"emulated:{machine}") as device:
-        assert device.runner.runnable_sets == sets
+@pytest.mark.parametrize(
+    ("build", "qemu", "cpu", "sets"),
+    [
+        ("shipped", "qemu-x86_64", "Nehalem", ["portable"]),
+        ("shipped", "qemu-x86_64", "Haswell", ["avx2", "portable"]),
+        ("arm", "qemu-aarch64", "cortex-a72", ["neon", "portable"]),
+        ("arm", "qemu-aarch64", "neoverse-n1", ["neondot", "neon", "portable"]),
+        ("arm", "qemu-aarch64", "max", ["neoni8mm", "neondot", "neon", "portable"]),
+    ],
+)
+def test_another_processor_is_offered_only_what_it_runs(build, qemu, cpu, sets):
+    with closing(Runner(Machine("portable", build, (qemu, "-cpu", cpu)), threads=1)) as runner:
+        assert runner.runnable_sets == sets
 
 
 @pytest.mark.parametrize("name", ["numpy", "cpu"])

@@ -29,6 +29,33 @@ def test_a_phase(seconds, nbytes, workers, expected):
     assert simulate(Phase(0, 0.5, seconds, nbytes), Machine(workers, 100, 0.25)) == pytest.approx(0.5 + expected)
 
 
+def test_a_fast_worker_takes_over_a_slow_ones_items():
+    assert simulate(Phase(0, 0, [1] * 10, [0] * 10), Machine(2, 100, 0, speeds=[1, 0.25])) == pytest.approx(8)
+
+
+HYBRIDS = {
+    "thin laptop": [1] * 2 + [0.47] * 8,
+    "laptop with low-power cores": [1] * 6 + [0.47] * 8 + [0.27] * 2,
+    "desktop": [1] * 8 + [0.47] * 16,
+    "big.LITTLE": [0.27] * 4 + [1] * 4,
+}
+
+
+@pytest.mark.parametrize("speeds", HYBRIDS.values(), ids=HYBRIDS)
+@pytest.mark.parametrize("rows", [1, 128])
+def test_matmuls_are_cut_finely_enough_for_unequal_cores(rows, speeds):
+    """The matrices are a 1B model's. A matmul's items are alike, so each costs its share of the multiplies."""
+    machine, taken, multiplies = Machine(len(speeds), 1, 0, speeds), 0, 0
+    with open_device("cpu", 1) as device:
+        for depth, width in [(2048, 3072), (2048, 2048), (2048, 8192), (8192, 2048)]:
+            w = device.weights(ArrayMatrix(np.zeros((width, depth), np.float16).T))
+            workload = device.capture(lambda x, w=w: [ops.matmul(x, w)], device.tensor(np.zeros((rows, depth))))
+            items = len(rehearse(device, workload, machine.workers)[-1].seconds)
+            taken += simulate(Phase(0, 0, [depth * width / items] * items, [0] * items), machine)
+            multiplies += depth * width
+    assert 1 <= taken / (multiplies / sum(speeds)) < 1.2
+
+
 def decode_phases(folder, users, workers, context=300):
     with Engine(folder, device="cpu", threads=2, speculate=0) as engine:
         workload = engine.batch(users, context, 2).step().workload

@@ -52,11 +52,11 @@ def test_teacher_forced_on_real_text(model, most_kl, least_top1):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("model", "weights", "peer_kl", "peer_mb"),  # llama.cpp's Q8_0 and Q4_K_M on the same text
+    ("model", "weights", "peer_kl", "peer_mb"),  # from llama.cpp's Q8_0 and plain Q4_K_M on the same text
     [
         pytest.param(SMOL_360M, "q8", 0.0042, 385, marks=pytest.mark.long),
-        pytest.param(SMOL_360M, "q4", 0.039, 269, marks=pytest.mark.long),
-        (GRANITE, "q4", 0.086, 820),
+        pytest.param(SMOL_360M, "q4", 0.5 * 0.039, 0.95 * 269, marks=pytest.mark.long),
+        (GRANITE, "q4", 0.5 * 0.086, 0.95 * 820),
     ],
 )
 def test_quantised_weights_are_as_good_as_llama_cpps(model, weights, peer_kl, peer_mb):

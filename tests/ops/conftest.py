@@ -20,7 +20,7 @@ def pytest_generate_tests(metafunc):
 def _keep_to_the_only_device(request):
     if request.config.getoption("--only-device") and not DEVICES.keys() & set(request.fixturenames):
         pytest.skip("it picks its own device")
-    if request.config.getoption("--only-device") == "cuda" and request.node.callspec.params.get("bits") in (4, 5, 6):
+    if request.config.getoption("--only-device") == "cuda" and request.node.callspec.params.get("bits") in (3, 4, 5, 6):
         pytest.skip("cuda quantises to 8 bits only")
 
 

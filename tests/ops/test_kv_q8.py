@@ -50,6 +50,20 @@ def attend(device, cache, table, q, positions, window=None):
     return ops.attention(device.tensor(q[positions].reshape(len(positions), -1)), cache, *where, 0.2, window).numpy()
 
 
+def expected(q, k, v, rounded):
+    """With a bound of five deviations, if the query and the softmax weights are each `rounded` to 7 bits or more."""
+    weights, dim = np.exp(q @ k.mT), k.shape[2]
+    weights /= weights.sum(axis=2, keepdims=True)
+    answer, turn = weights @ v, rotation(dim) / BLOCKS[dim] ** 0.5
+    step = abs(q @ turn).max(axis=2, keepdims=True) / 63
+    from_scores = np.square(
+        (weights * step * np.linalg.norm(k, axis=2)[:, None])[..., None] * (v[:, None] - answer[:, :, None])
+    )
+    peaks = abs(v @ turn).max(axis=2)[:, None]
+    from_weights = np.square((weights * peaks).max(axis=2, keepdims=True) / 127 / peaks) @ np.square(v)
+    return answer.ravel(), 2e-5 + rounded * 5 * np.sqrt((from_scores.sum(axis=2) + from_weights) / 12).ravel()
+
+
 @pytest.mark.parametrize("dim", BLOCKS)
 def test_a_head_is_rotated_and_rounded_to_the_nearest_of_255_levels(device, normal, dim):
     k, v = normal(2, 40, HEADS, dim)
@@ -69,8 +83,7 @@ def test_attention_over_what_is_stored(device, normal, dim, window):
     k, v = ((values @ rotation(dim) / BLOCKS[dim]).swapaxes(0, 1) for values, _ in stored(cache, slots))
     for row, position in zip(attend(device, cache, table, q, positions, window), positions, strict=True):
         seen = slice(max(position + 1 - (window or 290), 0), position + 1)
-        weights = np.exp(0.2 * q[position] @ k[:, seen].mT)
-        assert_within(row, (weights @ v[:, seen] / weights.sum(axis=2, keepdims=True)).ravel(), 2e-5)
+        assert_within(row, *expected(0.2 * q[position], k[:, seen], v[:, seen], device.name != "numpy"))
 
 
 def test_bits_do_not_depend_on_chunks_or_threads(one_and_three_threads, normal):

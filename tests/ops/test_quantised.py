@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -32,7 +34,7 @@ def rounding_bound(x, w):
     return np.abs(rotated(x)).max(axis=2) / 62 @ np.abs(rotated(w.T) / 64).sum(axis=2).T
 
 
-@pytest.mark.parametrize(("bits", "error"), [(4, 0.083), (5, 0.047), (6, 0.024), (8, 0.0062)])
+@pytest.mark.parametrize(("bits", "error"), [(3, 0.168), (4, 0.083), (5, 0.047), (6, 0.024), (8, 0.0062)])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_error_on_gaussian_weights(device, normal, dtype, bits, error):
     """For scale: the best fixed 4-bit quantiser of a Gaussian is off by 0.0975, and each further bit halves that."""
@@ -46,6 +48,24 @@ def test_values_follow_the_definition(device, normal, bits):
     actual = stored(device, device.weights(ArrayMatrix(w), BY_BITS.get(bits)))
     blocks = np.abs(actual.T - BY_BITS[bits].values(w.T)).reshape(-1, 64).max(axis=1)
     assert np.mean(blocks < 1e-4) > 0.97  # a block on a tie may go either way
+
+
+def test_calibrated_weights_meet_scaled_inputs(device, normal, not_on_cuda):
+    """Powers of two scale exactly, so the bits are those of inputs that were scaled beforehand."""
+    x, ids, scales = normal(6, 128), np.arange(5), 2 ** normal(3, 128).round()
+    routes = ops.route(device.tensor(normal(3, 3)), 2)
+    by_expert = np.repeat(scales, np.diff(routes.offsets.numpy()), axis=0)
+    one, three = (device.weights(ArrayMatrix(w), BY_BITS[4]) for w in (normal(128, 70), normal(3, 128, 70)))
+    cases = [
+        (one, scales[:1], lambda w, by: ops.matmul(device.tensor(x * by), w), scales[0]),
+        (three, scales, lambda w, by: ops.expert_matmul(device.tensor(x * by), w, routes), by_expert),
+        (three, scales[:1], lambda w, by: ops.expert_swiglu(device.tensor(x * by), w, w, routes), scales[0]),
+        (three, scales, lambda w, by: ops.head_matmul(device.tensor(np.tile(x, 3) * by), w), scales.ravel()),
+    ]
+    for w, own, run, by in cases:
+        assert_same_bits(run(replace(w, input_scales=device.tensor(own)), 1).numpy(), run(w, by).numpy())
+    rows = ops.embedding(device.tensor(ids), replace(one, input_scales=device.tensor(scales[:1])))
+    assert_same_bits(rows.numpy(), ops.embedding(device.tensor(ids), one).numpy() * scales[0])
 
 
 @every_width

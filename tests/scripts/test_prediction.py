@@ -73,7 +73,7 @@ def test_the_shapes_and_the_bytes_are_those_of_a_real_load(command, tmp_path, mo
         for *key, matrix in checkpoint.all_matrices():
             [shape] = shapes.matrices(*key)
             assert {name: getattr(matrix, name) for name in vars(shape)} == vars(shape)
-    flags = "decode-bench", folder, "--weights", "q4", "--json", "--users", 1, "--new-tokens", 2, "--device"
+    flags = "decode-bench", folder, "--weights", "q8", "--json", "--users", 1, "--new-tokens", 2, "--device"
     mock, real = (json.loads(command(*flags, *device).stdout) for device in (["mock:3", *HOST], ["mesh:3"]))
     vectors = (sum(mock["per_member"]["weight_bytes"]) - real["weight_bytes"]) / 2  # a real mesh counts them once
     biases = 2 * {"llama": 160 + 72 + 100 + 100 + 72, "mixtral": 0, "granitemoe": 160 + 72}[model_type]

@@ -16,7 +16,11 @@ from .emulator import MACHINES, EmulatedDevice, Runner
 
 NATIVE = [f"cpu:{name}" for name in _kernels.kernel_sets()]
 MESHES = ["mesh:2", "mesh:3", pytest.param("mesh:8", marks=pytest.mark.full)]
-EMULATED = [pytest.param(f"emulated:{name}", marks=pytest.mark.full) for name in MACHINES]
+# neoni8mm runs all of neondot's own code, so only the long tests spend a build on neondot.
+EMULATED = [
+    pytest.param(f"emulated:{name}", marks=[pytest.mark.full, *([pytest.mark.long] if name == "neondot" else [])])
+    for name in MACHINES
+]
 if platform.machine() != "x86_64":
     EMULATED = []
 BY_BITS = {each.bits: each for each in QUANTISED}

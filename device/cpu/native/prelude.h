@@ -28,7 +28,7 @@ constexpr bool is_intel = false, is_early_zen = false, is_zen4 = false;
 }  // namespace ringmill
 
 #define RINGMILL_PRAGMA(text) _Pragma(#text)
-#if defined(RINGMILL_EMULATE_X86)  // the tests' way to run the AVX-512 sets on a processor without AVX-512
+#if defined(RINGMILL_EMULATE_X86)  // the tests' way to run the sets beyond AVX2 on a processor without them
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>

@@ -12,7 +12,7 @@ from typing import Any, Self
 from ....device import RingmillError
 
 FORMATS = {  # each peer's nearest to --weights
-    "llamacpp": {"exact": "bf16", "q8": "q8_0", "q4": "q4_k_m"},
+    "llamacpp": {"exact": "bf16", "q8": "q8_0", "q5": "q5_k_m", "q4": "q4_k_m", "q3": "q3_k_m"},
     "ovgenai": {"exact": "bf16", "q8": "int8", "q4": "int4"},
 }
 KV_TYPES = {"f16": "f16", "q8": "q8_0"}  # llama.cpp's and ik_llama.cpp's; OpenVINO keeps its default, which is 8 bits
@@ -32,6 +32,8 @@ class Peer:
     @classmethod
     def in_python(cls, name: str, python: Path, model: str, weights: str, threads: int, kv_cache: str = "f16") -> Self:
         """llamacpp.py or ovgenai.py, under the Python of a virtual environment that has that peer."""
+        if weights not in FORMATS[name]:
+            raise RingmillError(f"{name} has nothing like {weights}; leave that peer out")
         script = Path(__file__).with_name(f"{name}.py")
         return cls(name, python, "-P", script, model, FORMATS[name][weights], threads, KV_TYPES[kv_cache])
 

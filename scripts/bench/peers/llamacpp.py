@@ -20,7 +20,7 @@ from safetensors.numpy import load_file
 Array = NDArray[Any]
 
 CACHE = Path.home() / ".cache" / "llamacpp-peer"
-QUANTS = {"q8_0": 7, "q4_k_m": 15}  # llama_ftype values
+QUANTS = {"q8_0": 7, "q5_k_m": 17, "q4_k_m": 15, "q3_k_m": 12}  # llama_ftype values
 QUIET = lc.llama_log_callback(lambda level, text, user: None)
 
 

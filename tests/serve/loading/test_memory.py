@@ -57,7 +57,7 @@ def test_bad_sizes(size):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("weights", "q3"),
+        ("weights", "q2"),
         ("max_users", 0),
         ("max_users", "8"),
         ("max_context", 0),

@@ -137,13 +137,14 @@ def test_the_users_own_folders_keep_their_modes(tiny, tmp_path, caplog):
 def test_the_default_folder_takes_only_what_is_slow_to_pack(tiny, tmp_path, monkeypatch):
     monkeypatch.delenv("RINGMILL_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    bits(tiny(), weights="q4")
-    assert not [*tmp_path.iterdir()]
-    monkeypatch.setattr(disk, "_WORTH_CACHING", 1000)
+    bits(tiny(), weights="q8")
     bits(tiny(), weights="q4", cache="off")
     assert not [*tmp_path.iterdir()]
-    bits(tiny(), weights="q4")
+    bits(tiny(), weights="q4")  # it calibrates
     assert len(stored_models(tmp_path / "ringmill")) == 1
+    monkeypatch.setattr(disk, "_WORTH_CACHING", 1000)
+    bits(tiny(), weights="q8")
+    assert len(stored_models(tmp_path / "ringmill")) == 2
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,11 @@ class Machine:
 
 MACHINES = {
     "neon": Machine("neon", "arm", ("qemu-aarch64", "-cpu", "cortex-a72")),
-    "neondot": Machine("neondot", "arm", ("qemu-aarch64",)),
+    "neondot": Machine("neondot", "neondot", ("qemu-aarch64", "-cpu", "neoverse-n1")),
+    "neoni8mm": Machine("neoni8mm", "arm", ("qemu-aarch64",)),
     "avx512": Machine("avx512", "simde"),
     "avx512f": Machine("avx512f", "simde"),
+    "avxvnni": Machine("avxvnni", "simde"),
     "nehalem": Machine("portable", "shipped", ("qemu-x86_64", "-cpu", "Nehalem")),  # from before AVX
 }
 # ThreadSanitizer cannot map its shadow memory under every kernel's address randomisation.

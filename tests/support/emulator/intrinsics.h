@@ -1,6 +1,6 @@
-// AVX-512 intrinsics that the kernels use and Debian's SIMDe lacks. native/prelude.h includes this after SIMDe.
+// Intrinsics that the kernels use and Debian's SIMDe lacks. native/prelude.h includes this after SIMDe.
 //
-// To add one, write it lane by lane from Intel's pseudocode, and give it its real name at the end of this file.
+// To add one, write it from Intel's pseudocode, and give it its real name at the end of this file.
 #pragma once
 
 #include <array>
@@ -41,8 +41,18 @@ inline __m512i maskz_cvtepu16_epi32(std::uint16_t mask, __m256i halves) {
   return std::bit_cast<__m512i>(out);
 }
 
+// Even and odd bytes are widened apart, so that no sum saturates.
+inline __m256i dpbusd_avx_epi32(__m256i sums, __m256i unsigned_bytes, __m256i signed_bytes) {
+  const __m256i even = _mm256_madd_epi16(_mm256_and_si256(unsigned_bytes, _mm256_set1_epi16(0xff)),
+                                         _mm256_srai_epi16(_mm256_slli_epi16(signed_bytes, 8), 8));
+  const __m256i odd = _mm256_madd_epi16(_mm256_srli_epi16(unsigned_bytes, 8), _mm256_srai_epi16(signed_bytes, 8));
+  return _mm256_add_epi32(sums, _mm256_add_epi32(even, odd));
+}
+
 }  // namespace emulated
 
+#undef _mm256_dpbusd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 emulated::dpbusd_avx_epi32
 #undef _mm512_maskz_cvtepu16_epi32
 #define _mm512_maskz_cvtepu16_epi32 emulated::maskz_cvtepu16_epi32
 #undef _mm512_maskz_cvtepi8_epi32

@@ -1,12 +1,13 @@
-// The decoder of q4, q5, q6 and q8. rotated_inputs.h describes the blocks, and kernels/integer_panel.h what a decoder
+// The decoder of q3 to q8. rotated_inputs.h describes the blocks, and kernels/integer_panel.h what a decoder
 // provides.
 #include "kernels/weights.h"
 #include "kernels/integer_panel.h"
 #include "formats/rotated_inputs.h"
 
-// The sixteen values of a 4-bit weight, plus 32. Rotated blocks are nearly Gaussian, so the levels are fitted to a
-// Gaussian with Lloyd's algorithm. The rounding error is 0.082 of the weights' RMS, against 0.090 for even levels.
-constexpr std::uint8_t kFourBitLevels[16] = {0, 7, 13, 17, 21, 24, 27, 30, 33, 35, 38, 41, 44, 48, 52, 58};
+// The values of a weight of 3 and of 4 bits, plus 32. Rotated blocks are nearly Gaussian, so the levels are fitted to a
+// Gaussian with Lloyd's algorithm.
+constexpr std::uint8_t kFittedLevels[2][16] = {{0, 12, 20, 27, 33, 39, 46, 56},
+                                               {0, 7, 13, 17, 21, 24, 27, 30, 33, 35, 38, 41, 44, 48, 52, 58}};
 
 // A block is a bf16 scale for each column, and then kWidth bits for each weight.
 template <int kWidth>
@@ -35,7 +36,7 @@ struct Hadamard : ScaledBlock<kBits> {
 
   static RINGMILL_INLINE Bytes weights(const char* block, int index) {
     const Bytes codes = ScaledBlock<kBits>::weights(block, index);
-    return kBits == 4 ? lookup(repeat_table(kFourBitLevels), codes) : codes;
+    return kBits <= 4 ? lookup(repeat_table(kFittedLevels[kBits == 4]), codes) : codes;
   }
 };
 
@@ -84,8 +85,7 @@ struct HadamardWeights {
 #include "formats/quantise.h"
 
 constexpr Entry kEntries[] = {
-    weight_format<HadamardWeights<4>, Quantise<4>>("q4"),
-    weight_format<HadamardWeights<5>, Quantise<5>>("q5"),
-    weight_format<HadamardWeights<6>, Quantise<6>>("q6"),
+    weight_format<HadamardWeights<3>, Quantise<3>>("q3"), weight_format<HadamardWeights<4>, Quantise<4>>("q4"),
+    weight_format<HadamardWeights<5>, Quantise<5>>("q5"), weight_format<HadamardWeights<6>, Quantise<6>>("q6"),
     weight_format<HadamardWeights<8>, Quantise<8>>("q8"),
 };

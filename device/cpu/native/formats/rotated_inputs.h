@@ -1,4 +1,4 @@
-// The arithmetic of q4 to q8, and of the 8-bit activations that they multiply. device/formats/hadamard.py is
+// The arithmetic of q3 to q8, and of the 8-bit activations that they multiply. device/formats/hadamard.py is
 // the readable definition.
 //
 // K is cut into blocks of 64. Each block of weights and each block of activations gets a Hadamard rotation. That leaves

@@ -22,14 +22,31 @@ struct Blocks {
   const Floats* unpacked = nullptr;  // [count, kPanelVectors] scales, if the blocks do not hold their own
 };
 
+// The Decoder of a buffer that decode_block has filled.
+#ifdef RINGMILL_BYTE_MATRIX
+template <class Decoded>
+struct Buffered : Decoded {
+  using Zipped = void;
+};
+#else
+template <class Decoded>
+using Buffered = Decoded;
+#endif
+
+// sums += a block of x times the block at w, for the vectors of columns from `first` on.
 template <class Decoder, int kRows, int kVectors, class Prefetcher>
-RINGMILL_INLINE void multiply_block(const typename Decoder::InputRow* x, Blocks blocks, Index block, int first,
-                                    Floats (&totals)[kRows][kVectors], Prefetcher& prefetcher) {
-  const char* w = blocks.data + block * Decoder::kBytes;
-  Words sums[kRows][kVectors];
-  RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
-    RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Words{} + x[r][block].start;
+RINGMILL_INLINE void add_block(const typename Decoder::InputRow* x, const char* w, Index block, int first,
+                               Words (&sums)[kRows][kVectors], Prefetcher& prefetcher) {
+#ifdef RINGMILL_BYTE_MATRIX
+  constexpr bool kZipped = requires { typename Decoder::Zipped; };
+  if constexpr (kZipped || kRows >= kLeastZippingRows) {
+    RINGMILL_UNROLL for (int step = 0; step < Decoder::kSteps; step += kStepsPerByteTick) prefetcher.tick();
+    const auto weights = [&](int step, int v) __attribute__((always_inline)) {
+      return Decoder::weights(w, step * kPanelVectors + first + v);
+    };
+    return add_byte_products<Decoder::kSteps, kZipped>([&](int r) { return x[r][block].steps; }, weights, sums);
   }
+#endif
   RINGMILL_UNROLL for (int step = 0; step < Decoder::kSteps; ++step) {
     if (step % kStepsPerByteTick == 0) prefetcher.tick();
     Bytes weights[kVectors];
@@ -43,6 +60,17 @@ RINGMILL_INLINE void multiply_block(const typename Decoder::InputRow* x, Blocks 
       }
     }
   }
+}
+
+template <class Decoder, int kRows, int kVectors, class Prefetcher>
+RINGMILL_INLINE void multiply_block(const typename Decoder::InputRow* x, Blocks blocks, Index block, int first,
+                                    Floats (&totals)[kRows][kVectors], Prefetcher& prefetcher) {
+  const char* w = blocks.data + block * Decoder::kBytes;
+  Words sums[kRows][kVectors];
+  RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
+    RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Words{} + x[r][block].start;
+  }
+  add_block<Decoder>(x, w, block, first, sums, prefetcher);
   Floats scales[kVectors];
   RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = Decoder::scales(blocks, block, first + v);
   RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -85,7 +113,14 @@ template <class Decoder>
 void decode_block(const char* block, char* to) {
   std::memcpy(to, block, Decoder::kScaleBytes);
   RINGMILL_UNROLL for (int index = 0; index < Decoder::kSteps * kPanelVectors; ++index) {
-    store(to + Decoder::kScaleBytes + index * kVectorBytes, Decoder::weights(block, index));
+    char* at = to + Decoder::kScaleBytes + index * kVectorBytes;
+#ifdef RINGMILL_BYTE_MATRIX
+    if (index / kPanelVectors % 2) continue;
+    const Squares squares = zip_steps(Decoder::weights(block, index), Decoder::weights(block, index + kPanelVectors));
+    store(at, squares.left), store(at + kPanelVectors * kVectorBytes, squares.right);
+#else
+    store(at, Decoder::weights(block, index));
+#endif
   }
 }
 
@@ -94,10 +129,10 @@ void decode_block(const char* block, char* to) {
 template <class Decoder, class Prefetcher>
 void multiply_blocks(Index rows, const typename Decoder::InputRow* x, const Blocks& w, float* out,
                      Prefetcher& prefetcher) {
-  using Decoded = typename Decoder::Decoded;
+  using Decoded = Buffered<typename Decoder::Decoded>;
   // Codes in a single plane decode so cheaply that two tiles may as well do it twice.
   constexpr int kUnbufferedRows = std::max(Decoder::kFusedRows, Decoder::Codes::kHighBits == 0 ? 8 : 0);
-  if (Decoder::kBytes == Decoded::kBytes || rows <= kUnbufferedRows) {
+  if (std::is_same_v<Decoder, Decoded> || rows <= kUnbufferedRows) {
     return multiply_byte_tiles<Decoder>(rows, x, w, out, prefetcher);
   }
   alignas(kCacheLine) char decoded[std::extent_v<typename Decoder::InputRow> * Decoded::kBytes];

@@ -173,7 +173,7 @@ class Matmul final : public Kernel {
     if (std::exchange(scratch(context).prepared, which) == which && !context.first) return;
     for (const Operand& w : operands_) {
       for (Index r = 0; r < block.rows && !shares_inputs(w); ++r) {
-        input_.prepare(*w.format, input_.source_of(block.row + r), input_scratch(context),
+        input_.prepare(*w.format, input_.source_of(block.row + r), block.expert, input_scratch(context),
                        inputs(w, block, context) + r * w.format->row_bytes, block.rows * w.format->row_bytes);
       }
     }
@@ -201,7 +201,7 @@ class Matmul final : public Kernel {
               std::memcpy(to + chunk * stride, earlier.data + chunk * earlier.stride, format.row_bytes);
           } else {
             earlier = {to, stride};
-            input_.prepare(format, source, input_scratch(context), to, stride);
+            input_.prepare(format, source, block.expert, input_scratch(context), to, stride);
           }
         }
       }

@@ -22,13 +22,14 @@ struct RowsByHead {
   }
 };
 
-// Reads the row of x behind an output row, normalises it if there is a `gain`, permutes it if there is an `order`, and
-// puts it into the layout that a weight format multiplies by.
+// Reads the row of x behind an output row, normalises it if there is a `gain`, scales it if there are `input_scales`,
+// permutes it if there is an `order`, and puts it into the layout that a weight format multiplies by.
 class MatmulInput {
  public:
   explicit MatmulInput(const Call& call)
       : x_(call, "x"),
         gain_(call.optional("gain")),
+        scales_(call.optional("input_scales")),
         order_(call.optional("order")),
         gather_(call.optional("gather")),
         eps_(gain_ ? call.real("eps") : 0) {}
@@ -41,16 +42,22 @@ class MatmulInput {
   bool is_masked(Index row) const { return gather_ && source_of(row) != gather_.integer(row); }
 
   // The row's chunks go `stride` bytes apart.
-  void prepare(const WeightFormat& format, Index source, float* scratch, char* to, Index stride) const {
+  void prepare(const WeightFormat& format, Index source, Index expert, float* scratch, char* to, Index stride) const {
     const float* x = x_.row(source);
     const Index count = depth();
     if (gain_) normalise(std::exchange(x, scratch), gain_.row(0), eps_, count, scratch);
+    if (scales_) scale(std::exchange(x, scratch), scales_.row(scales_.shape[0] > 1 ? expert : 0), count, scratch);
     if (order_) permute(std::exchange(x, scratch + count), count, scratch + count);
     for (Index k = 0; k < count; k += format.chunk, to += stride)
       format.prepare(x + k, std::min(format.chunk, count - k), to);
   }
 
  private:
+  static void scale(const float* x, const float* by, Index count, float* to) {
+    for (Index k = 0; k < count; k += kLanes)
+      store_some(to + k, count - k, load_some(x + k, count - k) * load_some(by + k, count - k));
+  }
+
   // An order that moves whole heads is made of runs, which are copied a vector at a time.
   void permute(const float* x, Index count, float* to) const {
     constexpr std::uint32_t kRun = 32;
@@ -71,7 +78,7 @@ class MatmulInput {
   }
 
   const RowsByHead x_;
-  const View gain_, order_, gather_;
+  const View gain_, scales_, order_, gather_;
   const float eps_;
 };
 

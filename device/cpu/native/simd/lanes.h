@@ -25,8 +25,10 @@ RINGMILL_INLINE auto sum_lanes(Vector values) {
     return values[0];
 }
 
-template <int kApart = kLanes / 2>
-RINGMILL_INLINE float max_lanes(Floats values) {
+RINGMILL_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
+
+template <int kApart = kLanes / 2, class Vector>
+RINGMILL_INLINE auto max_lanes(Vector values) {
   values = larger(swap_lanes<kApart>(values), values);
   if constexpr (kApart > 1)
     return max_lanes<kApart / 2>(values);

@@ -1,0 +1,186 @@
+// Attention's products for a q8 cache (formats/kv.h), as integer dot products.
+//
+// The cache is rotated, so each query is rotated too and its result rotated back. A query is rounded to bytes with one
+// scale. Its softmax weights are multiplied by the values' scales, and rounded to bytes with a scale for each page. So
+// no rounding depends on another query, or on where a step began.
+//
+// A page is first laid out as a panel, with four numbers to a lane, and then all of the tile's queries multiply it.
+struct ByteProducts {
+  static constexpr Index kItemBytes = 1;
+
+  // In place, the query's floats become its bytes and then a Query.
+  static void prepare_query(float* q, Index dim) {
+    rotate_head(q, dim);
+    Floats peaks{}, unless_finite{};
+    for (Index d = 0; d < dim; d += kLanes) {
+      const Floats sizes = magnitude(load(q + d));
+      peaks = larger(kShortPairs ? sizes + swap_lanes<1>(sizes) : sizes, peaks);
+      unless_finite += sizes * 0.0f;
+    }
+    const float step = std::max(max_lanes(peaks), 0x1p-60f) / 127;
+    Words total{};
+    for (Index d = 0; d < dim; d += kLanes) {
+      const Words codes = (Words)(load(q + d) / step + kRounder) - (Words)splat(kRounder);
+      store(reinterpret_cast<char*>(q) + d, __builtin_convertvector(codes, LaneBytes));
+      total += codes;
+    }
+    store(q + dim / 4, Query{step / rotation_block(dim) + sum_lanes(unless_finite), -sum_lanes(total) * kFlip});
+  }
+
+  // Returns what the sums must still be divided by.
+  static float finish(float* sums, Index dim) { return rotate_head(sums, dim), rotation_block(dim); }
+
+  static void score_keys(const Span& span, Index queries, Rows q, Scores scores, Words* panel) {
+    SpanPrefetcher prefetcher(span.values.data());
+    prefetcher.request(kSpan * span.dim), prefetcher.spread_over(span.pages() * span.dim / 4);
+    for (Index i = 0; i < span.pages(); ++i) {
+      interleave_rows<kFlip>(span.keys[i], kPage, span.dim / 4, panel, prefetcher);
+      score(queries, q, panel, span.dim / 4, span.key_scales[i], scores.from(0, i * kPage), false);
+    }
+  }
+
+  static void score_values(const Span& span, Index queries, Rows q, Scores scores, Words* panel) {
+    const auto read = [](const char* from) { return (Floats)(load<Bytes>(from) ^ kFlip); };
+    for (Index i = 0; i < span.pages(); ++i) {
+      prefetch_floats(reinterpret_cast<const float*>(span.values[i + 1]), kPage * span.value_dim / 4);
+      transpose_page(span.values[i], span.value_dim, span.value_dim / 4, kVectorBytes, read, panel);
+      score(queries, q, panel, span.value_dim / 4, span.value_scales[i], scores.from(0, i * kPage), true);
+    }
+  }
+
+  // A position that a query does not see has a weight of exactly 0, and a byte is never NaN.
+  static void weigh_values(const Span& span, Index queries, Index, Index, Scores weights, Rows out, Words* panel) {
+    for (Index query = 0; query < queries; ++query) round_weights(span, weights[query]);
+    SpanPrefetcher prefetcher(span.next_keys.data());
+    prefetcher.request(kSpan * span.dim);
+    prefetcher.spread_over(ceil_div(span.value_dim, kPanel) * span.pages() * kPageSteps);
+    for (Index d = 0; d < span.value_dim; d += kPanel) {
+      for (Index i = 0; i < span.pages(); ++i)
+        interleave_rows<0>(span.values[i] + d, span.value_dim, kPageSteps, panel + i * kPageSteps * kPanelVectors,
+                           prefetcher);
+      Tiles(queries, kByteTileRows).each<kByteTileRows>([&]<int kRows>(Index row) {
+        weigh_tile<kRows>(weights.from(row), panel, span.pages(), out.from(row, d));
+      });
+    }
+  }
+
+ private:
+  // Most instructions multiply an unsigned byte by a signed one. The keys are made unsigned, and the weights are so.
+#ifdef RINGMILL_BYTE_DOT
+  static constexpr bool kShortPairs = false;
+  static constexpr std::uint8_t kFlip = kSignedWeights ? 0 : 128, kMostWeight = 127 + kFlip;
+  static RINGMILL_INLINE Words dot(Bytes first, Bytes second, Words sum) { return dot_bytes(first, second, sum); }
+#else
+  // Two products must fit 16 bits, so queries and weights get about 7.
+  static constexpr bool kShortPairs = true;
+  static constexpr std::uint8_t kFlip = 128, kMostWeight = 127;
+  static RINGMILL_INLINE Words dot(Bytes first, Bytes second, Words sum) {
+    return sum + pair_sums(pair_products(first, second));
+  }
+#endif
+  static constexpr int kPageSteps = kPage / 4;
+
+  struct Query {
+    float scale;
+    std::uint32_t start;  // the sums' first value, which cancels kFlip
+  };
+
+  // Each step takes four rows of kPanel bytes.
+  template <std::uint8_t kFlipped>
+  static RINGMILL_INLINE void interleave_rows(const char* rows, Index stride, Index steps, Words* __restrict panel,
+                                              SpanPrefetcher& shared_prefetcher) {
+    SpanPrefetcher prefetcher = shared_prefetcher;
+    for (; steps > 0; --steps, rows += 4 * stride) {
+      prefetcher.tick();
+      RINGMILL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        Words word = Words{} + kFlipped * 0x01010101u;
+        RINGMILL_UNROLL for (int i = 0; i < 4; ++i) word ^= widen_bytes(rows + i * stride + v * kLanes) << 8 * i;
+        *panel++ = word;
+      }
+    }
+    shared_prefetcher = prefetcher;
+  }
+
+  // sums += kSteps words of each row of x, times the panel.
+  template <int kSteps, bool kSignedRows, int kRows, int kVectors, class Inputs>
+  static RINGMILL_INLINE void multiply(Inputs x, const Words* panel, Words (&sums)[kRows][kVectors]) {
+    RINGMILL_UNROLL for (int step = 0; step < kSteps; ++step) {
+      Bytes cached[kVectors];
+      RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) cached[v] = (Bytes)panel[step * kPanelVectors + v];
+      RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Bytes own = (Bytes)(Words{} + load<std::uint32_t>(x[r] + step));
+        RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = kSignedRows ? dot(cached[v], own, sums[r][v]) : dot(own, cached[v], sums[r][v]);
+          RINGMILL_IN_REGISTER(sums[r][v]);
+        }
+      }
+    }
+  }
+
+  static void score(Index queries, Rows q, const Words* panel, Index steps, const char* scales, Scores out, bool add) {
+    Tiles(queries, kByteTileRows).each<kByteTileRows>([&]<int kRows>(Index row) {
+      score_tile<kRows>(q.from(row), panel, steps, scales, out.from(row), add);
+    });
+  }
+
+  template <int kRows>
+  __attribute__((noinline)) static void score_tile(Rows q, const Words* panel, Index steps, const char* scales,
+                                                   Scores out, bool add) {
+    constexpr int kVectors = decoding_vectors(kRows);
+    for (int first = 0; first < kPanelVectors; first += kVectors) {
+      Words sums[kRows][kVectors];
+      RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
+        RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Words{} + load<Query>(q[r] + steps).start;
+      }
+      for (Index step = 0; step < steps; step += 4)
+        multiply<4, true>(q.from(0, step), panel + step * kPanelVectors + first, sums);
+      RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
+        RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
+          float* to = out[r] + (first + v) * kLanes;
+          const Floats scale = load(scales + (first + v) * kVectorBytes) * load<Query>(q[r] + steps).scale;
+          store(to, mul_add(__builtin_convertvector((Ints)sums[r][v], Floats), scale, add ? load(to) : Floats{}));
+        }
+      }
+    }
+  }
+
+  // In place, each page's weights become their bytes and then their scale.
+  static void round_weights(const Span& span, float* weights) {
+    for (Index i = 0; i < span.pages(); ++i, weights += kPage) {
+      Floats scaled[kPanelVectors];
+      Ints peaks = (Ints)splat(0x1p-100f);  // compared as integers, so that a NaN wins and reaches the scale
+      RINGMILL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const Floats weight = load(weights + v * kLanes);
+        scaled[v] = weight != 0 ? magnitude(weight * load(span.value_scales[i] + v * kVectorBytes)) : Floats{};
+        peaks = larger((Ints)scaled[v], peaks);
+      }
+      const float peak = std::bit_cast<float>(max_lanes(peaks));
+      const Floats inverse = splat(kMostWeight / peak);
+      RINGMILL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const Words codes = (Words)mul_add(scaled[v], inverse, splat(kRounder));
+        store(reinterpret_cast<char*>(weights) + v * kLanes, __builtin_convertvector(codes, LaneBytes));
+      }
+      weights[kPageSteps] = peak * (1.0f / kMostWeight);
+    }
+  }
+
+  template <int kRows>
+  __attribute__((noinline)) static void weigh_tile(Scores weights, const Words* panel, Index pages, Rows out) {
+    constexpr int kVectors = decoding_vectors(kRows);
+    for (int first = 0; first < kPanelVectors; first += kVectors) {
+      Floats totals[kRows][kVectors] = {};
+      for (Index i = 0; i < pages; ++i) {
+        Words sums[kRows][kVectors] = {};
+        multiply<kPageSteps, false>(weights.from(0, i * kPage), panel + i * kPageSteps * kPanelVectors + first, sums);
+        RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
+          const Floats scale = splat(weights[r][i * kPage + kPageSteps]);
+          RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] =
+              mul_add(__builtin_convertvector((Ints)sums[r][v], Floats), scale, totals[r][v]);
+        }
+      }
+      RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
+        RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) store(out[r] + (first + v) * kLanes, totals[r][v]);
+      }
+    }
+  }
+};

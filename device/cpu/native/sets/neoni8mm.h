@@ -1,0 +1,3 @@
+#define RINGMILL_BYTE_DOT
+#define RINGMILL_BYTE_MATRIX
+#define RINGMILL_SIMD "simd/i8mm.h"

@@ -1,0 +1,31 @@
+"""The progress bars of a load."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn
+
+from .opened import Opened
+
+
+class Bars:
+    """Each method adds a bar, and returns the function that advances it."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def add(self, title: str, total: int) -> Callable[[int], None]:
+        return partial(self._progress.advance, self._progress.add_task(title, total=total))
+
+    def weights(self, models: list[Opened]) -> Callable[[int], None]:
+        matrices = [matrix for model in models for *_, matrix in model.checkpoint.all_matrices()]
+        return self.add("Loading weights", sum((each.experts or 1) * each.outputs * each.inputs for each in matrices))
+
+
+@contextmanager
+def progress_bars(shown: bool) -> Iterator[Bars]:
+    console, columns = Console(stderr=True), ("{task.description}", BarColumn(), TaskProgressColumn())
+    with Progress(*columns, console=console, transient=True, disable=not (shown and console.is_terminal)) as progress:
+        yield Bars(progress)
