@@ -15,7 +15,7 @@ from .sources.checkpoint import Checkpoint
 from .weights import SourceMatrix, WeightSource, weight_specs
 
 # A weight's bits on average, and the same in a narrow model, which has fewer inputs to average an error over.
-_BITS = {"q5": (5.65, 6.3), "q4": (4.64, 5.55), "q3": (3.85, 5.0)}
+_BITS = {"q5": (5.65, 6.3), "q4": (4.64, 5.55), "q3": (3.9, 5.0)}
 # What each may quantise to.
 WEIGHTS: dict[str, tuple[Format, ...]] = {"exact": (), "q8": (Q8,), **dict.fromkeys(_BITS, FORMATS)}
 

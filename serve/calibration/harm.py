@@ -19,6 +19,9 @@ from .sizes import experts_of, inputs_of, watched_unit
 from .trial import Trial
 
 _ERROR = 0.3  # of a weight's size. It must stand out from the rounding of the activations
+# A probe is short, so it is noisy, and it misses what a layer does for a long text. Too few bits cost more than too many
+# gain, so a harm is only this much its own, and otherwise its kind's mean. That lowers a small MoE's KL by a quarter.
+_TRUST = 0.4
 
 
 def bands(units: Collection[Key], layers: int, about: int) -> list[list[Key]]:
@@ -54,7 +57,10 @@ def measure_harms(
         probe = _Probe(band, units, scales, _ERROR)
         total = max(kl(probe) - floor, floor / 4, 1e-9)
         harms |= {key: total * moved / sum(probe.moved.values()) for key, moved in probe.moved.items()}
-    return harms
+    means = {
+        name: np.mean([harm for key, harm in harms.items() if key[0] == name]) for name in {key[0] for key in harms}
+    }
+    return {key: float(_TRUST * harm + (1 - _TRUST) * means[key[0]]) for key, harm in harms.items()}
 
 
 class _Probe:
