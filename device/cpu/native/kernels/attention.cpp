@@ -206,6 +206,7 @@ class Attention final : public Kernel {
     for (Index query = 0; query < queries; ++query) {
       const Index position = tile.position + query / group_;
       masked_exponentials(scores[query], count, oldest(position) - begin, position - begin, out[query]);
+      Products::prepare_weights(span, scores[query]);
     }
     Products::weigh_values(span, queries, group_, tile.position + 1 - begin, scores, out, panel);
   }

@@ -48,9 +48,35 @@ struct ByteProducts {
     }
   }
 
+  // In place, a query's softmax weights become the span's bytes, and then a scale for each page.
+  static void prepare_weights(const Span& span, float* weights) {
+    Floats scaled[kSpanPages][kPanelVectors];
+    Ints peaks[kSpanPages];  // compared as integers, so that a NaN wins and reaches the scale
+    RINGMILL_UNROLL for (int i = 0; i < kSpanPages; ++i) {
+      peaks[i] = (Ints)splat(0x1p-100f);
+      RINGMILL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const Floats weight = i < span.pages() ? load(weights + i * kPage + v * kLanes) : Floats{};
+        scaled[i][v] = weight != 0 ? magnitude(weight * load(span.value_scales[i] + v * kVectorBytes)) : Floats{};
+        peaks[i] = larger((Ints)scaled[i][v], peaks[i]);
+      }
+    }
+    constexpr int kAtOnce = std::min<int>(kLanes, kSpanPages);
+    float inverses[kSpanPages + kLanes];
+    RINGMILL_UNROLL for (int i = 0; i < kSpanPages; i += kAtOnce) {
+      const Floats peak = (Floats)max_of_each<kAtOnce>(peaks + i);
+      store(inverses + i, splat(kMostWeight) / peak);
+      store(weights + kScalesAt + i, peak * (1.0f / kMostWeight));
+    }
+    RINGMILL_UNROLL for (int i = 0; i < kSpanPages; ++i) {
+      RINGMILL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        const Words codes = (Words)mul_add(scaled[i][v], splat(inverses[i]), splat(kRounder));
+        store(reinterpret_cast<char*>(weights) + i * kPage + v * kLanes, __builtin_convertvector(codes, LaneBytes));
+      }
+    }
+  }
+
   // A position that a query does not see has a weight of exactly 0, and a byte is never NaN.
   static void weigh_values(const Span& span, Index queries, Index, Index, Scores weights, Rows out, Words* panel) {
-    for (Index query = 0; query < queries; ++query) round_weights(span, weights[query]);
     SpanPrefetcher prefetcher(span.next_keys.data());
     prefetcher.request(kSpan * span.dim);
     prefetcher.spread_over(ceil_div(span.value_dim, kPanel) * span.pages() * kPageSteps);
@@ -78,7 +104,7 @@ struct ByteProducts {
     return sum + pair_sums(pair_products(first, second));
   }
 #endif
-  static constexpr int kPageSteps = kPage / 4;
+  static constexpr int kPageSteps = kPage / 4, kScalesAt = kSpan / 4;
 
   struct Query {
     float scale;
@@ -144,26 +170,6 @@ struct ByteProducts {
     }
   }
 
-  // In place, each page's weights become their bytes and then their scale.
-  static void round_weights(const Span& span, float* weights) {
-    for (Index i = 0; i < span.pages(); ++i, weights += kPage) {
-      Floats scaled[kPanelVectors];
-      Ints peaks = (Ints)splat(0x1p-100f);  // compared as integers, so that a NaN wins and reaches the scale
-      RINGMILL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const Floats weight = load(weights + v * kLanes);
-        scaled[v] = weight != 0 ? magnitude(weight * load(span.value_scales[i] + v * kVectorBytes)) : Floats{};
-        peaks = larger((Ints)scaled[v], peaks);
-      }
-      const float peak = std::bit_cast<float>(max_lanes(peaks));
-      const Floats inverse = splat(kMostWeight / peak);
-      RINGMILL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const Words codes = (Words)mul_add(scaled[v], inverse, splat(kRounder));
-        store(reinterpret_cast<char*>(weights) + v * kLanes, __builtin_convertvector(codes, LaneBytes));
-      }
-      weights[kPageSteps] = peak * (1.0f / kMostWeight);
-    }
-  }
-
   template <int kRows>
   __attribute__((noinline)) static void weigh_tile(Scores weights, const Words* panel, Index pages, Rows out) {
     constexpr int kVectors = decoding_vectors(kRows);
@@ -171,9 +177,10 @@ struct ByteProducts {
       Floats totals[kRows][kVectors] = {};
       for (Index i = 0; i < pages; ++i) {
         Words sums[kRows][kVectors] = {};
-        multiply<kPageSteps, false>(weights.from(0, i * kPage), panel + i * kPageSteps * kPanelVectors + first, sums);
+        multiply<kPageSteps, false>(weights.from(0, i * kPageSteps), panel + i * kPageSteps * kPanelVectors + first,
+                                    sums);
         RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Floats scale = splat(weights[r][i * kPage + kPageSteps]);
+          const Floats scale = splat(weights[r][kScalesAt + i]);
           RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) totals[r][v] =
               mul_add(__builtin_convertvector((Ints)sums[r][v], Floats), scale, totals[r][v]);
         }

@@ -4,6 +4,7 @@ struct FloatProducts {
   static constexpr Index kItemBytes = F16::kBytes;
 
   static void prepare_query(float*, Index) {}
+  static void prepare_weights(const Span&, float*) {}
   static float finish(float*, Index) { return 1; }
 
   // scores = q * keys

@@ -27,8 +27,8 @@ RINGMILL_INLINE auto sum_lanes(Vector values) {
 
 RINGMILL_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 
-template <int kApart = kLanes / 2, class Vector>
-RINGMILL_INLINE auto max_lanes(Vector values) {
+template <int kApart = kLanes / 2>
+RINGMILL_INLINE float max_lanes(Floats values) {
   values = larger(swap_lanes<kApart>(values), values);
   if constexpr (kApart > 1)
     return max_lanes<kApart / 2>(values);
@@ -36,9 +36,21 @@ RINGMILL_INLINE auto max_lanes(Vector values) {
     return values[0];
 }
 
-template <int kHalf, int... kLane>
-RINGMILL_INLINE Floats zip(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+template <int kHalf, class Vector, int... kLane>
+RINGMILL_INLINE Vector zip(Vector a, Vector b, std::integer_sequence<int, kLane...>) {
   return __builtin_shufflevector(a, b, (kHalf * kLanes / 2 + kLane / 2 + kLane % 2 * kLanes)...);
+}
+
+// Lane i gets the largest lane of vector i modulo kCount. It takes far fewer shuffles than `max_lanes` of each.
+template <int kCount>
+RINGMILL_INLINE Ints max_of_each(Ints* vectors) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>();
+  RINGMILL_UNROLL for (int half = kCount / 2; half > 0; half /= 2) {
+    RINGMILL_UNROLL for (int i = 0; i < half; ++i) vectors[i] =
+        larger(zip<0>(vectors[i], vectors[i + half], lanes), zip<1>(vectors[i], vectors[i + half], lanes));
+  }
+  static_assert(2 * kCount >= kLanes);
+  return larger(vectors[0], swap_lanes<kCount % kLanes>(vectors[0]));
 }
 
 // Each round moves one bit of an element's row number into its lane number.
