@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from .arrays import FLOAT16, FLOAT32, FLOATS, INT8, INT32, TILE, Array, Shape, ceil_div, dense_strides
 from .errors import RingmillError
 from .features import Feature
-from .formats import EXACT, GROUPED, KV_FORMATS, QUANTISED, Format, KvFormat
+from .formats import EXACT, GROUPED, KV_FORMATS, QUANTISED, ROUGH_Q3, ROUGH_Q4, Format, KvFormat
 from .kinds.formula import fuse
 from .matrix import Matrix
 from .op import Op
@@ -32,7 +32,8 @@ class Device(ABC):
     name: str
     threads: int
     members = 1  # the devices in a mesh
-    formats: tuple[Format, ...] = (*EXACT.values(), *QUANTISED, *GROUPED.values())  # that its matmul reads
+    # What its matmul reads.
+    formats: tuple[Format, ...] = (*EXACT.values(), *QUANTISED, ROUGH_Q3, ROUGH_Q4, *GROUPED.values())
     kv_formats: tuple[KvFormat, ...] = tuple(KV_FORMATS.values())
     features = frozenset(Feature)
     memory_name = "memory"

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from ..device import Device
 from ..device.arrays import BFLOAT16, FLOAT32, TILE, Array, ceil_div
-from ..device.formats import EXACT, Q3, Q4, Q6, Q8, Format
+from ..device.formats import EXACT, Q6, Q8, ROUGH_Q3, ROUGH_Q4, Format
 from .bits import FORMATS, Key, share_bits, unit_of, units
 from .calibration import Calibration
 from .config import Config, WeightSpec
@@ -101,7 +101,7 @@ class Precision:
         if not self.calibrates(source):
             return matrix, Q8 if self.weights == "q8" else Q6
         if self.rough:
-            return matrix, Q3 if self.weights == "q3" else Q4
+            return matrix, ROUGH_Q3 if self.weights == "q3" else ROUGH_Q4
         return matrix, self._formats(source.tied)[unit]
 
     def _formats(self, tied: bool) -> dict[Key, Format]:

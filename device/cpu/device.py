@@ -144,7 +144,7 @@ class CpuDevice(HostDevice):
                     address, layout.kind, (ceil_div(len(rows), TILE), layout.shape[2]), layout.strides[1:]
                 ),
             }
-            numbers: dict[str, float] = {"first_panel": first, "coded": self.codes_bf16}
+            numbers: dict[str, float] = {"first_panel": first, "coded": self.codes_bf16, "tries": layout.tries}
             self._program([("pack", views, numbers)])(unused.spans, unused.workers)
         return block[: int(offsets[layout.shape[0] * layout.shape[1]])] if len(offsets) else block
 

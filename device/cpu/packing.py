@@ -24,6 +24,7 @@ class Layout:
     kind: int
     shape: Shape
     strides: Shape
+    tries: int  # of the format
 
     @classmethod
     def of(cls, shape: Shape, format: Format) -> "Layout":
@@ -33,7 +34,7 @@ class Layout:
             kind, steps, step_bytes = _BF16_PAIR, round_up(ceil_div(inputs, 2), 4) + 1, 2 * step_bytes
         panels, panel_bytes = ceil_div(outputs, TILE), steps * step_bytes + TILE * format.output_bytes
         strides = (panels * panel_bytes, panel_bytes, step_bytes)
-        return cls(kind, (experts, panels, steps), strides)
+        return cls(kind, (experts, panels, steps), strides, format.tries)
 
     @property
     def table_bytes(self) -> int:

@@ -4,7 +4,7 @@ from .base import Format
 from .codebook import INDEXED, Indexed
 from .exact import EXACT
 from .grouped import DIRECT, Grouped
-from .hadamard import Q3, Q4, Q5, Q6, Q8
+from .hadamard import Q3, Q4, Q5, Q6, Q8, ROUGH_Q3, ROUGH_Q4
 from .kv import KV_F16, KV_FORMATS, KV_Q8, KvFormat
 from .small_floats import FP8, NVFP4
 
@@ -25,6 +25,8 @@ __all__ = [
     "Q6",
     "Q8",
     "QUANTISED",
+    "ROUGH_Q3",
+    "ROUGH_Q4",
     "Format",
     "Grouped",
     "Indexed",

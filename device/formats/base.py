@@ -16,6 +16,7 @@ class Format(ABC):
     block_bytes: int
     output_bytes = 0  # what each output has beside its blocks
     bits: int | None = None  # per weight, if it quantises floats as they load
+    tries = 0  # the scales that it then tries for a block, at each end of its levels
     record: np.dtype[Any] | None = None  # one block in its source's rows, if they come quantised
     multiply: str  # which of the machine's multiply rates its matmul runs at; perf/limits.py measures them
 

@@ -21,7 +21,7 @@ class Hadamard(Format):
     block = BLOCK
 
     def __init__(self, bits: int, multiply: str, tries: int = 6) -> None:
-        self.name, self.bits, self.multiply = f"q{bits}", bits, multiply
+        self.name, self.bits, self.multiply, self.tries = f"q{bits}", bits, multiply, tries
         self.block_bytes = BLOCK * bits // 8 + BFLOAT16.itemsize
         self._count = 2**bits  # of levels
         # Where the search for a scale tries a block's largest value, as multiples of the outermost level.
@@ -53,14 +53,18 @@ class Hadamard(Format):
 class HadamardTable(Hadamard):
     """Levels fitted to a Gaussian. With 4 bits their error is 0.082 of a weight's RMS, against 0.090 for even ones."""
 
-    def __init__(self, *levels: int) -> None:
-        super().__init__(len(levels).bit_length() - 1, "q4")
-        self._levels, self._stretches = np.array(levels, FLOAT32), np.linspace(0.88, 1.18, 6)
+    def __init__(self, levels: tuple[int, ...], tries: int = 6) -> None:
+        super().__init__(len(levels).bit_length() - 1, "q4", tries)
+        self._levels, self._stretches = (
+            np.array(levels, FLOAT32),
+            np.linspace(0.88, 1.18, tries) if tries > 1 else np.ones(1),
+        )
 
     def _nearest_level(self, x: Array) -> Array:
         return self._levels[np.searchsorted((self._levels[:-1] + self._levels[1:]) / 2, x)]
 
 
-Q3 = HadamardTable(-32, -20, -12, -5, 1, 7, 14, 24)
-Q4 = HadamardTable(-32, -25, -19, -15, -11, -8, -5, -2, 1, 3, 6, 9, 12, 16, 20, 26)
+_FITTED = (-32, -20, -12, -5, 1, 7, 14, 24), (-32, -25, -19, -15, -11, -8, -5, -2, 1, 3, 6, 9, 12, 16, 20, 26)
+Q3, Q4 = map(HadamardTable, _FITTED)
+ROUGH_Q3, ROUGH_Q4 = (HadamardTable(each, tries=1) for each in _FITTED)  # the same layouts, packed sooner
 Q5, Q6, Q8 = Hadamard(5, "q4"), Hadamard(6, "q4"), Hadamard(8, "q8", tries=2)

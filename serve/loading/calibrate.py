@@ -20,7 +20,7 @@ from .progress import Bars
 from .settings import Settings
 
 # Tokens of each text. A pass costs a small model more in Python than in arithmetic, so it gets fewer of them.
-_LEAST_LENGTH, _MOST_LENGTH, _WEIGHTS_PER_TOKEN = 4, 64, 9_000_000
+_LEAST_LENGTH, _MOST_LENGTH, _WEIGHTS_PER_TOKEN = 4, 48, 9_000_000
 _PROBED_TOKENS, _PROBED_LENGTH = 80, 20  # in each probe, and of each of its texts
 
 
@@ -53,7 +53,7 @@ def _measure(settings: Settings, model: Opened, chat: Chat, disk: Disk, bars: Ba
         length = min(max(weights // _WEIGHTS_PER_TOKEN, _LEAST_LENGTH), _MOST_LENGTH, config.max_positions)
         # How many texts run side by side decides the order of some sums, so it follows from the model alone.
         trial = Trial(device, decoder, len(starts), length, kv_bytes=max(weights // 4, 1 << 27))
-        probes, cut = bands(own, config.layers, length // 2), min(length, _PROBED_LENGTH)
+        probes, cut = bands(own, config.layers, length // 3), min(length, _PROBED_LENGTH)
         count = min(_PROBED_TOKENS // cut, trial.users)
         on_step = bars.add("Calibrating", len(starts) * length + count * cut * (2 + len(probes)))
         texts = trial.write(starts, sizes := InputSizes(), on_step)

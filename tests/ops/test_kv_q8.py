@@ -51,11 +51,11 @@ def attend(device, cache, table, q, positions, window=None):
 
 
 def expected(q, k, v, rounded):
-    """With a bound of five deviations, if the query and the softmax weights are each `rounded` to 7 bits or more."""
+    """With a bound of five deviations, if the query is `rounded` to 13 bits, and the softmax weights to 7 or more."""
     weights, dim = np.exp(q @ k.mT), k.shape[2]
     weights /= weights.sum(axis=2, keepdims=True)
     answer, turn = weights @ v, rotation(dim) / BLOCKS[dim] ** 0.5
-    step = abs(q @ turn).max(axis=2, keepdims=True) / 63
+    step = abs(q @ turn).max(axis=2, keepdims=True) / 4095
     from_scores = np.square(
         (weights * step * np.linalg.norm(k, axis=2)[:, None])[..., None] * (v[:, None] - answer[:, :, None])
     )

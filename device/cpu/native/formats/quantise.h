@@ -4,7 +4,8 @@
 template <int kBits>
 class Quantise final : public Kernel {
  public:
-  explicit Quantise(const Call& call) : Kernel(call), source_(call.tensor("source")), out_(call.tensor("out")) {}
+  explicit Quantise(const Call& call)
+      : Kernel(call), source_(call.tensor("source")), out_(call.tensor("out")), tries_(call.integer("tries")) {}
 
   Index plan(int, int) override { return out_.shape[0]; }
 
@@ -32,7 +33,6 @@ class Quantise final : public Kernel {
   static constexpr int kCount = 1 << kBits;
   static constexpr float kLowest = kFitted ? -32 : -kCount / 2,
                          kHighest = kFitted ? kLevels[(kCount - 1) % 16] - 32 : -kLowest - 1;
-  static constexpr int kTries = kBits == 8 ? 2 : 6;  // at each end of the range
   static constexpr float kFirstTry = kFitted ? 0.88f : 1 - 1.2f / (1 << kBits);
   static constexpr float kLastTry = kFitted ? 1.18f : 1 + 2.4f / (1 << kBits);
 
@@ -102,14 +102,14 @@ class Quantise final : public Kernel {
   // Searches for the block's scale. Each try maps the largest value to a point near one end of the levels, rounds the
   // block, and fits a scale to the result by least squares. The try with the least squared error wins. A NaN or an
   // infinity in the block makes the scale NaN.
-  static Floats search(const Floats* values) {
+  Floats search(const Floats* values) const {
     Floats extreme{};
     for (int k = 0; k < kBlock; ++k) extreme = magnitude(values[k]) > magnitude(extreme) ? values[k] : extreme;
     const Floats unit = reciprocal(extreme);
     Floats best{}, least = splat(kInfinity);
-    for (int i = 0; i < 2 * kTries; ++i) {
-      const float top =
-          (i < kTries ? kLowest : kHighest) * (kFirstTry + (kLastTry - kFirstTry) * (i % kTries) / (kTries - 1));
+    for (int i = 0; i < 2 * tries_; ++i) {
+      const float stretch = tries_ > 1 ? kFirstTry + (kLastTry - kFirstTry) * (i % tries_) / (tries_ - 1) : 1;
+      const float top = (i < tries_ ? kLowest : kHighest) * stretch;
       Floats errors{}, error_dot_level{}, squares{};
       for (int step = 0; step < kBlockSteps; ++step) {
         Floats levels[4];
@@ -128,4 +128,5 @@ class Quantise final : public Kernel {
   }
 
   const View source_, out_;
+  const int tries_;  // at each end of the range
 };

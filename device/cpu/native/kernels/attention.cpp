@@ -43,7 +43,7 @@ class Attention final : public Kernel {
         latent_at_(latent_q_ ? round_up(dim_, kPanel) : 0),
         pitch_(latent_at_ + width_ + 16) {
     shared_bytes = kSplitBytes;
-    panel_bytes_ = kPanel * round_up(std::max({kSpan, dim_, value_dim_}), kVectorBytes);
+    panel_bytes_ = kPanel * round_up(std::max({kSpan, 2 * dim_, 2 * value_dim_}), kVectorBytes);
     own_bytes = panel_bytes_ + tile_tokens_ * group_ * (3 * pitch_ + kScorePitch) * sizeof(float);
     tiles_.reserve(q_.shape[0]);
     finished_spans_.reserve(q_.shape[0] * kv_heads_);

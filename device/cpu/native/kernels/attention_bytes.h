@@ -1,30 +1,26 @@
 // Attention's products for a q8 cache (formats/kv.h), as integer dot products.
 //
-// The cache is rotated, so each query is rotated too and its result rotated back. A query is rounded to bytes with one
-// scale. Its softmax weights are multiplied by the values' scales, and rounded to bytes with a scale for each page. So
-// no rounding depends on another query, or on where a step began.
+// The cache is rotated, so each query is rotated too and its result rotated back. A query is rounded to 13 bits with
+// one scale, since 8 would add half as much error again as the cache's own. Its softmax weights are multiplied by the
+// values' scales, and rounded to bytes with a scale for each page. So no rounding depends on another query, or on where
+// a step began.
 //
-// A page is first laid out as a panel, with four numbers to a lane, and then all of the tile's queries multiply it.
+// A page is first laid out as a panel, with two or four numbers to a lane, and all the tile's queries multiply that.
 struct ByteProducts {
   static constexpr Index kItemBytes = 1;
 
-  // In place, the query's floats become its bytes and then a Query.
+  // In place, the query's floats become its 16-bit codes and then their scale.
   static void prepare_query(float* q, Index dim) {
     rotate_head(q, dim);
     Floats peaks{}, unless_finite{};
     for (Index d = 0; d < dim; d += kLanes) {
-      const Floats sizes = magnitude(load(q + d));
-      peaks = larger(kShortPairs ? sizes + swap_lanes<1>(sizes) : sizes, peaks);
-      unless_finite += sizes * 0.0f;
+      peaks = larger(magnitude(load(q + d)), peaks);
+      unless_finite += load(q + d) * 0.0f;
     }
-    const float step = std::max(max_lanes(peaks), 0x1p-60f) / 127;
-    Words total{};
-    for (Index d = 0; d < dim; d += kLanes) {
-      const Words codes = (Words)(load(q + d) / step + kRounder) - (Words)splat(kRounder);
-      store(reinterpret_cast<char*>(q) + d, __builtin_convertvector(codes, LaneBytes));
-      total += codes;
-    }
-    store(q + dim / 4, Query{step / rotation_block(dim) + sum_lanes(unless_finite), -sum_lanes(total) * kFlip});
+    const float step = std::max(max_lanes(peaks), 0x1p-60f) / kMostQuery;
+    for (Index d = 0; d < dim; d += kLanes)
+      store(q + d / 2, __builtin_convertvector((Words)(load(q + d) / step + kRounder), Halves));
+    q[dim / 2] = step / rotation_block(dim) + sum_lanes(unless_finite);
   }
 
   // Returns what the sums must still be divided by.
@@ -32,19 +28,20 @@ struct ByteProducts {
 
   static void score_keys(const Span& span, Index queries, Rows q, Scores scores, Words* panel) {
     SpanPrefetcher prefetcher(span.values.data());
-    prefetcher.request(kSpan * span.dim), prefetcher.spread_over(span.pages() * span.dim / 4);
+    prefetcher.request(kSpan * span.dim), prefetcher.spread_over(span.pages() * span.dim / 2);
     for (Index i = 0; i < span.pages(); ++i) {
-      interleave_rows<kFlip>(span.keys[i], kPage, span.dim / 4, panel, prefetcher);
-      score(queries, q, panel, span.dim / 4, span.key_scales[i], scores.from(0, i * kPage), false);
+      interleave_rows<2>(span.keys[i], kPage, span.dim / 2, panel, prefetcher);
+      score(queries, q, panel, span.dim / 2, span.key_scales[i], scores.from(0, i * kPage), false);
     }
   }
 
   static void score_values(const Span& span, Index queries, Rows q, Scores scores, Words* panel) {
-    const auto read = [](const char* from) { return (Floats)(load<Bytes>(from) ^ kFlip); };
+    using Narrow = std::int8_t __attribute__((vector_size(kVectorBytes / 2)));
+    const auto read = [](const char* from) { return (Floats) __builtin_convertvector(load<Narrow>(from), Shorts); };
     for (Index i = 0; i < span.pages(); ++i) {
       prefetch_floats(reinterpret_cast<const float*>(span.values[i + 1]), kPage * span.value_dim / 4);
-      transpose_page(span.values[i], span.value_dim, span.value_dim / 4, kVectorBytes, read, panel);
-      score(queries, q, panel, span.value_dim / 4, span.value_scales[i], scores.from(0, i * kPage), true);
+      transpose_page(span.values[i], span.value_dim, span.value_dim / 2, kVectorBytes / 2, read, panel);
+      score(queries, q, panel, span.value_dim / 2, span.value_scales[i], scores.from(0, i * kPage), true);
     }
   }
 
@@ -82,7 +79,7 @@ struct ByteProducts {
     prefetcher.spread_over(ceil_div(span.value_dim, kPanel) * span.pages() * kPageSteps);
     for (Index d = 0; d < span.value_dim; d += kPanel) {
       for (Index i = 0; i < span.pages(); ++i)
-        interleave_rows<0>(span.values[i] + d, span.value_dim, kPageSteps, panel + i * kPageSteps * kPanelVectors,
+        interleave_rows<4>(span.values[i] + d, span.value_dim, kPageSteps, panel + i * kPageSteps * kPanelVectors,
                            prefetcher);
       Tiles(queries, kByteTileRows).each<kByteTileRows>([&]<int kRows>(Index row) {
         weigh_tile<kRows>(weights.from(row), panel, span.pages(), out.from(row, d));
@@ -91,36 +88,28 @@ struct ByteProducts {
   }
 
  private:
-  // Most instructions multiply an unsigned byte by a signed one. The keys are made unsigned, and the weights are so.
 #ifdef RINGMILL_BYTE_DOT
-  static constexpr bool kShortPairs = false;
-  static constexpr std::uint8_t kFlip = kSignedWeights ? 0 : 128, kMostWeight = 127 + kFlip;
-  static RINGMILL_INLINE Words dot(Bytes first, Bytes second, Words sum) { return dot_bytes(first, second, sum); }
+  static constexpr int kMostWeight = kSignedWeights ? 127 : 255;
+  static RINGMILL_INLINE Words dot(Bytes weights, Bytes values, Words sum) { return dot_bytes(weights, values, sum); }
 #else
-  // Two products must fit 16 bits, so queries and weights get about 7.
-  static constexpr bool kShortPairs = true;
-  static constexpr std::uint8_t kFlip = 128, kMostWeight = 127;
-  static RINGMILL_INLINE Words dot(Bytes first, Bytes second, Words sum) {
-    return sum + pair_sums(pair_products(first, second));
+  static constexpr int kMostWeight = 127;  // two products must fit 16 bits
+  static RINGMILL_INLINE Words dot(Bytes weights, Bytes values, Words sum) {
+    return sum + pair_sums(pair_products(weights, values));
   }
 #endif
-  static constexpr int kPageSteps = kPage / 4, kScalesAt = kSpan / 4;
+  static constexpr int kMostQuery = 4095, kPageSteps = kPage / 4, kScalesAt = kSpan / 4;
 
-  struct Query {
-    float scale;
-    std::uint32_t start;  // the sums' first value, which cancels kFlip
-  };
-
-  // Each step takes four rows of kPanel bytes.
-  template <std::uint8_t kFlipped>
+  // Each step takes kDeep rows of kPanel bytes. With two, a byte is widened to 16 bits.
+  template <int kDeep>
   static RINGMILL_INLINE void interleave_rows(const char* rows, Index stride, Index steps, Words* __restrict panel,
                                               SpanPrefetcher& shared_prefetcher) {
     SpanPrefetcher prefetcher = shared_prefetcher;
-    for (; steps > 0; --steps, rows += 4 * stride) {
+    for (; steps > 0; --steps, rows += kDeep * stride) {
       prefetcher.tick();
       RINGMILL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        Words word = Words{} + kFlipped * 0x01010101u;
-        RINGMILL_UNROLL for (int i = 0; i < 4; ++i) word ^= widen_bytes(rows + i * stride + v * kLanes) << 8 * i;
+        Words word{};
+        RINGMILL_UNROLL for (int i = 0; i < kDeep; ++i) word |=
+            ((Words)widen_signed_bytes(rows + i * stride + v * kLanes) & (~0u >> (32 - 32 / kDeep))) << 32 / kDeep * i;
         *panel++ = word;
       }
     }
@@ -128,7 +117,7 @@ struct ByteProducts {
   }
 
   // sums += kSteps words of each row of x, times the panel.
-  template <int kSteps, bool kSignedRows, int kRows, int kVectors, class Inputs>
+  template <int kSteps, bool kShorts, int kRows, int kVectors, class Inputs>
   static RINGMILL_INLINE void multiply(Inputs x, const Words* panel, Words (&sums)[kRows][kVectors]) {
     RINGMILL_UNROLL for (int step = 0; step < kSteps; ++step) {
       Bytes cached[kVectors];
@@ -136,7 +125,8 @@ struct ByteProducts {
       RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
         const Bytes own = (Bytes)(Words{} + load<std::uint32_t>(x[r] + step));
         RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
-          sums[r][v] = kSignedRows ? dot(cached[v], own, sums[r][v]) : dot(own, cached[v], sums[r][v]);
+          sums[r][v] =
+              kShorts ? sums[r][v] + pair_sums((Shorts)own, (Shorts)cached[v]) : dot(own, cached[v], sums[r][v]);
           RINGMILL_IN_REGISTER(sums[r][v]);
         }
       }
@@ -154,16 +144,13 @@ struct ByteProducts {
                                                    Scores out, bool add) {
     constexpr int kVectors = decoding_vectors(kRows);
     for (int first = 0; first < kPanelVectors; first += kVectors) {
-      Words sums[kRows][kVectors];
-      RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
-        RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Words{} + load<Query>(q[r] + steps).start;
-      }
+      Words sums[kRows][kVectors] = {};
       for (Index step = 0; step < steps; step += 4)
         multiply<4, true>(q.from(0, step), panel + step * kPanelVectors + first, sums);
       RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
         RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
           float* to = out[r] + (first + v) * kLanes;
-          const Floats scale = load(scales + (first + v) * kVectorBytes) * load<Query>(q[r] + steps).scale;
+          const Floats scale = load(scales + (first + v) * kVectorBytes) * q[r][steps];
           store(to, mul_add(__builtin_convertvector((Ints)sums[r][v], Floats), scale, add ? load(to) : Floats{}));
         }
       }

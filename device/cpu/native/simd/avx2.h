@@ -16,6 +16,9 @@ RINGMILL_INLINE Ints widen_signed_bytes(const char* from) {
 RINGMILL_INLINE Floats from_halves(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
 RINGMILL_INLINE Halves to_halves(Floats values) { return (Halves)_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT); }
 RINGMILL_INLINE Bytes lookup(Bytes table, Bytes at) { return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)at); }
+RINGMILL_INLINE Words pair_sums(Shorts values, Shorts factors = Shorts{} + 1) {
+  return (Words)_mm256_madd_epi16((__m256i)values, (__m256i)factors);
+}
 
 #ifdef RINGMILL_BYTE_DOT
 constexpr bool kSignedWeights = false;
@@ -24,7 +27,4 @@ RINGMILL_INLINE Words dot_bytes(Bytes w, Bytes x, Words sum) {
 }
 #else
 RINGMILL_INLINE Shorts pair_products(Bytes w, Bytes x) { return (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
-RINGMILL_INLINE Words pair_sums(Shorts values, Shorts factors = Shorts{} + 1) {
-  return (Words)_mm256_madd_epi16((__m256i)values, (__m256i)factors);
-}
 #endif

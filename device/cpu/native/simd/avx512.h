@@ -22,6 +22,9 @@ RINGMILL_INLINE Bytes lookup(Bytes table, Bytes at) { return (Bytes)_mm512_shuff
 RINGMILL_INLINE Shorts pick_shorts(const char* table, Shorts at) {
   return (Shorts)_mm512_permutex2var_epi16(load<__m512i>(table), (__m512i)at, load<__m512i>(table + kVectorBytes));
 }
+RINGMILL_INLINE Words pair_sums(Shorts values, Shorts factors = Shorts{} + 1) {
+  return (Words)_mm512_madd_epi16((__m512i)values, (__m512i)factors);
+}
 
 #ifdef RINGMILL_BYTE_DOT
 constexpr bool kSignedWeights = false;
@@ -30,9 +33,6 @@ RINGMILL_INLINE Words dot_bytes(Bytes w, Bytes x, Words sum) {
 }
 #else
 RINGMILL_INLINE Shorts pair_products(Bytes w, Bytes x) { return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
-RINGMILL_INLINE Words pair_sums(Shorts values, Shorts factors = Shorts{} + 1) {
-  return (Words)_mm512_madd_epi16((__m512i)values, (__m512i)factors);
-}
 #endif
 
 #ifdef RINGMILL_BF16_DOT

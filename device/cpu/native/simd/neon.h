@@ -24,6 +24,5 @@ RINGMILL_INLINE Words dot_bytes(Bytes w, Bytes x, Words sum) {
   asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(w), "w"(x));
   return sum;
 }
-#else
-#include "simd/pairs.h"
 #endif
+#include "simd/pairs.h"

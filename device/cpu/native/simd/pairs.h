@@ -8,5 +8,5 @@ RINGMILL_INLINE Shorts pair_products(Bytes w, Bytes x) {
 
 RINGMILL_INLINE Words pair_sums(Shorts values, Shorts factors = Shorts{} + 1) {
   const Words low = (Words)((Ints)((Words)values << 16) >> 16), high = (Words)((Ints)values >> 16);
-  return low * ((Words)factors & 0xffff) + high * ((Words)factors >> 16);
+  return low * (Words)((Ints)((Words)factors << 16) >> 16) + high * (Words)((Ints)factors >> 16);
 }

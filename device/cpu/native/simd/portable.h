@@ -35,5 +35,5 @@ __attribute__((noinline)) inline Bytes lookup(Bytes table, Bytes at) {
 
 // pair_products multiplies unsigned weight bytes by signed input bytes, and adds neighbouring products into 16 bits.
 // pair_sums adds neighbouring 16-bit sums, each times its factor, into 32 bits. A set with a byte dot product
-// instruction defines RINGMILL_BYTE_DOT, and supplies dot_bytes instead of these two.
+// instruction defines RINGMILL_BYTE_DOT, and supplies dot_bytes instead of pair_products.
 #include "simd/pairs.h"
