@@ -126,7 +126,7 @@ struct ByteProducts {
         const Bytes own = (Bytes)(Words{} + load<std::uint32_t>(x[r] + step));
         RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) {
           sums[r][v] =
-              kShorts ? sums[r][v] + pair_sums((Shorts)own, (Shorts)cached[v]) : dot(own, cached[v], sums[r][v]);
+              kShorts ? dot_shorts((Shorts)own, (Shorts)cached[v], sums[r][v]) : dot(own, cached[v], sums[r][v]);
           RINGMILL_IN_REGISTER(sums[r][v]);
         }
       }

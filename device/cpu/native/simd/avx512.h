@@ -31,6 +31,12 @@ constexpr bool kSignedWeights = false;
 RINGMILL_INLINE Words dot_bytes(Bytes w, Bytes x, Words sum) {
   return (Words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
 }
+#ifndef RINGMILL_EMULATE_X86
+#define RINGMILL_SHORT_DOT
+RINGMILL_INLINE Words dot_shorts(Shorts a, Shorts b, Words sum) {
+  return (Words)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+#endif
 #else
 RINGMILL_INLINE Shorts pair_products(Bytes w, Bytes x) { return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
 #endif

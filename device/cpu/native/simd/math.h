@@ -66,3 +66,7 @@ RINGMILL_INLINE Floats gelu(Floats x) {
 
 // A NaN stays one.
 RINGMILL_INLINE Floats clamp(Floats x, float low, float high) { return smaller(splat(high), larger(splat(low), x)); }
+
+#ifndef RINGMILL_SHORT_DOT
+RINGMILL_INLINE Words dot_shorts(Shorts a, Shorts b, Words sum) { return sum + pair_sums(a, b); }
+#endif
