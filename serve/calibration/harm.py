@@ -19,8 +19,8 @@ from .sizes import experts_of, inputs_of, watched_unit
 from .trial import Trial
 
 _ERROR = 0.3  # of a weight's size. It must stand out from the rounding of the activations
-# A probe is short, so it is noisy, and it misses what a layer does for a long text. Too few bits cost more than too many
-# gain, so a harm is only this much its own, and otherwise its kind's mean. That lowers a small MoE's KL by a quarter.
+# A probe is short, so it is noisy, and it misses what a layer does for a long text. Too few bits cost more than too
+# many gain, so a harm is only this much its own, and otherwise its kind's mean. That cuts Granite's KL by a quarter.
 _TRUST = 0.4
 
 
