@@ -37,7 +37,10 @@ _MODEL_FLAGS = {
         "physical cores",
     ),
     "weights": _flag(
-        str, "FORMAT", "exact keeps the checkpoint's values; q8, q5, q4 and q3 quantise them, unless the file has."
+        str,
+        "FORMAT",
+        "exact keeps the checkpoint's values; q8, q5, q4 and q3 quantise them, unless the file has. "
+        "Below q8, the first load calibrates, which takes longer.",
     ),
     "lora": _flag(
         list[str] | None, "NAME=FOLDER", "A PEFT adapter, which a request picks by its `model`; repeatable.", "none"
@@ -48,7 +51,10 @@ _MODEL_FLAGS = {
     "kv_cache": _flag(str, "FORMAT", "f16, or q8, which holds nearly twice the tokens and reads half the bytes."),
     "kv_memory": _flag(str | None, "SIZE", "The KV cache, as in 512MiB.", "half the memory left"),
     "draft": _flag(
-        str | None, "MODEL", "A small model with the same vocabulary, or self, to guess tokens ahead.", "none"
+        str | None,
+        "MODEL",
+        "A small model with the same vocabulary, or self, to guess tokens ahead. It is loaded as q4, and calibrated.",
+        "none",
     ),
     "speculate": _flag(
         int | None,

@@ -1,6 +1,7 @@
 """The first words of the texts that a model writes to calibrate itself. They only steer it to many kinds of text."""
 
 from contextlib import suppress
+from datetime import datetime
 from itertools import zip_longest
 
 from ...device import RingmillError
@@ -19,16 +20,21 @@ _QUESTIONS = (
     *("Why is the sea salty?", "Write a Python function.", "What is 17 * 23?", "Tell me a story."),
     *("Plan my weekend.", "Explica la inflación.", "Summarise a contract.", "Give me JSON for a book."),
 )
+_SYSTEM = {"role": "system", "content": "Help."}  # without one, many templates write a long one of their own
+_SAME_DAY = {"strftime_now": datetime(2025, 1, 1).strftime}  # or a template with the date would give new weights daily
 
 
 def openings(tokenizer: Tokenizer, chat: Chat) -> list[list[int]]:
     """One in four is a chat, if the model has a template."""
-    chats: list[list[int]] = []
-    with suppress(RingmillError):
-        for question in _QUESTIONS:
-            # Without a system message, many templates write a long one of their own.
-            messages = [{"role": "system", "content": "Help."}, {"role": "user", "content": question}]
-            parts = encode_prompt(tokenizer, chat.render(Conversation(messages)), False)
-            chats.append([token for part in parts for token in part])
+    chats = [_asked(question, tokenizer, chat) for question in _QUESTIONS]
     plain = [tokenizer.encode(text) or [0] for text in _PLAIN]
     return [each for four in zip_longest(plain[::3], chats, plain[1::3], plain[2::3]) for each in four if each]
+
+
+def _asked(question: str, tokenizer: Tokenizer, chat: Chat) -> list[int]:
+    user = {"role": "user", "content": question}
+    for messages in ([_SYSTEM, user], [user]):  # some templates refuse a system message
+        with suppress(RingmillError):
+            text = chat.render(Conversation(messages, chat_template_kwargs=_SAME_DAY))
+            return [token for part in encode_prompt(tokenizer, text, False) for token in part]
+    return []

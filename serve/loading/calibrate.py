@@ -27,27 +27,28 @@ _PROBED_TOKENS, _PROBED_LENGTH = 80, 20  # in each probe, and of each of its tex
 def calibrated(settings: Settings, model: Opened, chat: Chat, disk: Disk, bars: Bars) -> Opened:
     if not model.precision.calibrates(model.checkpoint):
         return model
+    starts = openings(model.tokenizer, chat)
 
     def measure() -> bytes:
         try:
-            return _measure(settings, model, chat, disk, bars).to_bytes()
+            return _measure(settings, model, starts, disk, bars).to_bytes()
         finally:
             gc.collect()
             model.device.forget_weights()
 
     cache = disk.weights(model)
-    calibration = Calibration.from_bytes(cache.remembered(measure, "calibration") if cache else measure())
+    calibration = Calibration.from_bytes(cache.remembered(measure, "calibration", starts) if cache else measure())
     return replace(model, precision=replace(model.precision, calibration=calibration))
 
 
-def _measure(settings: Settings, model: Opened, chat: Chat, disk: Disk, bars: Bars) -> Calibration:
+def _measure(settings: Settings, model: Opened, starts: list[list[int]], disk: Disk, bars: Bars) -> Calibration:
     with ExitStack() as files:
         rough = replace(model, files=files, precision=replace(model.precision, rough=True), adapters={})
         config, device, expert_memory = model.config, model.device, plan_memory(settings, rough, None).expert_memory
         if cache := disk.weights(rough, for_experts=True) if expert_memory else None:
             cache.temporary = True
-        loader = Loader(device, model.checkpoint, rough.precision, (), bars.weights([rough]), cache, expert_memory)
-        decoder, starts = Decoder(config, loader), openings(model.tokenizer, chat)
+        on_read = bars.weights([rough], "Loading a rough copy")
+        decoder = Decoder(config, Loader(device, model.checkpoint, rough.precision, (), on_read, cache, expert_memory))
         own = units(config, model.checkpoint.tied)
         weights = sum(each.weights for each in own.values())
         length = min(max(weights // _WEIGHTS_PER_TOKEN, _LEAST_LENGTH), _MOST_LENGTH, config.max_positions)

@@ -16,6 +16,7 @@ from ...device.store.entry import checksum, file_bytes, key_of
 from ...device.store.folder import Store, cache_folder
 from ...device.store.pages import PageFiles
 from ...device.store.weights import PackedModel
+from .. import calibration
 from ..cache.kv_disk import KvDisk
 from ..sizes import format_size
 from .opened import Opened
@@ -84,6 +85,10 @@ class Disk:
 @cache
 def _code() -> tuple[object, ...]:
     """The release, and the code that computes, so that an edited checkout never meets its former results."""
-    folders = (Path(package.__file__ or "").parent for package in (device_package, ops, models))
-    sources = b"".join(path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.py")))
+    folders = (Path(package.__file__ or "").parent for package in (device_package, ops, models, calibration))
+    paths = [
+        Path(__file__).with_name("calibrate.py"),
+        *(path for each in folders for path in sorted(each.rglob("*.py"))),
+    ]
+    sources = b"".join(path.read_bytes() for path in paths)
     return version("ringmill"), np.__version__, checksum(sources)

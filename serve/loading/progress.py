@@ -19,9 +19,9 @@ class Bars:
     def add(self, title: str, total: int) -> Callable[[int], None]:
         return partial(self._progress.advance, self._progress.add_task(title, total=total))
 
-    def weights(self, models: list[Opened]) -> Callable[[int], None]:
+    def weights(self, models: list[Opened], title: str = "Loading weights") -> Callable[[int], None]:
         matrices = [matrix for model in models for *_, matrix in model.checkpoint.all_matrices()]
-        return self.add("Loading weights", sum((each.experts or 1) * each.outputs * each.inputs for each in matrices))
+        return self.add(title, sum((each.experts or 1) * each.outputs * each.inputs for each in matrices))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from ringmill.models.bits import Unit, share_bits
 from ringmill.models.precision import Precision
 from ringmill.scripts.accuracy import agreement
 from ringmill.serve import Engine
+from ringmill.serve.calibration.openings import openings
 from ringmill.serve.loading import calibrate
 from support.disk import bits, entries, least_weight_memory
 from support.logits import logits
@@ -98,6 +99,24 @@ def test_weights_of_another_calibration_are_not_read(tiny, tmp_path, measured, m
         scales[:, ::2] *= 3
     monkeypatch.setattr(calibrate, "_measure", lambda *_: measured[0])
     assert first != bits(tiny(), weights="q4", cache=tmp_path) == bits(tiny(), weights="q4")
+
+
+def test_another_chat_template_does_not_leave_its_calibration_behind(tiny, tmp_path):
+    other = bits(tiny(), weights="q4", cache=tmp_path, chat_template="{{ messages[-1].content * 2 }}")
+    assert other != bits(tiny(), weights="q4", cache=tmp_path) == bits(tiny(), weights="q4")
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{{ strftime_now('%Y-%m-%d') }} {{ messages[-1].content }}", "2025-01-01 Why is the sea salty?"),
+        ("{{ raise_exception('no system') if messages[1] else messages[0].content }}", "Why is the sea salty?"),
+    ],
+)
+def test_chats_open_the_same_way_on_any_day_and_without_a_system_message(tiny, template, expected):
+    with Engine(tiny(), chat_template=template) as engine:
+        tokenizer = engine.model.tokenizer
+        assert tokenizer.decode(openings(tokenizer, engine.model.chat)[1]).strip() == expected
 
 
 def test_with_experts_on_disk_the_rough_copy_is_deleted(tiny, tmp_path):
