@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -62,6 +63,32 @@ def tiny(tmp_path_factory):
         return folders[model_type]
 
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def calibrations():
+    """A tiny model takes a second to calibrate and a moment to load, so each is calibrated once for each device."""
+    if not (calibrate := sys.modules.get("ringmill.serve.loading.calibrate")):  # no collected test loads a model
+        yield None
+        return
+    measure, known = calibrate._measure, {}
+
+    def once(settings, model, starts, disk, bars):
+        if (key := repr((disk._identity(model), starts))) not in known:
+            known[key] = measure(settings, model, starts, disk, bars)
+        return known[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(calibrate, "_measure", once)
+        yield measure
+
+
+@pytest.fixture(autouse=True)
+def calibrates(request, calibrations):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.node.get_closest_marker("calibrates"):
+            patch.setattr("ringmill.serve.loading.calibrate._measure", calibrations)
+        yield
 
 
 @pytest.fixture(scope="session")

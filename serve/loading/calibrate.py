@@ -25,7 +25,7 @@ _PROBED_TOKENS, _PROBED_LENGTH = 80, 20  # in each probe, and of each of its tex
 
 
 def calibrated(settings: Settings, model: Opened, chat: Chat, disk: Disk, bars: Bars) -> Opened:
-    if not model.precision.calibrates(model.checkpoint):
+    if not model.awaits_calibration:
         return model
     starts = openings(model.tokenizer, chat)
 

@@ -50,7 +50,7 @@ def plan_memory(settings: Settings, model: Opened, draft: Opened | None, mapped:
     weights = model.packed_bytes + sum(adapter.nbytes for adapter in model.adapters.values())
     weights += draft.packed_bytes if draft else 0
     weights -= mapped
-    resident, expert_memory = _plan_experts(settings, model, weights, free := device.free_memory())
+    resident, expert_memory = _plan_experts(settings, model, draft, weights, free := device.free_memory())
     per_page = bytes_per_page(config, kv_format, device.largest_share(layout.page.count))
     memory = Memory(free, resident, per_page, device.row_bytes, device.memory_name)
     if draft is None or settings.drafts_itself:
@@ -148,7 +148,9 @@ def _way_out(context: int | None, needs: Callable[[int], int], page_bytes: int, 
     return f"{memory} would fit" if pages == needed else f"{memory} --max-context {_longest(needs, pages)} would fit"
 
 
-def _plan_experts(settings: Settings, model: Opened, weights: int, free: int) -> tuple[int, int | None]:
+def _plan_experts(
+    settings: Settings, model: Opened, draft: Opened | None, weights: int, free: int
+) -> tuple[int, int | None]:
     """The bytes of `weights` that stay in memory, and the experts' part of that if some of them stay on disk."""
     budget = settings.size("weight_memory")
     if weights <= (free * 31 // 32 if budget is None else budget):
@@ -166,7 +168,7 @@ def _plan_experts(settings: Settings, model: Opened, weights: int, free: int) ->
         budget = max(free - max(free // 8, (settings.size("kv_memory") or 0) + free // 16), least)
     elif budget > free:
         raise RingmillError(f"--weight-memory is {settings.weight_memory}, and {format_size(free)} is free")
-    elif model.precision.calibrates(model.checkpoint) and not model.precision.calibration:
+    elif any(each.awaits_calibration for each in (model, draft) if each):
         budget = max(budget, least)  # only calibration will tell how the bits are shared out, and so what is the least
     elif budget < least:
         raise RingmillError(

@@ -29,6 +29,10 @@ class Opened:
     adapters: dict[str, Adapter]
     tokenizer: Tokenizer
 
+    @property
+    def awaits_calibration(self) -> bool:
+        return self.precision.calibrates(self.checkpoint) and not self.precision.calibration
+
     @cached_property
     def packed_bytes(self) -> int:
         """What its weights will take on the device, without the adapters."""

@@ -27,7 +27,7 @@ def check_one_line(done, name, mention):
         "--threads many",
         "--device abacus",
         "--device cpu:abacus",
-        "--weights q3",
+        "--weights q2",
         "--kv-memory lots",
         "--kv-memory 1KiB",
         "--kv-memory 900TiB",

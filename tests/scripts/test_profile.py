@@ -192,8 +192,8 @@ def test_a_sweep_of_formats(command, tiny, tmp_path):
     assert cases == [("exact", 1), ("exact", 2), ("q8", 1), ("q8", 2)]
     compared = command("ringmill", "report", tmp_path / "q8", "--against", tmp_path / "exact").stdout
     assert "Settings that differ: weights exact -> q8\n" in compared
-    refused = command("decode-bench", tiny(), "--weights", "exact,q3")
-    assert "q3" in refused.stderr and not refused.stdout
+    refused = command("decode-bench", tiny(), "--weights", "exact,q2")
+    assert "q2" in refused.stderr and not refused.stdout
 
 
 def test_a_comparison_names_a_q8_cache(command, profile):

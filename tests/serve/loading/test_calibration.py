@@ -19,6 +19,8 @@ from support.logits import logits
 from support.models import random_tokens
 from support.tiny import reference_logits, write_tiny
 
+pytestmark = pytest.mark.calibrates
+
 TOKENS = random_tokens(80)
 SIZES = {"hidden_size": 192, "intermediate_size": 256, "tie_word_embeddings": False}
 
@@ -109,7 +111,7 @@ def test_another_chat_template_does_not_leave_its_calibration_behind(tiny, tmp_p
 @pytest.mark.parametrize(
     ("template", "expected"),
     [
-        ("{{ strftime_now('%Y-%m-%d') }} {{ messages[-1].content }}", "2025-01-01 Why is the sea salty?"),
+        ("{{ strftime_now('%Y-%m-%d') }}", "2025-01-01"),
         ("{{ raise_exception('no system') if messages[1] else messages[0].content }}", "Why is the sea salty?"),
     ],
 )
