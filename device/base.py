@@ -105,6 +105,9 @@ class Device(ABC):
     def forget_weights(self) -> None:  # noqa: B027
         """Say that none of the weights so far will be used again, so that their memory can go with their tensors."""
 
+    def share_workers(self, pools: dict[int, Any]) -> None:  # noqa: B027
+        """From here on, run on the same threads as the other devices that were given `pools`. They must take turns."""
+
     # What uses the disk.
 
     def host_arrays(self, cache: Tensor) -> list[Array]:

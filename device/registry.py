@@ -57,6 +57,16 @@ def only_follows(name: str) -> bool:
     return name == "mpi" and _mpi().rank() > 0
 
 
+def takes_one_model(name: str) -> bool:
+    """Whether a process can have only one model on that device, which stays until the process ends."""
+    return name in ("cuda", "mpi")
+
+
+def shares_nothing(name: str) -> bool:
+    """Whether the process can then have no model on another device either."""
+    return name == "mpi"
+
+
 def _mpi() -> ModuleType:
     os.environ.setdefault("MPIR_CVAR_SUPPRESS_ABORT_MESSAGE", "1")  # the rank that ends a job has said why
     try:

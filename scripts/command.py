@@ -70,6 +70,7 @@ _MODEL_FLAGS = {
     "weight_memory": _flag(
         str | None, "SIZE", "Memory for weights; experts beyond it are read from the cache as needed.", "what fits"
     ),
+    "memory": _flag(str | None, "SIZE", "For the weights and KV caches of all models together.", "what is free"),
 }
 _SWEPT_WEIGHTS = _flag(str, "FORMAT,...", "exact, q8, q5, q4 or q3. With several, every case is run for each.")
 

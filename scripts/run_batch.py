@@ -14,9 +14,11 @@ from rich.console import Console
 from rich.live import Live
 
 from ..serve.loading.settings import Settings
+from ..serve.registry.entry import Spec
+from ..serve.registry.registry import Registry
 from ..serve.telemetry.events import Listener, StepEvent
 from ..serve.telemetry.timing import PARTS
-from .command import loads_model, open_engine
+from .command import loads_model
 from .flags import option
 from .interrupts import exit_on_interrupt
 from .tables import printable
@@ -69,12 +71,14 @@ def run_batch(
         if results.retried:
             _say(f"{results.retried:,} rows that were errors have been removed, to try their lines again")
         if plan.left:
-            with open_engine(settings, progress=True) as engine:
+            with Registry([Spec(settings, names)]) as registry:
+                engine = registry.start(progress=True).default.engine
+                assert engine
                 job.check()
                 if settings.kv_memory is None:
                     engine.keep_few_prefixes()
                 engine.listeners.add(split := _Split())
-                runner, began, before = Runner(engine, names, results), time.monotonic(), results.rows
+                runner, began, before = Runner(registry, results), time.monotonic(), results.rows
                 try:
                     with _progress(plan.total, earlier, lambda: (results.rows - before, results.errors)) as tick:
                         runner.run(plan, tick)

@@ -14,11 +14,14 @@ from ..device.store.folder import cache_folder
 from ..ops import PAGE
 from ..serve import Engine
 from ..serve.chat.tools.formats import TOOL_FORMATS
+from ..serve.housekeeping import bound_heaps, shorten_pauses
 from ..serve.loading.memory import bytes_per_page
 from ..serve.loading.settings import Settings
+from ..serve.registry.entry import Spec
+from ..serve.registry.registry import Registry
 from ..serve.sizes import format_size
 from ..serve.telemetry.profile.profiler import check_folder
-from .command import loads_model, open_engine
+from .command import loads_model
 from .flags import option, switch
 from .interrupts import exit_on_interrupt
 from .tables import expert_note
@@ -65,7 +68,6 @@ def serve(
         from ..serve.http import origins
         from ..serve.http.access_log import LOG_FORMATS
         from ..serve.http.app import Options, create_app
-        from ..serve.http.housekeeping import bound_heaps, shorten_pauses
         from ..serve.http.server import Server, ServerOptions, bind, is_loopback, url_of
 
     hosts = [origins.allowed_host(each) for each in allowed_host or ()]
@@ -78,24 +80,28 @@ def serve(
         raise RingmillError(f"--root-path is {root_path!r}; give a path such as /llm, of letters, digits and _.~-")
     settings = replace(settings, max_queue=max_queue, max_step_ms=max_step_ms, tool_format=tool_format)
     names = served_model_name or [str(settings.model)]
-    if shared := set(names) & settings.adapters().keys():
-        raise RingmillError(f"{shared.pop()!r} names both the model and an adapter (--served-model-name, --lora)")
+    registry = Registry([Spec(settings, names)])
     if profile:
         check_folder(profile)
     spare = 128 + 2 * settings.max_users  # each running grammar has a socket
     options = ServerOptions(drain_seconds, max_connections, request_seconds, root_path, log_format, spare)
     with bind(host, port) as listener:
         _check_key(api_key, no_api_key, host, public := not is_loopback(listener))
-        with Server(listener, options) as server, open_engine(settings, progress=True) as engine:
+        with Server(listener, options) as server, registry:
+            engine = registry.start(progress=True).default.engine
+            assert engine
+            registry.default.fixed |= bool(profile)
             profiler = engine.profiler(profile) if profile else None
-            app = create_app(engine, Options(api_key, sites, names, profiler, hosts, host, public))
+            app = create_app(
+                registry, Options({"key1": api_key} if api_key else {}, sites, profiler, hosts, host, public)
+            )
             shorten_pauses()
             bound_heaps()
             # The handlers stay after the server has stopped, because under MPI another rank may pass a SIGTERM on late.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, server.handle_exit)
             _summarise(engine, names[0], url_of(listener))
-            server.open(app, engine)
+            server.open(app, registry)
             server.wait()
             if profiler and (recorder := profiler.stop()) and profiler.write(recorder):
                 print(f"wrote the open recording to {profile}", file=sys.stderr)

@@ -21,6 +21,7 @@ _PARTS = {
     "host": "scheduling, inputs, text",
     "draft": "the draft model",
     "disk": "waiting for experts",
+    "wait": "other models' steps",
     "other": "unaccounted for",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

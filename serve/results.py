@@ -26,6 +26,8 @@ class Timings:
     draft_ms: float | None = None
     tokens_per_step: float | None = None
     disk_ms: float | None = None
+    wait_ms: float | None = None
+    load_ms: float = 0
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class Sequence:
     withheld: int = 0  # its last tokens, which may be a stop string that the client never sees
 
     request: Hashable = field(default_factory=object)  # the same for all the sequences of one request
+    tenant: str = ""
     priority: int = 0  # lower runs sooner
     salt: bytes = b""  # only sequences with the same salt share cached pages
     scorer: "Sequence | None" = None  # it scores the prompt for this one too, and so has to run all of it first

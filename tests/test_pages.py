@@ -120,7 +120,7 @@ def server(tiny, tmp_path_factory):
     folder = shutil.copytree(tiny(), tmp_path_factory.mktemp("page") / "model")
     (folder / "generation_config.json").write_text('{"max_new_tokens": 20, "do_sample": false}')
     write_adapter(folder, folder / "adapter")
-    with serving(folder, Options(names=["first", "alias"]), lora={"tuned": folder / "adapter"}, speculate=0) as server:
+    with serving(folder, names=["first", "alias"], lora={"tuned": folder / "adapter"}, speculate=0) as server:
         yield server
 
 
@@ -558,7 +558,7 @@ def test_an_error_is_shown_and_the_message_kept(visit, tiny):
 
 
 def test_the_page_asks_for_the_key(visit, hostile_model):
-    with serving(hostile_model, options=Options(api_key="sesame")) as server:
+    with serving(hostile_model, options=Options(keys={"key1": "sesame"})) as server:
         page = visit(server.url)
         key = page.locator("#key")
         expect(key).to_be_focused()

@@ -68,6 +68,9 @@ class CpuDevice(HostDevice):
             self._pager.close()
         self._pager, self._heap = None, memory.WeightHeap()
 
+    def share_workers(self, pools: dict[int, _kernels.Pool]) -> None:
+        self.pool = pools.setdefault(self.threads, self.pool)
+
     def take_expert_counts(self) -> ExpertCounts | None:
         return self._pager.take_counts() if self._pager else None
 

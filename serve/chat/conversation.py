@@ -84,6 +84,13 @@ class Chat:
         if tags and tags.switch in self._own_marks:
             self._own_marks.remove(tags.switch)
 
+    @property
+    def abilities(self) -> set[str]:
+        if self.template.problem:
+            return set()
+        has = {"chat": True, "tools": "tools" in self.template.tool_source, "think": self._tags or self._channels}
+        return {name for name, able in has.items() if able}
+
     def render(self, conversation: Conversation) -> ChatText:
         """The prompt's text. With `tool_choice` "none" it has no tools: a model that sees them tries to call them."""
         tools = read_tools(conversation.tools)

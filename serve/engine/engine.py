@@ -19,7 +19,8 @@ from ..chat.events import ChatDelta, Reply
 from ..decoding.sampling import SamplingParams
 from ..errors import RequestError
 from ..grammar.grammar import Grammar, only_one
-from ..loading.load import load_model
+from ..loading.card import Card
+from ..loading.load import load_model, survey_model
 from ..loading.settings import DEFAULT_MODEL, Settings
 from ..results import Delta, Result
 from ..telemetry.events import Listeners, Load
@@ -31,6 +32,7 @@ from .batch import Batch, check_case
 from .limits import UNLIMITED, Limits
 from .loop import Loop
 from .request import Event, Request
+from .turns import Turns
 
 _GRAMMARS: dict[str, Callable[[Any, str], Grammar]] = {
     "json_schema": Grammar.of_schema,
@@ -115,6 +117,16 @@ class Engine:
 
     # The rest is for ringmill's own front ends, which cannot block, and for its benchmarks. It may change.
 
+    @staticmethod
+    def survey(settings: Settings, budget: int | None = None, progress: bool = False) -> Card:
+        """What a load would give, if the model had this many bytes, or else what is free now."""
+        return survey_model(settings, budget, progress)
+
+    def share(self, turns: Turns) -> None:
+        """Use the same workers as the other engines that have these turns. Call it before any request is submitted."""
+        self.model.device.share_workers(turns.workers)
+        self._loop.turns = turns
+
     def prepare(
         self,
         prompts: Sequence[Prompt],
@@ -172,9 +184,9 @@ class Engine:
             request.grammar.abandoned = True
         self._loop.cancel(request)
 
-    def check_room(self) -> None:
+    def check_room(self, tenant: str = "") -> None:
         """Raise what `submit` would if the engine has stopped or its queue is full."""
-        self._loop.check_room()
+        self._loop.check_room(tenant)
 
     @property
     def stopped(self) -> str | None:

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -13,9 +14,11 @@ from ...device.arrays import ceil_div
 from ..errors import EngineError, Overloaded, RequestError, Stopped
 from ..results import Delta
 from ..tasks.task import Task
-from ..telemetry.events import AnswerStep
+from ..telemetry.events import AnswerStep, StepEvent
+from ..tenant import has_its_share
 from .request import Request
 from .stepper import Stepper
+from .turns import Turns
 
 log = logging.getLogger("ringmill")
 
@@ -27,6 +30,7 @@ class Loop:
         self._stepper, self._max_queue = stepper, max_queue
         self._submitted = self._ended = self._paused = 0  # choices; each count has one writer at a time
         self.stopped: str | None = None  # why the engine takes no more requests
+        self.turns: Turns | None = None  # if other engines share the processor
         self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._gate = threading.Lock()  # keeps a request from being queued after the thread has stopped reading
         self._requests: dict[Task, Request[Delta]] = {}
@@ -49,7 +53,7 @@ class Loop:
         request.notify, request.streamed = notify, streamed
         request.resume = lambda paused: self._commands.put(partial(self._resume, paused))
         with self._gate:
-            self.check_room()
+            self.check_room(request.tenant)
             self._submitted += len(request.choices)
             self._open.update([request] if request.choices else [])
             self._commands.put(partial(self._add, request))
@@ -58,15 +62,17 @@ class Loop:
         if self.forked:
             raise RingmillError("this engine was made before a fork, which its threads do not survive; make one here")
 
-    def check_room(self) -> None:
+    def check_room(self, tenant: str) -> None:
         if self.stopped:
             raise Stopped(self.stopped)
         waiting = self.open_answers - self._paused - len(self._stepper.scheduler.running)
         if (most := self._max_queue) is None or waiting < most:
             return
         # The request with the most waiting answers counts for half the queue at most, so that it cannot fill it alone.
-        largest = max((request.waiting for request in tuple(self._open)), default=0)
-        if waiting - max(largest - ceil_div(most, 2), 0) >= most:
+        largest, by_tenant = 0, Counter[str]()
+        for request in tuple(self._open):
+            largest, by_tenant[request.tenant] = max(largest, own := request.waiting), by_tenant[request.tenant] + own
+        if waiting - max(largest - ceil_div(most, 2), 0) >= most and has_its_share(by_tenant, tenant, most):
             raise Overloaded(f"{waiting} answers are waiting; this server queues {most} (--max-queue)")
 
     def cancel(self, request: Request[Delta]) -> None:
@@ -90,7 +96,7 @@ class Loop:
             while not self.stopped:
                 self._commands.get()()  # sleeps until there is something to do
                 self._run_commands()
-                while not self.stopped and (self._stepper.step(self._notify, self._deliver) or self._stepper.waits):
+                while not self.stopped and (self._step() or self._stepper.waits):
                     self._run_commands()
                 self._notify()
         except BaseException as error:
@@ -104,6 +110,14 @@ class Loop:
             request.post(Stopped(self.stopped))
             self._to_notify.add(request)
         self._notify()
+
+    def _step(self) -> StepEvent | None:
+        if not self.turns:
+            return self._stepper.step(self._notify, self._deliver)
+        with self.turns.taken(self._notify) as waited_ns:
+            self._run_commands()  # those that came meanwhile
+            self._stepper.clock.waited(waited_ns)
+            return self._stepper.step(self._notify, self._deliver)
 
     def _run_commands(self) -> None:
         while not self._commands.empty():

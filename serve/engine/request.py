@@ -9,6 +9,7 @@ from ..errors import RequestError
 from ..grammar.matcher import GrammarSession
 from ..results import Delta, Result, Timings, Usage
 from ..tasks.task import Task
+from ..tenant import Tenant
 from .limits import Limits
 
 Event = TypeVar("Event", bound=Delta, covariant=True)
@@ -19,6 +20,7 @@ class Request(Generic[Event]):
 
     def __init__(self, choices: Sequence[Task], read: Callable[[Delta], Event], limits: Limits) -> None:
         self.choices, self._read, self._limits = choices, read, limits
+        self.tenant = ""
         for choice in choices:
             choice.sequence.request = choices[0].sequence.request
         self._whole: dict[int, Result] = {}  # the answers so far, if they are not streamed
@@ -55,6 +57,13 @@ class Request(Generic[Event]):
         cached = sum(choice.sequence.cache_hits or 0 for choice in firsts)
         thought = min(sum(choice.reasoning_tokens for choice in self.choices), self._tokens_read)
         return Usage(sum(choice.prompt_length for choice in firsts), cached, self._tokens_read, thought)
+
+    def admit(self, tenant: Tenant, load_ns: int) -> None:
+        """Say whose it is, and how long it waited for its model to load. Call it before submitting."""
+        self.tenant = tenant.name
+        for choice in self.choices:
+            choice.sequence.tenant, choice.sequence.salt = tenant.name, tenant.salted(choice.sequence.salt)
+            choice.stopwatch.waited_for_load(load_ns)
 
     def time_every_step(self) -> None:
         """Have the last event of every step carry the timings so far. Call it before submitting."""

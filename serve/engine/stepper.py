@@ -20,8 +20,8 @@ class Stepper:
     def __init__(self, device: Device, runner: Runner, scheduler: Scheduler, proposers: list[Proposer]) -> None:
         self.device, self.runner, self.scheduler = device, runner, scheduler
         self._tasks: dict[Sequence, Task] = {}
-        self._clock, self._has_newcomer = StepClock(), False
-        self.drafts = Drafts(proposers, self._clock)
+        self.clock, self._has_newcomer = StepClock(), False
+        self.drafts = Drafts(proposers, self.clock)
         self._masks = Masks(self.drafts.cut)
         self.listeners = Listeners()
         # These hear of each step before the listeners do. The engine needs them, so a fault in one ends it.
@@ -59,7 +59,7 @@ class Stepper:
 
         `before_launch` is the moment to wake other threads, because the GIL is about to be free.
         """
-        clock, listeners, preemptions = self._clock, self.listeners.current, self.scheduler.preemptions
+        clock, listeners, preemptions = self.clock, self.listeners.current, self.scheduler.preemptions
         clock.begin()
         if self._masks.waiting:  # those whose late masks have come take part again
             self._masks.collect(self._masks.waiting)
@@ -132,8 +132,8 @@ class Stepper:
         if self._masks.waiting:
             before_waiting()
             self._masks.receive(self._masks.waiting, first_only=True)
-            return self._clock.carry()
-        self._clock.idle()
+            return self.clock.carry()
+        self.clock.idle()
         self.listeners.tell(self.listeners.current, lambda each: each.on_idle())
         if self.scheduler.restorer:
             before_waiting()

@@ -24,8 +24,8 @@ LOG_FORMATS = ("text", "json", "off")
 _ID = re.compile(r"[!-~][ -~]{0,127}")
 _PLAIN = re.compile(r"[\w./:+-]+", re.ASCII)
 _POLLED = ("/health", "/metrics")
-_TIMINGS = ("queue_ms", "ttft_ms", "e2e_ms", *(f"{part}_ms" for part in (*PARTS, "other")))
-_CLIENT_LEFT = 499  # as nginx logs it
+_TIMINGS = ("load_ms", "queue_ms", "ttft_ms", "e2e_ms", *(f"{part}_ms" for part in (*PARTS, "other")))
+CLIENT_LEFT = 499  # as nginx logs it
 _BACKLOG = 10_000  # lines
 
 
@@ -35,8 +35,15 @@ class LogEntry:
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     status: int | None = None  # of a stream that failed after it had begun with 200, or of a request that timed out
+    tenant: str = ""
+    model: str = ""
     usage: Usage | None = None
     timings: Timings | None = None
+
+
+def log_entry(scope: Scope) -> LogEntry:
+    entry: LogEntry = scope.setdefault("state", {}).setdefault("log", LogEntry())
+    return entry
 
 
 class LogWriter:
@@ -85,7 +92,7 @@ class AccessLog:
         given = Headers(scope=scope).get("x-request-id", "")
         entry = scope.setdefault("state", {})["log"] = LogEntry(given) if _ID.fullmatch(given) else LogEntry()
         request_id, began = entry.id, time.monotonic()
-        route, status, complete = route_path(scope), _CLIENT_LEFT, False
+        route, status, complete = route_path(scope), CLIENT_LEFT, False
 
         async def watched(message: Message) -> None:
             nonlocal status, complete
@@ -101,8 +108,9 @@ class AccessLog:
         finally:
             if given or route not in _POLLED or status not in (200, 503):
                 fields: dict[str, Any] = {"id": request_id, "method": scope["method"][:20], "route": route[:200]}
-                fields["status"] = entry.status or (status if complete else _CLIENT_LEFT)
+                fields["status"] = entry.status or (status if complete else CLIENT_LEFT)
                 fields["duration_ms"] = round(1000 * (time.monotonic() - began), 1)
+                fields |= {name: value for name in ("tenant", "model") if (value := getattr(entry, name))}
                 timings = {name: getattr(entry.timings, name, None) for name in _TIMINGS}
                 fields |= vars(entry.usage) if entry.usage else {}
                 self._writer.request(fields | {name: round(ms, 3) for name, ms in timings.items() if ms is not None})

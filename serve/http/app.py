@@ -1,7 +1,7 @@
 """Puts the app together: each protocol's routes, the status routes, the chat page, and the guards around them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,9 +15,8 @@ from fastapi_offline import FastAPIOffline
 from starlette.types import Scope
 
 from .. import protocols
-from ..engine.engine import Engine
 from ..protocols.failures import OPENAI_ERRORS
-from ..protocols.served import Models
+from ..registry.registry import Registry
 from ..telemetry.profile.profiler import Profiler
 from . import errors, guards
 from .origins import RefuseStrangers
@@ -31,16 +30,15 @@ _REVALIDATE = {"cache-control": "no-cache"}  # or a browser could mix the script
 
 @dataclass(frozen=True)
 class Options:
-    api_key: str | None = None
+    keys: Mapping[str, str] = field(default_factory=dict)  # by their tenants' names
     cors_origins: Sequence[str] = ()
-    names: Sequence[str] = ()  # that the model answers to; by default, the one that it was loaded by
     profiler: Profiler | None = None
     allowed_hosts: Sequence[str] = ()  # besides this machine's own names
     host: str = "localhost"  # the name or address that it was told to listen on
     public: bool = False  # whether it listens beyond loopback
 
 
-def create_app(engine: Engine, options: Options) -> FastAPI:
+def create_app(registry: Registry, options: Options) -> FastAPI:
     app = FastAPIOffline(
         title="ringmill",
         version=version("ringmill"),
@@ -50,18 +48,18 @@ def create_app(engine: Engine, options: Options) -> FastAPI:
         redoc_url=None,
         static_url=f"{guards.STATIC}/docs",
         # Only tells the OpenAPI page about the key. RequireKey checks it, before the body is read.
-        dependencies=[Depends(HTTPBearer(auto_error=False))] if options.api_key else [],
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if options.keys else [],
     )
     app.state.waker = Waker()
-    models, endpoints = Models(engine, options.names or [engine.model.name]), protocols.endpoints()
+    endpoints = protocols.endpoints()
     app.state.error_shapes = {endpoint.path: endpoint.errors for endpoint in endpoints}
-    app.include_router(protocol_routes(endpoints, models))
-    app.include_router(status_routes(models.default))
+    app.include_router(protocol_routes(endpoints, registry))
+    app.include_router(status_routes(registry))
     app.include_router(profiling_routes(options.profiler))
     _add_pages(app)
     app.add_middleware(guards.LimitBody)
-    if options.api_key:
-        app.add_middleware(guards.RequireKey, key=options.api_key)
+    if options.keys:
+        app.add_middleware(guards.RequireKey, keys=options.keys)
     if options.cors_origins:  # outside the key's check, because a browser's preflight carries no key
         allowed = list(options.cors_origins)
         app.add_middleware(
@@ -71,7 +69,7 @@ def create_app(engine: Engine, options: Options) -> FastAPI:
             allow_headers=["*"],
             expose_headers=["X-Request-Id"],
         )
-    if not options.api_key:
+    if not options.keys:
         app.add_middleware(RefuseStrangers, options.host, options.public, options.allowed_hosts, options.cors_origins)
     return app
 

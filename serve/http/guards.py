@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import hmac
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 
 from starlette.concurrency import run_in_threadpool
@@ -12,6 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..errors import Overloaded
 from ..json_limits import MAX_BODY_BYTES, excess
 from ..protocols.failures import Failure, classify
+from ..tenant import Tenant
+from .access_log import log_entry
 from .errors import error_response, route_path
 
 MAX_HELD_BYTES = 128 << 20
@@ -24,24 +27,30 @@ _NO_ROOM = classify(Overloaded("this server is holding as many large bodies as i
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        # Digests are compared because they all have one length, so the time taken does not reveal the key's length.
-        self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
+    """Puts the key's tenant in the ASGI scope's state, as "tenant"."""
+
+    def __init__(self, app: ASGIApp, keys: Mapping[str, str]) -> None:
+        # Digests are compared because they all have one length, so the time taken does not reveal a key's length.
+        self._app = app
+        self._tenants = {hashlib.sha256(key.encode()).digest(): Tenant.of(name, key) for name, key in keys.items()}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = route_path(scope)
-        if path in _OPEN_PATHS or path.startswith(f"{STATIC}/") or self._has_key(scope):
+        if tenant := self._tenant(scope):
+            log_entry(scope).tenant, scope["state"]["tenant"] = tenant.name, tenant
+        if tenant or path in _OPEN_PATHS or path.startswith(f"{STATIC}/"):
             return await self._app(scope, receive, send)
         message = "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key: KEY"
         failure = Failure(401, message, None, "invalid_api_key", {"WWW-Authenticate": "Bearer"})
         await error_response(scope, failure)(scope, receive, send)
 
-    def _has_key(self, scope: Scope) -> bool:
+    def _tenant(self, scope: Scope) -> Tenant | None:
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         keys = headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""
         digests = (hashlib.sha256(key.strip().encode("latin-1")).digest() for key in keys)
-        return any(hmac.compare_digest(digest, self._digest) for digest in digests)
+        found = [self._tenants[known] for own in digests for known in self._tenants if hmac.compare_digest(own, known)]
+        return found[0] if found else None
 
 
 class LimitBody:

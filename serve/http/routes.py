@@ -1,10 +1,11 @@
 """Makes a route of each endpoint that the protocols declare."""
 
+import asyncio
 import inspect
 import json
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.routing import APIRoute
@@ -12,8 +13,11 @@ from starlette.concurrency import run_in_threadpool
 
 from ..protocols.endpoint import Answer, Endpoint
 from ..protocols.failures import ErrorShape
-from ..protocols.served import Models
-from .transport import AnswerReply, JsonReply
+from ..protocols.served import Loading, Models
+from ..registry.registry import Registry
+from ..tenant import ANYONE
+from .access_log import CLIENT_LEFT, log_entry
+from .transport import AnswerReply, JsonReply, until_hangup
 
 
 class _Utf8Request(Request):
@@ -41,11 +45,7 @@ def documented(errors: ErrorShape) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": errors.schema} for status in ("4XX", "5XX")}
 
 
-def protocol_routes(endpoints: Iterable[Endpoint], models: Models) -> APIRouter:
-    async def check_room() -> None:
-        """So that a full server does not tokenise what it will refuse."""
-        models.default.engine.check_room()
-
+def protocol_routes(endpoints: Iterable[Endpoint], registry: Registry) -> APIRouter:
     router = APIRouter(route_class=_Utf8Route)
     for endpoint in endpoints:
         responses = documented(endpoint.errors)
@@ -53,25 +53,43 @@ def protocol_routes(endpoints: Iterable[Endpoint], models: Models) -> APIRouter:
             responses[200] = {"content": {endpoint.stream: {"schema": {"type": "string"}}}}
         router.add_api_route(
             endpoint.path,
-            _function(endpoint, models),
+            _function(endpoint, registry),
             methods=[endpoint.method],
             name=endpoint.handle.__name__,
             description=inspect.getdoc(endpoint.handle),
             response_model=endpoint.reply,
             responses=responses,
-            dependencies=[Depends(check_room)] if endpoint.queues or endpoint.stream else [],
         )
     return router
 
 
-def _function(endpoint: Endpoint, models: Models) -> Callable[..., Any]:
-    handle = partial(endpoint.handle, models)
+def _function(endpoint: Endpoint, registry: Registry) -> Callable[..., Any]:
+    async def visit(request: Request) -> AsyncIterator[Models]:
+        """It ends once the reply has been sent."""
+        tenant = request.scope.get("state", {}).get("tenant", ANYONE)
+        with Models(registry, tenant, bool(endpoint.queues or endpoint.stream)) as models:
+            try:
+                yield models
+            finally:
+                log_entry(request.scope).model = models.lease.entry.name if models.lease else ""
 
-    async def respond(**arguments: Any) -> Any:
-        reply = await run_in_threadpool(handle, **arguments) if endpoint.body else handle(**arguments)
+    async def respond(request: Request, models: Models, **arguments: Any) -> Any:
+        handle = partial(endpoint.handle, models, **arguments)
+        while True:
+            try:
+                reply = await run_in_threadpool(handle) if endpoint.body else handle()
+                break
+            except Loading as loading:  # the wait takes no thread, so any number of requests can do it
+                if not await until_hangup(asyncio.wrap_future(loading.done), request.receive):
+                    return Response(status_code=CLIENT_LEFT)
         if isinstance(reply, Answer):
             return AnswerReply(reply, endpoint.stream)
         return JsonReply(reply) if isinstance(reply, Iterator) else reply
 
-    respond.__signature__ = inspect.signature(handle)  # type: ignore[attr-defined]  # tells FastAPI what to parse
+    first, *rest = inspect.signature(endpoint.handle).parameters.values()
+    ours = (
+        first.replace(name="request", annotation=Request),
+        first.replace(annotation=Annotated[Models, Depends(visit)]),
+    )
+    respond.__signature__ = inspect.Signature([*ours, *rest])  # type: ignore[attr-defined]  # tells FastAPI what to parse
     return respond

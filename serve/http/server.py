@@ -17,12 +17,12 @@ from starlette.responses import JSONResponse, RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...device import RingmillError
-from ..engine.engine import Engine
+from ..housekeeping import TIDY_SECONDS, release_memory
 from ..protocols.failures import Failure, error_body
+from ..registry.registry import Registry
 from .access_log import AccessLog, LogWriter
 from .connections import Connection, Connections, Listener, room_for_connections
 from .errors import route_path
-from .housekeeping import TIDY_SECONDS, release_memory
 
 _ERROR_DELIVERY_SECONDS = 2  # for errors to reach clients once the engine has stopped
 
@@ -63,7 +63,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._app: FastAPI | None = None
-        self._engine: Engine | None = None
+        self._registry: Registry | None = None
         self._thread = threading.Thread(target=self.run, args=([listener],), name="ringmill-http", daemon=True)
 
     def __enter__(self) -> Self:
@@ -75,8 +75,9 @@ class Server(uvicorn.Server):
         self.wait()
         self._log.close()
 
-    def open(self, app: FastAPI, engine: Engine) -> None:
-        self._engine, self._app = engine, app
+    def open(self, app: FastAPI, registry: Registry) -> None:
+        registry.log = self._log.request
+        self._registry, self._app = registry, app
 
     def wait(self) -> None:
         """Until a signal has stopped the server."""
@@ -98,8 +99,8 @@ class Server(uvicorn.Server):
         began = clock()
         while not draining.done() and clock() - began < self._drain_seconds:
             await asyncio.wait([draining], timeout=0.1)
-        if self._engine:
-            await asyncio.to_thread(self._engine.close, "the server is shutting down")
+        if self._registry:
+            await asyncio.to_thread(self._registry.close, "the server is shutting down")
         await asyncio.wait([draining], timeout=_ERROR_DELIVERY_SECONDS)
         for connection in list(self.server_state.connections):  # clients that neither send nor read
             connection.transport.abort()

@@ -17,7 +17,7 @@ from ..errors import EngineError, RequestError
 from ..protocols.encoding import json_parts
 from ..protocols.endpoint import Answer, Event, StreamableAnswer
 from ..protocols.failures import classify
-from .access_log import LogEntry
+from .access_log import LogEntry, log_entry
 
 _EVENTS_PER_WRITE = 64
 _BYTES_PER_WRITE = 1 << 20
@@ -51,7 +51,7 @@ class JsonReply(Response):
         self._parts = parts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _until_hangup(self.send(send), receive)
+        await until_hangup(self.send(send), receive)
 
     async def send(self, send: Send) -> None:
         def block() -> bytes:
@@ -81,15 +81,15 @@ class AnswerReply(Response, Generic[Event]):
         self._spoke_at = 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        entry = scope.setdefault("state", {}).setdefault("log", LogEntry())
+        entry = log_entry(scope)
         engine, request, streamed = self._answer.engine, self._answer.request, self._answer.streamed
         try:
             compiling = engine.compile(request)
-            if compiling and not await _until_hangup(asyncio.wrap_future(compiling), receive):
+            if compiling and not await until_hangup(asyncio.wrap_future(compiling), receive):
                 return
             notify = partial(scope["app"].state.waker.wake, asyncio.get_running_loop(), self._ready)
             engine.submit(request, notify, streamed)
-            await _until_hangup(self._stream(send, entry) if streamed else self._whole(send), receive)
+            await until_hangup(self._stream(send, entry) if streamed else self._whole(send), receive)
         finally:
             engine.cancel(request)
             entry.usage, entry.timings = request.usage, request.timings
@@ -140,7 +140,7 @@ class AnswerReply(Response, Generic[Event]):
             self._spoke_at = time.monotonic()
 
 
-async def _until_hangup(work: Awaitable[None], receive: Receive) -> bool:
+async def until_hangup(work: Awaitable[object], receive: Receive) -> bool:
     """Whether the work ended first."""
     reply, hangup = asyncio.ensure_future(work), asyncio.create_task(_hangup(receive))
     try:

@@ -14,6 +14,7 @@ from ..chat.template import ChatTemplate
 from ..decoding.defaults import read_defaults
 from ..runner.runner import Runner
 from .calibrate import calibrated
+from .card import Card, decoder_card
 from .disk import Disk
 from .draft import load_draft, open_draft
 from .memory import Plan, plan_memory
@@ -21,6 +22,20 @@ from .model import LoadedModel, Runners
 from .opened import Opened, open_model
 from .progress import progress_bars
 from .settings import Settings
+
+
+def survey_model(settings: Settings, budget: int | None, progress: bool) -> Card:
+    """Downloads and checks the files, and plans the memory, but reads no weights."""
+    with open_device(settings.device, settings.threads) as device, ExitStack() as files:
+        _check_device(device, settings.weights)
+        disk = Disk(settings, device)
+        source = open_source(resolve(settings.model, revision=settings.revision, progress=progress))
+        model = open_model(settings.model, source, device, files, settings.weights, settings.adapters())
+        plan = _plan(settings, model, open_draft(settings, model, files, progress), disk, budget)
+        chat = Chat(
+            ChatTemplate(source, model.tokenizer, settings.chat_template), model.tokenizer, settings.tool_format
+        )
+        return decoder_card(model, source.path, plan, chat, read_defaults(source), source.pooling())
 
 
 def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners]:
@@ -44,16 +59,19 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners
                 plan = plan if before == (model, draft) else _plan(settings, model, draft, disk)  # with the true sizes
                 on_read = bars.weights([model, draft] if draft else [model])
                 runners, weight_bytes, draft_bytes = _load(settings, model, draft, plan, disk, on_read)
+            card = decoder_card(model, source.path, plan, chat, defaults, embedding[0])
             if plan.expert_memory:  # an expert that the cache cannot supply is packed again from the checkpoint
                 device.resources.enter_context(files.pop_all())
         device.lead()
         on_failure.pop_all()
     parts = tokenizer, chat, defaults, tuple(model.adapters), checkpoint.file_formats, *embedding, draft_bytes
-    return LoadedModel(settings, model.config, device, plan.capacity, weight_bytes, *parts, plan.expert_memory), runners
+    loaded = LoadedModel(settings, model.config, device, plan.capacity, weight_bytes, *parts, plan.expert_memory, card)
+    return loaded, runners
 
 
-def _plan(settings: Settings, model: Opened, draft: Opened | None, disk: Disk) -> Plan:
-    return plan_memory(settings, model, draft, sum(disk.mapped_bytes(each) for each in (model, draft) if each))
+def _plan(settings: Settings, model: Opened, draft: Opened | None, disk: Disk, budget: int | None = None) -> Plan:
+    mapped = sum(disk.mapped_bytes(each) for each in (model, draft) if each)
+    return plan_memory(settings, model, draft, mapped, budget)
 
 
 def _load(

@@ -5,7 +5,7 @@ from bisect import bisect
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...device import RingmillError
+from ...device import Device, RingmillError
 from ...device.arrays import ceil_div
 from ...device.formats import KV_F16, KV_FORMATS, KvFormat
 from ...device.store.folder import cache_folder
@@ -25,10 +25,8 @@ _LEAST_STATES = 2  # that a pool has room for: a sequence's own, and a snapshot 
 _SHORT_LENGTH = 1024
 
 
-class Plan(NamedTuple):
-    capacity: Capacity
-    expert_memory: int | None  # if only this many bytes of experts are in memory
-    draft: Capacity | None = None  # if a draft model has a pool of its own
+class NoRoom(RingmillError):
+    """The model needs more memory than there is."""
 
 
 class Memory(NamedTuple):
@@ -41,7 +39,34 @@ class Memory(NamedTuple):
     name: str = "memory"
 
 
-def plan_memory(settings: Settings, model: Opened, draft: Opened | None, mapped: int = 0) -> Plan:
+class KvSizes(NamedTuple):
+    needs: Callable[[int], int]  # the pages that a pool must have for a context
+    per_page: int
+
+    def bytes_for(self, context: int) -> int:
+        return self.needs(context) * self.per_page
+
+    def longest(self, nbytes: int) -> int:
+        return _longest(self.needs, nbytes // self.per_page)
+
+
+class Plan(NamedTuple):
+    capacity: Capacity
+    expert_memory: int | None  # if only this many bytes of experts are in memory
+    memory: Memory
+    kv: KvSizes
+    draft: Capacity | None = None  # if a draft model has a pool of its own
+
+
+def free_memory(settings: Settings, device: Device, budget: int | None = None) -> tuple[int, str]:
+    """What a model may use, and what to call that. A `budget` counts as free, since other models can leave."""
+    free, limit = budget or device.free_memory(), settings.size("memory")
+    return (free, device.memory_name) if limit is None or limit > free else (limit, "--memory")
+
+
+def plan_memory(
+    settings: Settings, model: Opened, draft: Opened | None, mapped: int = 0, budget: int | None = None
+) -> Plan:
     """`mapped` bytes of the weights are tables that stay in the cache's files."""
     device, config, kv_format = model.device, model.config, KV_FORMATS[settings.kv_cache]
     layout = KvLayout.of(config)
@@ -50,11 +75,13 @@ def plan_memory(settings: Settings, model: Opened, draft: Opened | None, mapped:
     weights = model.packed_bytes + sum(adapter.nbytes for adapter in model.adapters.values())
     weights += draft.packed_bytes if draft else 0
     weights -= mapped
-    resident, expert_memory = _plan_experts(settings, model, draft, weights, free := device.free_memory())
+    free, name = free_memory(settings, device, budget)
+    resident, expert_memory = _plan_experts(settings, model, draft, weights, free)
     per_page = bytes_per_page(config, kv_format, device.largest_share(layout.page.count))
-    memory = Memory(free, resident, per_page, device.row_bytes, device.memory_name)
+    memory = Memory(free, resident, per_page, device.row_bytes, name)
+    needs = _needs(config, kv_format, settings.max_step_tokens)
     if draft is None or settings.drafts_itself:
-        return Plan(plan_capacity(settings, config, memory), expert_memory)
+        return Plan(plan_capacity(settings, config, memory), expert_memory, memory, KvSizes(needs, per_page))
 
     # The draft's pool grows with the model's, so that both hold as many of the longest answers that get drafts.
     # A state is as large for a short answer as for a long one, so with states, the same goes for short answers.
@@ -62,14 +89,14 @@ def plan_memory(settings: Settings, model: Opened, draft: Opened | None, mapped:
     length = min(settings.max_context or config.max_positions, own.max_positions)
     state_pages = layout.state_pages(KV_F16)
     lengths = (length, min(length, _SHORT_LENGTH)) if state_pages else (length,)
-    needs, own_needs = _needs(config, kv_format, settings.max_step_tokens), _needs(own, KV_F16, _DRAFT_STEP_TOKENS)
+    own_needs = _needs(own, KV_F16, _DRAFT_STEP_TOKENS)
     ratio = max(own_needs(each) / needs(each) for each in lengths)
     per_page += math.ceil(ratio * bytes_per_page(own, KV_F16, device.largest_share(layout.page.count)))
     capacity = plan_capacity(settings, config, memory._replace(per_page=per_page))
     pages, context = max(int(capacity.pages * ratio), 1), min(capacity.context, own.max_positions)
     steps = MOST_SEQUENCES, _DRAFT_STEP_TOKENS, MOST_SEQUENCES
     own_capacity = Capacity(pages, context, *steps, layout.windows, KV_F16, own.short_context(), state_pages)
-    return Plan(capacity, expert_memory, own_capacity)
+    return Plan(capacity, expert_memory, memory, KvSizes(needs, per_page), own_capacity)
 
 
 def plan_capacity(settings: Settings, config: Config, memory: Memory) -> Capacity:
@@ -81,21 +108,21 @@ def plan_capacity(settings: Settings, config: Config, memory: Memory) -> Capacit
     left, least = memory.free - memory.weights, 2 * needs(1) * memory.per_page - state_bytes
     if left < least:
         beside = f", the cache needs {states}," if state_pages else ""
-        raise RingmillError(
+        raise NoRoom(
             f"weights take {format_size(memory.weights)}{beside} and {format_size(memory.free)} of {memory.name} "
             "is free; use a smaller model"
         )
     outputs = min(max(settings.max_users, 64), step_tokens)
     working = (step_tokens + outputs) * memory.per_row
     if left - working < least:
-        raise RingmillError(
+        raise NoRoom(
             f"steps of {step_tokens} tokens take {format_size(working)}, and the weights leave "
             f"{format_size(left)} of {memory.name}; lower --max-step-tokens"
         )
     left -= working
     kv_bytes = _default_bytes(needs, memory.per_page, left) if (given := settings.size("kv_memory")) is None else given
     if kv_bytes > left:
-        raise RingmillError(
+        raise NoRoom(
             f"weights and KV cache take {format_size(memory.weights + kv_bytes)} and "
             f"{format_size(memory.free - working)} of {memory.name} is free; "
             f"{_way_out(settings.max_context, needs, memory.per_page, left)}"
@@ -108,7 +135,7 @@ def plan_capacity(settings: Settings, config: Config, memory: Memory) -> Capacit
         )
     if needs(context) > pages:
         beside = f" beside {states}" if state_pages else ""
-        raise RingmillError(
+        raise NoRoom(
             f"a KV cache of {format_size(kv_bytes)} holds {_longest(needs, pages)} tokens{beside}, "
             f"less than a context of {context}; {_way_out(context, needs, memory.per_page, left)}"
         )
@@ -167,7 +194,7 @@ def _plan_experts(
     if budget is None:  # the KV cache takes half of what is left, unless its size is given
         budget = max(free - max(free // 8, (settings.size("kv_memory") or 0) + free // 16), least)
     elif budget > free:
-        raise RingmillError(f"--weight-memory is {settings.weight_memory}, and {format_size(free)} is free")
+        raise NoRoom(f"--weight-memory is {settings.weight_memory}, and {format_size(free)} is free")
     elif any(each.awaits_calibration for each in (model, draft) if each):
         budget = max(budget, least)  # only calibration will tell how the bits are shared out, and so what is the least
     elif budget < least:

@@ -15,6 +15,7 @@ from ..decoding.defaults import Defaults
 from ..drafting.draft_runner import DraftRunner
 from ..runner.runner import Runner
 from ..text.tokenizer import Tokenizer
+from .card import Card
 from .settings import Settings
 
 
@@ -37,6 +38,7 @@ class LoadedModel:
     headless: bool  # it can only embed
     draft_bytes: int  # of a draft model's weights; 0 if there is none
     expert_memory: int | None  # if only this many bytes of experts are in memory
+    card: Card
 
     @property
     def name(self) -> str:
@@ -53,7 +55,16 @@ class LoadedModel:
 
     def describe(self) -> dict[str, Any]:
         """The settings as they took effect, for a profile."""
-        unrelated = ("chat_template", "tool_format", "max_queue", "max_step_ms", "lora", "cache", "cache_size")
+        unrelated = (
+            "chat_template",
+            "tool_format",
+            "max_queue",
+            "max_step_ms",
+            "lora",
+            "cache",
+            "cache_size",
+            "memory",
+        )
         asked = {name: value for name, value in vars(self.settings).items() if name not in unrelated}
         device = {"device": self.device.name, "threads": self.device.threads, "members": self.device.members}
         names = {"model": self.name, "weights": self.weights, "draft": self.draft}

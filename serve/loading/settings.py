@@ -50,6 +50,7 @@ class Settings:
     cache_size: int | str | None = None  # of the packed weights there; by default a quarter of the disk
     kv_disk: int | str = 0  # of the KV pages there
     weight_memory: int | str | None = None  # experts beyond it stay on disk; by default, what fits
+    memory: int | str | None = None  # for the weights and the KV pool, of all models together; by default what is free
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, str | os.PathLike):
@@ -74,7 +75,7 @@ class Settings:
             if not (isinstance(value, int) and least <= value <= most) and value is not getattr(Settings, name):
                 flag = name.replace("_", "-")
                 raise RingmillError(f"{name} is {value!r}; it must be a whole number from {least} to {most} (--{flag})")
-        for name in ("kv_memory", "cache_size", "kv_disk", "weight_memory"):
+        for name in ("kv_memory", "cache_size", "kv_disk", "weight_memory", "memory"):
             self.size(name)
         self.adapters()
 

@@ -19,6 +19,7 @@ class Answer(ABC, Generic[Event]):
 
     def __init__(self, served: Served, request: Request[Event], streamed: bool | None = False) -> None:
         self.engine, self.request, self.streamed = served.engine, request, bool(streamed)
+        request.admit(served.tenant, served.lease.waited_ns)
 
     @abstractmethod
     def whole(self, results: list[Event]) -> Mapping[str, Any]:

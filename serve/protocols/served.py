@@ -1,28 +1,63 @@
 """The one place where a protocol gets its engine, by the name in a request's `model`."""
 
-import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from concurrent.futures import Future
+from typing import NamedTuple, Self
 
 from ..engine.engine import Engine
 from ..errors import NotFound, quoted
+from ..registry.entry import Entry, Lease
+from ..registry.registry import Registry
+from ..tenant import ANYONE, Tenant
 
 
 class Served(NamedTuple):
     engine: Engine
     name: str  # for the reply
     adapter: str | None  # the LoRA adapter that was asked for
+    tenant: Tenant
+    lease: Lease
+
+
+class Loading(Exception):
+    """The model is not loaded yet. The transport waits for `done`, and then calls the endpoint again."""
+
+    def __init__(self, done: Future[Engine]) -> None:
+        self.done = done
 
 
 class Models:
-    def __init__(self, engine: Engine, names: Sequence[str]) -> None:
-        """The model answers to all the `names`, and its replies carry the first. Each adapter has its own."""
-        self.default, self.created = Served(engine, names[0], None), int(time.time())
-        self.by_name = dict.fromkeys(names, self.default)
-        self.by_name |= {name: Served(engine, name, name) for name in engine.model.adapters}
+    """The server's models, as one request sees them. The one that it has found stays loaded until `close`."""
+
+    def __init__(self, registry: Registry, tenant: Tenant = ANYONE, queues: bool = False) -> None:
+        """If the request `queues`, a full queue refuses it before anything is tokenised."""
+        self.registry, self.tenant, self._queues = registry, tenant, queues
+        self.lease: Lease | None = None
+
+    def entry(self, name: str | None) -> Entry:
+        """It loads nothing. Only a name that was configured is known, so no client chooses a path or a download."""
+        if name and name not in (by_name := self.registry.by_name):
+            known = ", ".join(repr(each) for each, entry in by_name.items() if each not in entry.spec.names[1:])
+            raise NotFound(f"model is {quoted(name, 200)}; this server has {known}", "model", "model_not_found")
+        return self.registry.by_name[name] if name else self.registry.default
 
     def find(self, name: str | None) -> Served:
-        if name and name not in self.by_name:
-            known = ", ".join(repr(each) for each, served in self.by_name.items() if each == served.name)
-            raise NotFound(f"model is {quoted(name, 200)}; this server has {known}", "model", "model_not_found")
-        return self.by_name[name] if name else self.default
+        """Call it before anything that must not be done twice, because it may raise Loading."""
+        entry = self.entry(name)
+        self.lease = self.lease or self.registry.lease(entry, self.tenant.name)
+        assert self.lease.entry is entry, "a request uses one model"
+        if not self.lease.engine.done():
+            raise Loading(self.lease.engine)
+        engine, adapter = self.lease.engine.result(), name if name and name not in entry.spec.names else None
+        if self._queues:
+            engine.check_room(self.tenant.name)
+        return Served(engine, adapter or entry.name, adapter, self.tenant, self.lease)
+
+    def close(self) -> None:
+        if self.lease:
+            self.registry.release(self.lease)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

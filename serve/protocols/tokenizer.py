@@ -94,17 +94,17 @@ def detokenize(models: Models, body: DetokenizeRequest) -> Text:
     return {"prompt": model.tokenizer.decode(body.tokens, skip_special=False)}
 
 
-def tokenizer_info(models: Models) -> TokenizerInfo:
-    model = models.default.engine.model
-    named = model.tokenizer.special_tokens
+def tokenizer_info(models: Models, model: str | None = None) -> TokenizerInfo:
+    loaded = models.find(model).engine.model
+    named = loaded.tokenizer.special_tokens
     return {
         "bos_token": named.get("bos_token"),
         "eos_token": named.get("eos_token"),
         "pad_token": named.get("pad_token"),
         "unk_token": named.get("unk_token"),
-        "chat_template": model.chat.template.source,
-        "vocab_size": model.config.vocab,
-        "model_max_length": model.capacity.context,
+        "chat_template": loaded.card.template,
+        "vocab_size": loaded.card.vocab,
+        "model_max_length": loaded.card.context,
     }
 
 

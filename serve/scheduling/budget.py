@@ -1,5 +1,7 @@
 """Shares the rows of one step among the running sequences."""
 
+from itertools import chain, zip_longest
+
 from ...device.arrays import ceil_div
 from ..sequence import Chunk, Sequence
 
@@ -15,16 +17,24 @@ class StepBudget:
         self._long, self._prefill_tokens = tokens, prefill_tokens
 
     def share(self, sequences: list[Sequence]) -> None:
-        """Decoding goes first. Then come the shortest prefills, but the oldest has a share that none can take."""
-        prefills = []
+        """Decoding goes first. The tenants' prompts share the rest evenly; what one does not need goes to others."""
+        decoding: dict[str, list[Sequence]] = {}
+        prefills: dict[str, list[Sequence]] = {}
         for sequence in sorted(sequences, key=lambda each: each.rank):
-            if sequence.uncomputed == 1:
-                self._give(sequence, 1, 1)
-            else:
-                prefills.append(sequence)
-        if not prefills:
-            return
-        self.tokens = min(self.tokens, self._prefill_tokens)
+            (decoding if sequence.uncomputed == 1 else prefills).setdefault(sequence.tenant, []).append(sequence)
+        for sequence in filter(None, chain(*zip_longest(*decoding.values()))):
+            self._give(sequence, 1, 1)
+        if prefills:
+            self.tokens = min(self.tokens, self._prefill_tokens)
+        for done, own in enumerate(sorted(prefills.values(), key=lambda own: sum(each.uncomputed for each in own))):
+            tenants = len(prefills) - done
+            others = self.tokens - ceil_div(self.tokens, tenants), self.outputs - ceil_div(self.outputs, tenants)
+            self.tokens, self.outputs = self.tokens - others[0], self.outputs - others[1]
+            self._share_prefills(own)
+            self.tokens, self.outputs = self.tokens + others[0], self.outputs + others[1]
+
+    def _share_prefills(self, prefills: list[Sequence]) -> None:
+        """The shortest go first, but the oldest has a share that none can take."""
         self._give(prefills[0], ceil_div(self.tokens, _OLDEST_SHARE), ceil_div(self.outputs, _OLDEST_SHARE))
         completed: set[object] = set()
         for sequence in sorted(prefills, key=lambda each: (each.priority, each.uncomputed)):

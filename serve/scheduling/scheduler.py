@@ -4,7 +4,6 @@ A sequence has known tokens and computed ones. Prefill, chunking, decode and rec
 act: computing some of the difference. budget.py decides how much of it each sequence gets in a step.
 """
 
-from collections import Counter
 from collections.abc import Hashable
 from itertools import count
 
@@ -17,16 +16,16 @@ from ..cache.states import tables_for
 from ..sequence import Chunk, Sequence
 from .budget import StepBudget
 from .pacing import Pacer
-from .waiting import WaitQueue
+from .waiting import Shares, WaitQueue
 
 # A step of up to this many rows spends its time reading weights, so a drafted row that is thrown away costs little.
 DRAFTING_ROWS = 16
 
 
 class Scheduler:
-    """Requests of one priority share the slots and the pages evenly, and otherwise go in order of arrival.
+    """Tenants share the slots evenly. So do a tenant's requests of one priority, which otherwise go by arrival.
 
-    The oldest sequence of the first priority is never preempted and always fits, so none of that priority can starve.
+    The oldest sequence of the first priority is the last that a tenant loses, and always fits, so none can starve.
     """
 
     def __init__(
@@ -111,13 +110,12 @@ class Scheduler:
         while sequence.pages and not self.tables.extend(sequence, len(sequence.tokens)):
             self._requeue(self._victim(self.running))
 
-    def _shares(self) -> Counter[Hashable]:
-        return Counter(sequence.request for sequence in self.running)
-
     def _victim(self, candidates: list[Sequence]) -> Sequence:
-        """Of the last priority, the youngest sequence of the request that has the most."""
-        shares = self._shares()
-        return max(candidates, key=lambda each: (each.priority, shares[each.request], each.arrival))
+        """Of the tenant that has the most and its last priority, the youngest of the request that has the most."""
+        shares = Shares(self.running)
+        tenant = max(candidates, key=lambda each: (shares.tenants[each.tenant], each.arrival)).tenant
+        own = (each for each in candidates if each.tenant == tenant)
+        return max(own, key=lambda each: (each.priority, shares.requests[each.request], each.arrival))
 
     def _requeue(self, sequence: Sequence, preempted: bool = True) -> None:
         self.remove(sequence)
@@ -129,7 +127,7 @@ class Scheduler:
         admitted: list[Sequence] = []
         skipped: set[Hashable] = set()
         while self.waiting and len(skipped) < self._capacity.users:
-            shares = self._shares()
+            shares = Shares(self.running)
             if (sequence := self.waiting.next(shares, skipped)) is None:
                 break
             reusable = sequence.next_output // PAGE if self._prefix_cache else 0  # logits are not cached
@@ -163,10 +161,16 @@ class Scheduler:
     def _awaits_disk(self, sequence: Sequence, pages: int) -> bool:
         return self.restorer is not None and self.restorer.delays(sequence, pages, self._has_slot())
 
-    def _with_larger_share(self, sequence: Sequence, shares: Counter[Hashable]) -> list[Sequence]:
-        """Running sequences whose requests could give up a slot, and still have no fewer than this one's."""
-        least = shares[sequence.request] + 2
-        return [each for each in self.running if each.priority >= sequence.priority and shares[each.request] >= least]
+    def _with_larger_share(self, sequence: Sequence, shares: Shares) -> list[Sequence]:
+        """Running sequences whose tenants or requests could give up a slot, and still have no fewer than this one's."""
+
+        def richer(each: Sequence) -> bool:
+            if each.tenant != sequence.tenant:
+                return shares.tenants[each.tenant] >= shares.tenants[sequence.tenant] + 2
+            lead = shares.requests[each.request] - shares.requests[sequence.request]
+            return each.priority >= sequence.priority and lead >= 2
+
+        return [*filter(richer, self.running)]
 
     def _has_slot(self) -> bool:
         """A sequence whose pages are being read has one kept for it."""
@@ -177,7 +181,7 @@ class Scheduler:
             return False
         if sequence.cache_hits is None:
             sequence.cache_hits = sequence.computed
-        self.waiting.discard(sequence)
+        self.waiting.admitted(sequence)
         self.running.append(sequence)
         return True
 

@@ -3,8 +3,17 @@
 from bisect import insort
 from collections import Counter
 from collections.abc import Collection, Hashable
+from itertools import count
 
 from ..sequence import Sequence
+
+
+class Shares:
+    """How many of the running sequences each request and each tenant has."""
+
+    def __init__(self, running: list[Sequence]) -> None:
+        self.requests = Counter(each.request for each in running)
+        self.tenants = Counter(each.tenant for each in running)
 
 
 class WaitQueue:
@@ -12,7 +21,8 @@ class WaitQueue:
 
     def __init__(self) -> None:
         self._lines: dict[Hashable, list[Sequence]] = {}
-        self._count = 0
+        self._count, self._admissions = 0, count()
+        self._served: dict[str, int] = {}  # each tenant's latest admission
 
     def __len__(self) -> int:
         return self._count
@@ -28,7 +38,18 @@ class WaitQueue:
             if not line:
                 del self._lines[sequence.request]
 
-    def next(self, running: Counter[Hashable], skipped: Collection[Hashable]) -> Sequence | None:
-        """By priority, then from the request that has the fewest sequences `running`, then by arrival."""
-        firsts = (line[0] for request, line in self._lines.items() if request not in skipped)
-        return min(firsts, key=lambda each: (each.priority, running[each.request], each.arrival), default=None)
+    def admitted(self, sequence: Sequence) -> None:
+        self.discard(sequence)
+        self._served[sequence.tenant] = next(self._admissions)
+
+    def next(self, running: Shares, skipped: Collection[Hashable]) -> Sequence | None:
+        """From the tenant that has the fewest sequences `running`, or else was served longest ago. Among its own, by
+        priority, then from the request that has the fewest running, then by arrival."""
+
+        def place(each: Sequence) -> tuple[object, ...]:
+            tenant = running.tenants[each.tenant], self._served.get(each.tenant, -1), each.tenant
+            return *tenant, each.priority, running.requests[each.request], each.arrival
+
+        return min(
+            (line[0] for request, line in self._lines.items() if request not in skipped), key=place, default=None
+        )

@@ -1,6 +1,7 @@
 """Prometheus metrics. After the prefix, names and meanings are vLLM's, so that dashboards made for it work."""
 
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -11,12 +12,29 @@ from .timing import PARTS
 _SECONDS = [base * 10.0**power for power in range(-3, 4) for base in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [base * 10**power for power in range(6) for base in (1, 2, 5)]
 
+Family = TypeVar("Family", Counter, Gauge, Histogram)
 
-class Metrics(Listener):
-    def __init__(self, model: str, load: Callable[[], Load]) -> None:
+
+class Families:
+    """The metrics of all models. Each is made once, and has a series for each model."""
+
+    def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self._model = model
+        self._made: dict[str, Any] = {}
+
+    def get(self, kind: Callable[..., Family], name: str, text: str, *labels: str, **more: Any) -> Family:
+        if name not in self._made:
+            self._made[name] = kind(f"ringmill:{name}", text, ["model_name", *labels], registry=self.registry, **more)
+        family: Family = self._made[name]
+        return family
+
+
+class Metrics(Listener):
+    """One model's."""
+
+    def __init__(self, families: Families, model: str, load: Callable[[], Load]) -> None:
+        self._families, self._model = families, model
         self._gauge("num_requests_running", "Answers that hold KV pages").set_function(lambda: load().running)
         self._gauge("num_requests_waiting", "Answers in the queue").set_function(lambda: load().waiting)
         self._gauge("kv_cache_usage_perc", "Share of KV pages held, 0 to 1").set_function(lambda: load().kv_usage)
@@ -36,6 +54,7 @@ class Metrics(Listener):
         )
         ended = self._family("request_success", "Answers that ended", "finished_reason")
         self._ended = {reason: ended.labels(model, reason) for reason in ("stop", "length", "abort", "error")}
+        self._by_tenant = self._family("tenant_tokens", "Tokens of each tenant", "tenant", "kind")
         parts = self._family("step_seconds", "Time spent in steps, by part of the split", "part")
         self._parts = {part: parts.labels(model, part) for part in PARTS}
 
@@ -72,11 +91,13 @@ class Metrics(Listener):
     def _observe(self, answer: AnswerStep, delta: Delta) -> None:
         watch = answer.stopwatch
         self._generated.inc(len(delta.token_ids))
+        self._bill(answer, "generation", len(delta.token_ids))
         if answer.generated > len(delta.token_ids):
             if delta.token_ids:
                 self._gaps.observe(watch.gap / 1e9)
         else:
             self._prompt.inc(answer.prompt_length)
+            self._bill(answer, "prompt", answer.prompt_length)
             self._queries.inc(answer.prompt_length)
             self._hits.inc(delta.cached_tokens)
             if (ttft_ms := watch.timings().ttft_ms) is not None:
@@ -96,16 +117,19 @@ class Metrics(Listener):
             if per_token:
                 self._per_token.observe(per_token)
 
+    def _bill(self, answer: AnswerStep, kind: str, tokens: int) -> None:
+        if tenant := answer.sequence.tenant:
+            self._by_tenant.labels(self._model, tenant, kind).inc(tokens)
+
     def _gauge(self, name: str, text: str) -> Gauge:
-        return Gauge(f"ringmill:{name}", text, ["model_name"], registry=self.registry).labels(self._model)
+        return self._families.get(Gauge, name, text).labels(self._model)
 
     def _family(self, name: str, text: str, *labels: str) -> Counter:
-        return Counter(f"ringmill:{name}", text, ["model_name", *labels], registry=self.registry)
+        return self._families.get(Counter, name, text, *labels)
 
     def _counter(self, name: str, text: str) -> Counter:
         return self._family(name, text).labels(self._model)
 
     def _histogram(self, name: str, text: str) -> Histogram:
         buckets = [round(edge, 4) for edge in _SECONDS] if name.endswith("seconds") else _TOKENS
-        family = Histogram(f"ringmill:{name}", text, ["model_name"], registry=self.registry, buckets=buckets)
-        return family.labels(self._model)
+        return self._families.get(Histogram, name, text, buckets=buckets).labels(self._model)

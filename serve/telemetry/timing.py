@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ...device.workload import Timeline, Workload
 from ..results import Timings
 
-PARTS = ("device", "dispatch", "readback", "host", "draft", "disk")  # the measured fields of StepTime
-OPTIONAL_PARTS = ("draft", "disk")  # shown only where they took time
+PARTS = ("device", "dispatch", "readback", "host", "draft", "disk", "wait")  # the measured fields of StepTime
+OPTIONAL_PARTS = ("draft", "disk", "wait")  # shown only where they took time
 
 
 class StepTime(NamedTuple):
@@ -26,11 +26,12 @@ class StepTime(NamedTuple):
     draft: int = 0  # all that a draft model took: its inputs, its kernels and their results
     disk: int = 0  # waiting for experts, which `device` leaves out
     returned: int = 0  # when the replay came back to Python, and the readback began
+    wait: int = 0  # for other models' steps, just before it began
 
     def since_it_began(self) -> "StepTime":
-        """Without the host and draft time that it took over from before it began."""
+        """Without the host, draft and waiting time that it took over from before it began."""
         rest = self.ended - self.began - self.device - self.dispatch - self.readback - self.disk
-        return self._replace(host=max(rest - self.draft, 0), draft=min(self.draft, rest))
+        return self._replace(host=max(rest - self.draft, 0), draft=min(self.draft, rest), wait=0)
 
 
 class StepClock:
@@ -41,8 +42,11 @@ class StepClock:
 
     def __init__(self) -> None:
         self._began = self._returned = self._read = 0
-        self._host = self._draft = 0  # so far, for the next step that runs
+        self._host = self._draft = self._wait = 0  # so far, for the next step that runs
         self._billed = 0  # the time up to which those two have been counted
+
+    def waited(self, ns: int) -> None:
+        self._wait += ns
 
     def begin(self) -> None:
         self._began = self._billed = time.monotonic_ns()
@@ -65,8 +69,8 @@ class StepClock:
         before, after = timeline.submitted - self._billed, self._returned - timeline.finished + ended - self._read
         host = self._host + before + after
         parts = timeline.device_ns - disk, timeline.dispatch_ns, self._read - self._returned, host
-        self._host, self._draft, self._billed = 0, 0, ended
-        return StepTime(self._began, ended, *parts, workload.collective_ns(timeline), draft, disk, self._returned)
+        wait, self._host, self._draft, self._wait, self._billed = self._wait, 0, 0, 0, ended
+        return StepTime(self._began, ended, *parts, workload.collective_ns(timeline), draft, disk, self._returned, wait)
 
     def carry(self) -> None:
         """Bill to the next step the work that followed `tokens_made`, or a step that only waited for host work."""
@@ -74,7 +78,7 @@ class StepClock:
 
     def idle(self) -> None:
         """The step had nothing to run, so the time that it took delayed no token."""
-        self._host = self._draft = 0
+        self._host = self._draft = self._wait = 0
 
     def _lap(self) -> int:
         last, self._billed = self._billed, time.monotonic_ns()
@@ -85,7 +89,7 @@ class Stopwatch:
     """Adds up the steps that one answer took part in. A step shared with other answers counts in full."""
 
     def __init__(self) -> None:
-        self._arrived = time.monotonic_ns()
+        self._arrived, self._load_ms = time.monotonic_ns(), 0.0
         self.continuous = False  # each step's last delta gets the timings so far
         self._scheduled: int | None = None
         self._prefilled = 0
@@ -95,6 +99,10 @@ class Stopwatch:
         self._last = self._longest_gap = self.drafted = self.accepted = self._steps = 0
         # The sums of StepTime's fields. Steps that compute tokens again count once the next token has come.
         self._spent = self._counted = [0] * len(StepTime._fields)
+
+    def waited_for_load(self, ns: int) -> None:
+        """The request arrived that much earlier."""
+        self._arrived, self._load_ms = self._arrived - ns, ns / 1e6
 
     def record(self, step: StepTime, computed: int, tokens: float) -> None:
         """Note a step that computed some of this user's rows and made `tokens` new ones."""
@@ -121,7 +129,7 @@ class Stopwatch:
                 fields |= self._per_token(self._last - self._first) | {"tokens_per_step": self._tokens / self._steps}
         if self.drafted:
             fields["draft_acceptance"] = self.accepted / self.drafted
-        return Timings(**fields, draft_tokens=self.drafted)
+        return Timings(**fields, draft_tokens=self.drafted, load_ms=self._load_ms)
 
     def _per_token(self, elapsed: int) -> dict[str, float]:
         spent = StepTime(*self._counted)
@@ -151,4 +159,4 @@ class InputStopwatch(Stopwatch):
             return Timings()
         fields = self._per_token(self._last - self._scheduled)
         fields |= {"queue_ms": max(self._scheduled - self._arrived, 0) / 1e6, "prefill_tps": fields["e2e_tsu"]}
-        return Timings(**fields, ttft_ms=(self._last - self._arrived) / 1e6, draft_tokens=0)
+        return Timings(**fields, ttft_ms=(self._last - self._arrived) / 1e6, draft_tokens=0, load_ms=self._load_ms)

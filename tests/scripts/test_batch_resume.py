@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from ringmill.scripts import run_batch
 from ringmill.serve import Engine
 from ringmill.serve.batch.job import Job
 from ringmill.serve.errors import EngineError
@@ -74,11 +73,11 @@ def test_a_model_that_has_moved_is_the_same_job(run, model, out):
 
 
 def test_a_model_that_changes_as_it_loads(run, model, out, monkeypatch):
-    def open_another(settings, progress):
+    def open_another(**settings):
         rewrite_in_place(model / "model.safetensors")
-        return Engine(**vars(settings))
+        return Engine(**settings)
 
-    monkeypatch.setattr(run_batch, "open_engine", open_another)
+    monkeypatch.setattr("ringmill.serve.registry.registry.Engine", open_another)
     assert "changed as it loaded" in run([line("a")]).stderr and out.read_text() == ""
 
 

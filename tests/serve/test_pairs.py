@@ -19,7 +19,7 @@ from ringmill.serve.cache.kv_disk import KvDisk
 from ringmill.serve.drafting.prompt_lookup import NgramSearch
 from ringmill.serve.loading.memory import bytes_per_page
 from ringmill.serve.telemetry.events import Listener
-from ringmill.serve.telemetry.metrics import Metrics
+from ringmill.serve.telemetry.metrics import Families, Metrics
 from ringmill.serve.telemetry.profile import profiler
 from ringmill.serve.telemetry.profile.dump import read_dump
 from ringmill.serve.telemetry.timing import PARTS
@@ -128,7 +128,7 @@ class Steps(Listener):
 @contextmanager
 def audited(engine, on, folder):
     engine.listeners.add(steps := Steps())
-    engine.listeners.add(Metrics("tiny", engine.load))
+    engine.listeners.add(Metrics(Families(), "tiny", engine.load))
     if recording := "profile" in on and engine.profiler(folder):
         recording.start(10**6)
     yield steps.all

@@ -15,9 +15,11 @@ import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from ringmill.serve import Engine
 from ringmill.serve.http.app import Options, create_app
 from ringmill.serve.http.server import Server, ServerOptions, bind, url_of
+from ringmill.serve.loading.settings import Settings
+from ringmill.serve.registry.entry import Spec
+from ringmill.serve.registry.registry import Registry
 
 PATIENCE = 15  # seconds; only a failing test waits this long
 RINGMILL = Path(sys.executable).with_name("ringmill")
@@ -109,15 +111,27 @@ class Client:
 
 
 @contextmanager
-def serving(model, options=None, profile=None, server_options=None, **settings):
+def serving(model, options=None, profile=None, server_options=None, names=(), **settings):
     """A client of a server in this process. Its `engine` is the server's."""
-    with Engine(model, **{"threads": 1, "kv_memory": "4MiB"} | settings) as engine, bind("127.0.0.1", 0) as listener:
+    with serving_all([spec(model, *names, **settings)], options, profile, server_options) as client:
+        yield client
+
+
+def spec(model, *names, **settings):
+    return Spec(Settings(model, **{"threads": 1, "kv_memory": "4MiB"} | settings), names or [str(model)])
+
+
+@contextmanager
+def serving_all(specs, options=None, profile=None, server_options=None, idle_seconds=None):
+    """The same for several models. The client's `registry` has them, and its `model` is the first."""
+    with Registry(specs, idle_seconds) as registry, bind("127.0.0.1", 0) as listener:
+        engine = registry.start().default.engine
         options = options or Options(profiler=profile and engine.profiler(profile))
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)  # or the kernel hides megabytes of a stall
-        client = Client(url_of(listener), model)
+        client = Client(url_of(listener), registry.default.name)
         with Server(listener, server_options or ServerOptions()) as server:
-            server.open(create_app(engine, options), engine)
-            client.engine = engine
+            server.open(create_app(registry, options), registry)
+            client.engine, client.registry = engine, registry
             try:
                 yield client
             finally:

@@ -13,7 +13,9 @@ class ModelCard(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
-    max_model_len: int
+    max_model_len: int | None  # null if its files cannot be read
+    loaded: bool
+    abilities: list[str]
 
 
 class ModelList(TypedDict):
@@ -22,17 +24,20 @@ class ModelList(TypedDict):
 
 
 def list_models(models: Models) -> ModelList:
-    return {"object": "list", "data": [get_model(models, name) for name in models.by_name]}
+    return {"object": "list", "data": [get_model(models, name) for name in models.registry.by_name]}
 
 
 def get_model(models: Models, model: str) -> ModelCard:
-    served = models.find(model)
+    entry = models.entry(model)
+    card = entry.card
     return {
-        "id": model or served.name,
+        "id": model or entry.name,
         "object": "model",
-        "created": models.created,
+        "created": models.registry.created,
         "owned_by": "ringmill",
-        "max_model_len": served.engine.model.capacity.context,
+        "max_model_len": card and card.context,
+        "loaded": entry.engine is not None,
+        "abilities": sorted(card.abilities if card else ()),
     }
 
 

@@ -40,11 +40,15 @@ class _References:
 
 
 def response_endpoints() -> list[Endpoint]:
-    store = ResponseStore()
+    stores: dict[str, ResponseStore] = {}
+
+    def store_of(models: Models) -> ResponseStore:
+        """Each tenant has its own, so none can read another's responses or push them out."""
+        return stores.setdefault(models.tenant.name, ResponseStore())
 
     def create_response(models: Models, body: ResponseRequest) -> ResponseAnswer:
         """Answer some input, which may follow an earlier response."""
-        served = models.find(body.model)
+        served, store = models.find(body.model), store_of(models)
         sampling, messages = body.sampling(served.adapter), []
         if (id := body.previous_response_id) is not None:
             if (previous := store.get(id)) is None:
@@ -69,12 +73,12 @@ def response_endpoints() -> list[Endpoint]:
     def retrieve_response(models: Models, response_id: str, stream: bool = False) -> Iterator[str]:
         if stream:
             raise RequestError("stream is not supported for a stored response; retrieve it whole", "stream")
-        if (stored := store.get(response_id)) is None:
+        if (stored := store_of(models).get(response_id)) is None:
             raise NotFound(f"the response {quoted(response_id)} {_GONE}")
         return iter([stored.body.decode()])
 
     def delete_response(models: Models, response_id: str) -> dict[str, Any]:
-        if not store.delete(response_id):
+        if not store_of(models).delete(response_id):
             raise NotFound(f"the response {quoted(response_id)} {_GONE}")
         return {"id": response_id, "object": "response.deleted", "deleted": True}
 

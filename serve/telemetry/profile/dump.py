@@ -115,7 +115,7 @@ def _share(value: Any) -> float:
 
 
 def _step(step: dict[str, Any]) -> Step:
-    step = {"draft_ns": 0, "disk_ns": 0, "drafted": 0, "accepted": 0} | step  # the first release did not write them
+    step = dict.fromkeys(("draft_ns", "disk_ns", "wait_ns", "drafted", "accepted"), 0) | step  # older dumps lack some
     tokens, e2e, parts = (
         float(step["tokens"]),
         _amount(step["e2e_ns"]),

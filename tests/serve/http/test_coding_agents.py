@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from ringmill.serve.http.app import Options
 from support.coding_agents import claude_code, codex
 from support.scripted import call, scripted, write_chatty
 from support.server import each_step, serving
@@ -23,7 +22,7 @@ def server(tmp_path_factory):
     """A token is a byte, so prompts have 40,000 of them. A narrow window makes that quick."""
     shape = {"model_type": "mistral", "sliding_window": 32, "num_hidden_layers": 1, "context": 1 << 17}
     model = write_chatty(tmp_path_factory.mktemp("agent"), THINKER, THINKER_MARKS, **shape)
-    with serving(model, Options(names=["tiny", KNOWN_TO_CODEX]), speculate=0, kv_memory="64MiB") as client:
+    with serving(model, names=["tiny", KNOWN_TO_CODEX], speculate=0, kv_memory="64MiB") as client:
         client.model = "tiny"
         yield client
 

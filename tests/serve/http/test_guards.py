@@ -17,7 +17,7 @@ PREFLIGHT = {"origin": SITE, "access-control-request-method": "POST", "access-co
 
 @pytest.fixture(scope="module")
 def locked(tiny):
-    with serving(tiny(), options=Options(api_key="sesame", cors_origins=[SITE])) as client:
+    with serving(tiny(), options=Options(keys={"key1": "sesame"}, cors_origins=[SITE])) as client:
         yield client
 
 

@@ -178,7 +178,7 @@ def test_a_failure_in_a_stream_raises_in_the_sdk(thinker):
 
 
 def test_the_key_comes_as_x_api_key(tiny):
-    with serving(tiny(), Options(api_key="secret")) as server:
+    with serving(tiny(), Options(keys={"key1": "secret"})) as server:
         fields = {"model": server.model, "messages": HELLO, "max_tokens": 1}
         with client(server, "secret") as sdk:
             assert sdk.messages.create(**fields).usage.output_tokens == 1

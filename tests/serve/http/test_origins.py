@@ -76,7 +76,7 @@ def test_the_flags_admit_a_proxy_and_a_site(tiny):
         (Options(host="a.example"), [403, 200, 403]),
         (Options(allowed_hosts=["*"]), [200, 200, 403]),
         (Options(cors_origins=["*"]), [403, 403, 200]),
-        (Options(api_key="sesame"), [200, 200, 200]),
+        (Options(keys={"key1": "sesame"}), [200, 200, 200]),
     ],
 )
 def test_what_each_option_admits(tiny, options, statuses):

@@ -145,7 +145,7 @@ def test_a_waiting_stream_gets_comments_that_clients_skip(server, monkeypatch):
 
 @pytest.mark.parametrize("stripped", [True, False])
 def test_behind_a_path_prefix(tiny, stripped):
-    with serving(tiny(), Options(api_key="sesame"), server_options=ServerOptions(root_path="/llm")) as server:
+    with serving(tiny(), Options(keys={"key1": "sesame"}), server_options=ServerOptions(root_path="/llm")) as server:
 
         def get(path, **options):  # as the proxy passes it on
             assert path.startswith("/llm/")

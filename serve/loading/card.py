@@ -1,0 +1,65 @@
+"""What is known of a model once its files have been read. It needs no weights, so it outlives an unloading."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...models.sources.pooling import Pooling
+from ..chat.conversation import Chat
+from ..decoding.defaults import Defaults
+from .memory import KvSizes, Plan
+from .opened import Opened
+
+# Measured: a tokenizer and a grammar's tables for each token of the vocabulary, and a trace's rows for each input.
+_BYTES_PER_TOKEN, _BYTES_PER_INPUT = 768, 128
+
+
+@dataclass(frozen=True)
+class Card:
+    model_type: str
+    abilities: frozenset[str]  # of generate, chat, tools, think, infill, embed and rerank
+    parameters: int
+    hidden: int
+    layers: int
+    vocab: int
+    context: int
+    weights: str  # what to call their format
+    weight_bytes: int  # in memory, a draft model's and adapters' included
+    working_bytes: int  # an estimate of all else but the KV pool
+    free: int  # the memory that it was planned for
+    kv_bytes: int = 0
+    kv: KvSizes | None = None  # None for a model that keeps no keys and values
+    template: str | None = None
+    sampling: Mapping[str, Any] | None = None  # the model's own defaults
+    modified: float = 0  # when its files were, in seconds since the epoch
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight_bytes + self.working_bytes + self.kv_bytes
+
+
+def decoder_card(
+    model: Opened, path: os.PathLike[str], plan: Plan, chat: Chat, defaults: Defaults, pooling: Pooling
+) -> Card:
+    config, checkpoint, capacity = model.config, model.checkpoint, plan.capacity
+    abilities = set() if checkpoint.headless else {"generate", *chat.abilities}
+    logits = 2 * 4 * capacity.outputs  # of the two largest traces
+    return Card(
+        config.model_type,
+        frozenset(abilities if pooling.problem else {*abilities, "embed"}),
+        sum((each.experts or 1) * each.outputs * each.inputs for *_, each in checkpoint.all_matrices()),
+        config.hidden,
+        config.layers,
+        config.vocab,
+        capacity.context,
+        ", ".join(checkpoint.file_formats) or model.precision.weights,
+        plan.memory.weights,
+        config.vocab * (_BYTES_PER_TOKEN + logits) + capacity.step_tokens * config.hidden * _BYTES_PER_INPUT,
+        plan.memory.free,
+        capacity.pages * plan.kv.per_page,
+        plan.kv,
+        chat.template.source,
+        defaults.sampling,
+        os.stat(path).st_mtime,
+    )

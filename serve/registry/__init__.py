@@ -1,0 +1,1 @@
+"""Names to engines: one worker pool, one memory budget, loading and unloading."""
