@@ -27,3 +27,5 @@ class Feature(StrEnum):
     SQUARED_RELU = "squared ReLU"
     LATENT_ATTENTION = "latent attention"
     MIXED_HEADS = "head sizes that differ by layer"
+    LAYER_NORM = "LayerNorm"
+    PACKED_ATTENTION = "attention in both directions"

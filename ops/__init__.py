@@ -5,6 +5,7 @@ from .formula import add, broadcast, clip, divide, exp, multiply, reduce, sqrt, 
 from .low_rank import Factors, low_rank
 from .matmul import Gating, Norm, head_matmul, matmul, swiglu
 from .moe import Routes, SigmoidRouting, expert_matmul, expert_squared_relu, expert_swiglu, moe_combine, route
+from .packed_attention import packed_attention
 from .recurrent import (
     CONTINUE,
     EMPTY,
@@ -17,7 +18,7 @@ from .recurrent import (
     state_pages,
 )
 from .reshuffle import embedding_backward, pick_rows, reshuffle
-from .rows import embedding, rms_norm, rope, rope_angles
+from .rows import embedding, layer_norm, rms_norm, rope, rope_angles
 from .sample import MAX_LOGPROBS, SamplingTensors, sample
 
 __all__ = [
@@ -50,10 +51,12 @@ __all__ = [
     "expert_swiglu",
     "gated_norm",
     "head_matmul",
+    "layer_norm",
     "low_rank",
     "matmul",
     "moe_combine",
     "multiply",
+    "packed_attention",
     "pick_rows",
     "reduce",
     "reshuffle",

@@ -21,9 +21,9 @@ class Norm(NamedTuple):
 
 
 class Gating(NamedTuple):
-    """How a gate scales its value: by silu or gelu of itself, or as gpt-oss's clamped_silu does.
+    """How a gate scales its value: by silu, gelu (the tanh form) or gelu_erf (the exact one) of itself.
 
-    That is (clip(value, -limit, limit) + 1) * g * sigmoid(sharpness * g), where g is min(gate, limit).
+    Or as gpt-oss's clamped_silu does: (clip(value, -limit, limit) + 1) * g * sigmoid(sharpness * g), where g is min(gate, limit).
     """
 
     activation: str = "silu"
@@ -32,8 +32,16 @@ class Gating(NamedTuple):
 
 
 SWIGLU = Gating()
-_CODES = {None: "Matmul", "silu": "MatmulSiLU", "relu": "MatmulReLU", "squared_relu": "MatmulSquaredReLU"}
-GATE_FEATURES = {"gelu": Feature.GELU, "clamped_silu": Feature.CLAMPED_GATE}
+_CODES = {
+    None: "Matmul",
+    "silu": "MatmulSiLU",
+    "relu": "MatmulReLU",
+    "squared_relu": "MatmulSquaredReLU",
+    "gelu": "MatmulGELU",
+    "gelu_tanh": "MatmulGELUTanh",
+}
+_FEATURES = {"squared_relu": Feature.SQUARED_RELU, "gelu": Feature.GELU, "gelu_tanh": Feature.GELU}
+GATE_FEATURES = {"gelu": Feature.GELU, "gelu_erf": Feature.GELU, "clamped_silu": Feature.CLAMPED_GATE}
 
 
 def matmul(
@@ -49,11 +57,11 @@ def matmul(
 ) -> Tensor:
     """`residual + scale * activation(x @ w + bias)`, for float32 x [..., K] and w [K, N], or [1, ..., K, N].
 
-    `activation` is silu, relu, squared_relu or None. `bias` is [N], or [rows, N].
+    `activation` is silu, relu, squared_relu, gelu (the exact one), gelu_tanh or None. `bias` is [N], or [rows, N].
     With an `order`, row k of w meets x[..., order[k]].
     """
     if activation not in _CODES:
-        raise RingmillError(f"matmul: activation is {activation!r}; choose silu, relu, squared_relu or None")
+        raise RingmillError(f"matmul: activation is {activation!r}; choose one of {', '.join(map(str, _CODES))}")
     return project(x, w, norm, bias, residual=residual, scale=scale, activation=activation, order=order)
 
 
@@ -127,8 +135,8 @@ def project(
             x.device.require(Feature.ROW_BIAS)
         else:
             expect(f"{code}: {name}", each, [width], optional=True)
-    if activation == "squared_relu":
-        x.device.require(Feature.SQUARED_RELU)
+    if activation in _FEATURES:
+        x.device.require(_FEATURES[activation])
     if order:
         x.device.require(Feature.INPUT_ORDER)
     expect(f"{code}: residual", residual, shape, optional=True)
@@ -144,7 +152,7 @@ def project(
     pagings = {name: each.storage.paging for name, each in (("w", w), ("gate", gate)) if each}
     tensors |= {f"{name}_shifts": paging.shifts for name, paging in pagings.items() if paging}
     numbers = {"scale": scale, "eps": eps}
-    numbers |= _gate_numbers(code, x, gating) if gate else {"activation": ACTIVATIONS.index(activation)}
+    numbers |= _gate_numbers(code, x, gating) if gate else {"activation": _number(activation, gelu="gelu_erf")}
     launch(MATMUL, f"RMSNorm{code}" if norm else code, rows, **tensors, **numbers)
     return out
 
@@ -152,12 +160,17 @@ def project(
 def _gate_numbers(code: str, x: Tensor, gating: Gating) -> dict[str, float]:
     if gating.activation not in ("silu", *GATE_FEATURES):
         raise RingmillError(
-            f"{code}: the gate's activation is {gating.activation!r}; choose silu, gelu or clamped_silu"
+            f"{code}: the gate's activation is {gating.activation!r}; choose silu, gelu, gelu_erf or clamped_silu"
         )
     if gating.activation in GATE_FEATURES:
         x.device.require(GATE_FEATURES[gating.activation])
     clamp = {"sharpness": gating.sharpness, "limit": gating.limit} if gating.activation == "clamped_silu" else {}
-    return {"activation": ACTIVATIONS.index(gating.activation), **clamp}
+    return {"activation": _number(gating.activation, gelu="gelu_tanh"), **clamp}
+
+
+def _number(activation: str | None, gelu: str) -> int:
+    """What the kernels call an activation, given which form plain "gelu" stands for."""
+    return ACTIVATIONS.index(gelu if activation == "gelu" else activation)
 
 
 def _stacked(code: str, w: Tensor, experts: int) -> Tensor:

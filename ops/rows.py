@@ -3,7 +3,7 @@
 from ..device import RingmillError, Tensor
 from ..device.arrays import FLOATS, INT32
 from ..device.features import Feature
-from ..device.kinds.rows import EMBEDDING, RMS_NORM, ROPE, ROPE_ANGLES
+from ..device.kinds.rows import EMBEDDING, LAYER_NORM, RMS_NORM, ROPE, ROPE_ANGLES
 from .formula import multiply
 from .launch import expect, launch, like
 
@@ -33,6 +33,17 @@ def rms_norm(
     out = like(x)
     residual = residual and residual.rows()
     launch(RMS_NORM, "RMSNorm", x, x=x.rows(), gain=gain, residual=residual, out=out.rows(), eps=eps, **scaled)
+    return out
+
+
+def layer_norm(x: Tensor, gain: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    """`(x - mean) / sqrt(variance + eps) * gain + bias`, over the last axis."""
+    expect("layer_norm: x", x)
+    expect("layer_norm: gain", gain, x.shape[-1:])
+    expect("layer_norm: bias", bias, x.shape[-1:], optional=True)
+    x.device.require(Feature.LAYER_NORM)
+    out = like(x)
+    launch(LAYER_NORM, "LayerNorm", x, x=x.rows(), gain=gain, bias=bias, out=out.rows(), eps=eps)
     return out
 
 

@@ -1,4 +1,4 @@
-"""Attention over the paged KV cache. A mesh splits it by KV head, each with its group of query heads."""
+"""Attention, over the paged KV cache or over packed sequences. A mesh splits it by KV head, with its query heads."""
 
 import numpy as np
 
@@ -7,6 +7,7 @@ from ..op import Cost, Kind, Op, Split, Values, row_by_row
 
 _CACHE = ("keys", "values", "key_scales", "value_scales")
 _BY_QUERY = ("q", "latent_q", "out")
+_BY_HEAD = ("q", "k", "v", "out")
 
 
 def _cost(op: Op, rows: int, values: Values) -> Cost:
@@ -39,4 +40,27 @@ ATTENTION = Kind(
     sizes=("positions", "users"),
     items=_items,
     shown=("keys", "out"),
+)
+
+
+def _packed_cost(op: Op, rows: int, values: Values) -> Cost:
+    t, reach, own = op.tensors, int(op.numbers["reach"]), np.arange(rows)
+    starts = np.maximum(values(t["starts"])[:rows], own - reach).clip(0)
+    ends = np.minimum(values(t["ends"])[:rows], own + reach + 1).clip(0, rows)
+    moved = rows * sum(each.shape[1] * each.dtype.itemsize for each in op.named(_BY_HEAD))
+    return Cost(rows, moved, 4 * int((ends - starts).clip(0).sum()) * t["q"].shape[1])
+
+
+def _kv_heads(op: Op) -> int:
+    return op.tensors["k"].shape[1] // int(op.numbers["head_dim"])
+
+
+PACKED_ATTENTION = Kind(
+    "packed_attention",
+    cost=_packed_cost,
+    split=lambda op: Split(_kv_heads(op), dict.fromkeys(_BY_HEAD, 1)),
+    reads=("q", "k", "v"),
+    sizes=("starts", "ends"),
+    items=lambda op, rows, values, workers: _kv_heads(op) * len(np.unique(values(op.tensors["starts"])[:rows])),
+    shown=("k", "out"),
 )

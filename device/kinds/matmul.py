@@ -7,7 +7,7 @@ from ..formats import EXACT, Format
 from ..op import Cost, Kind, Op, Split, Values, row_by_row, whole
 from ..tensor import Tensor
 
-ACTIVATIONS = (None, "silu", "relu", "gelu", "clamped_silu", "squared_relu")
+ACTIVATIONS = (None, "silu", "relu", "gelu_tanh", "clamped_silu", "squared_relu", "gelu_erf")
 
 
 def format_of(weights: Tensor) -> Format:

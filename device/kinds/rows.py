@@ -13,5 +13,6 @@ def _split_table(op: Op) -> Split | None:
 
 EMBEDDING = Kind("embedding", reads=("ids",), weights=("w",), cost=row_by_row, split=_split_table, shown=("w", "out"))
 RMS_NORM = Kind("rms_norm", reads=("x", "gain", "residual"), cost=row_by_row, split=whole)
+LAYER_NORM = Kind("layer_norm", reads=("x", "gain", "bias"), cost=row_by_row, split=whole)
 ROPE_ANGLES = Kind("rope_angles", reads=("positions", "frequencies"), cost=row_by_row, split=whole)
 ROPE = Kind("rope", reads=("x", "angles"), cost=row_by_row, split=whole)

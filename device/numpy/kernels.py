@@ -1,5 +1,6 @@
 """What each op means, under its kind's name. Arguments are views without padding, and results are written in place."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -184,6 +185,17 @@ def attention(
         out[row] = (_softmax(scores)[..., : len(seen)] @ v.transpose(1, 0, 2)).ravel()
 
 
+def packed_attention(
+    q: Array, k: Array, v: Array, starts: Array, ends: Array, out: Array, head_dim: int, scale: float, reach: int
+) -> None:
+    kv_heads = k.shape[1] // head_dim
+    k, v = (each[: len(q)].reshape(len(q), kv_heads, head_dim) for each in (k, v))
+    for row in range(len(q)):
+        seen = np.arange(max(int(starts[row]), row - reach, 0), min(int(ends[row]), row + reach + 1, len(q)))
+        scores = q[row].reshape(kv_heads, -1, head_dim) @ k[seen].transpose(1, 2, 0) * scale
+        out[row] = (_softmax(scores) @ v[seen].transpose(1, 0, 2)).ravel() if len(seen) else 0
+
+
 def embedding(ids: Array, w: Array, out: Array, first: int, vocab: int, scale: float) -> None:
     ids = ids - first
     known = (ids >= 0) & (ids < vocab)
@@ -194,6 +206,10 @@ def embedding(ids: Array, w: Array, out: Array, first: int, vocab: int, scale: f
 def rms_norm(x: Array, gain: Array, out: Array, eps: float, residual: Array | float = 0.0, scale: float = 1.0) -> None:
     out[:] = _normalised(x.reshape(x.size // max(len(gain), 1), len(gain)), gain, eps).reshape(x.shape) + residual
     out *= scale
+
+
+def layer_norm(x: Array, gain: Array, out: Array, eps: float, bias: Array | float = 0.0) -> None:
+    out[:] = _normalised(x - x.mean(axis=1, keepdims=True), gain, eps) + bias
 
 
 def rope_angles(positions: Array, frequencies: Array, out: Array, scale: float) -> None:
@@ -230,5 +246,6 @@ _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     "silu": _silu,
     "relu": lambda x: x.clip(0),
     "squared_relu": lambda x: x.clip(0) ** 2,
-    "gelu": lambda x: x / 2 * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3))),
+    "gelu_erf": lambda x: x / 2 * (1 + np.vectorize(math.erf, [FLOAT32])(x * 0.5**0.5)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(0.7978845608 * (x + 0.044715 * x**3))),
 }

@@ -36,7 +36,7 @@ MISTAKES = {
     "gate is float16": lambda t: ops.swiglu(t.f(2, 4), t.h(4, 3), t.f(4, 3)),
     "gate_bias has shape (2,)": lambda t: ops.swiglu(t.f(2, 4), t.f(4, 3), t.f(4, 3), gate_bias=t.f(2)),
     "both be packed": lambda t: ops.swiglu(t.f(2, 4), t.packed(4, 3), t.f(1, 4, 3)),
-    "activation is 'gelu'": lambda t: ops.matmul(t.f(2, 4), t.f(4, 3), activation="gelu"),
+    "activation is 'mish'": lambda t: ops.matmul(t.f(2, 4), t.f(4, 3), activation="mish"),
     "kind is 'median'": lambda t: ops.reduce(t.f(2, 4), kind="median"),
     "has the axes -2 to 1": lambda t: ops.reduce(t.f(2, 4), axis=2),
     "nothing along axis 1": lambda t: ops.reduce(t.f(2, 0)),
