@@ -38,6 +38,7 @@ _GRAMMARS: dict[str, Callable[[Any, str], Grammar]] = {
     "json_schema": Grammar.of_schema,
     "regex": Grammar.of_regex,
     "choice": Grammar.of_choices,
+    "grammar": Grammar.of_text,
 }
 _SAMPLING = [each.name for each in fields(SamplingParams)]
 _CONVERSATION = [each.name for each in fields(Conversation)][1:]
@@ -47,7 +48,7 @@ class Engine:
     """Serves one model to any number of threads. Keywords mirror the flags: `device`, `threads` and so on.
 
     A prompt is text or token ids. Sampling keywords are those of `SamplingParams`: `max_tokens`, `temperature`,
-    `stop`... `json_schema`, `regex` or `choice` constrains the answer.
+    `stop`... `json_schema`, `regex`, `choice` or `grammar` constrains the answer.
     """
 
     def __init__(

@@ -8,6 +8,8 @@ from typing import Any
 from ...models.sources.pooling import Pooling
 from ..chat.conversation import Chat
 from ..decoding.defaults import Defaults
+from ..text.infill import can_infill
+from ..text.pairs import is_judge
 from .memory import KvSizes, Plan
 from .opened import Opened
 
@@ -44,6 +46,10 @@ def decoder_card(
 ) -> Card:
     config, checkpoint, capacity = model.config, model.checkpoint, plan.capacity
     abilities = set() if checkpoint.headless else {"generate", *chat.abilities}
+    if abilities and can_infill(model.tokenizer):
+        abilities.add("infill")
+    if abilities and is_judge(config.model_type, os.fspath(model.name), model.tokenizer):
+        abilities.add("rerank")
     logits = 2 * 4 * capacity.outputs  # of the two largest traces
     return Card(
         config.model_type,
