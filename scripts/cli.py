@@ -5,12 +5,14 @@ import sys
 from .cache import cache
 from .chat import chat
 from .command import run
+from .downloads import list_models, pull, rm
+from .fit import fit
 from .generate import generate
 from .report import report
 from .run_batch import run_batch
 from .serve import one_name_per_flag, serve
 
-COMMANDS = serve, generate, chat, run_batch, report, cache
+COMMANDS = serve, generate, chat, run_batch, pull, list_models, rm, fit, report, cache
 _ABOUT = "Serve Llama and Mixtral models, and see where each token's time goes."
 
 

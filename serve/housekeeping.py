@@ -12,14 +12,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def shorten_pauses() -> None:
     """A step needs the GIL several times, and waits for it while another thread prepares or writes a large request."""
     sys.setswitchinterval(0.0005)
-    settle_heap()
-
-
-def settle_heap() -> None:
-    """After a model has come or gone. What is left stays for long, so later collections need not walk it."""
-    gc.unfreeze()
-    release_memory()
-    gc.freeze()
+    gc.collect()
+    gc.freeze()  # what has been imported stays for good, so collections need not walk it. Models come later, and may go
 
 
 def bound_heaps() -> None:

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -24,6 +25,10 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--long"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
         items[:] = [item for item in items if not item.get_closest_marker("long")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every load and unloading would walk torch's million objects
 
 
 @pytest.fixture(scope="session")

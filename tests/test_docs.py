@@ -25,6 +25,7 @@ BLOCKS = {page: re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.DOTALL 
 OTHER_CLIENTS = {
     "lm_eval": "lm-eval[api]",
     "guidellm": "guidellm",
+    "langchain_ollama": "langchain-ollama",
     "langchain_openai": "langchain-openai",
     "from agents": "openai-agents",
     "pydantic_ai": "pydantic-ai-slim[openai]",

@@ -24,6 +24,8 @@ RANGES: dict[str, tuple[bool, float, float]] = {
     "default_max_tokens": (True, 1, math.inf),
     "thinking_token_budget": (True, 0, math.inf),
     "min_tokens": (True, 0, math.inf),
+    "n_indent": (True, 0, math.inf),
+    "t_max_predict_ms": (False, -1, math.inf),
     "temperature": (False, 0, 1000),
     "top_p": (False, 0, 1),
     "top_k": (True, -1, math.inf),
@@ -55,6 +57,8 @@ class SamplingParams:
     seed: int | None = None  # -1 also means random, as in llama.cpp and vLLM
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
+    n_indent: int = 0  # the answer ends at a line that is indented less
+    t_max_predict_ms: float = 0  # if positive, it ends at the first line break this long after its first token
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each chosen one

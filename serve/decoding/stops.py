@@ -1,6 +1,7 @@
-"""When an answer ends: at a stop token, at a stop string, or at its length."""
+"""When an answer ends: at a stop token, at a stop string, at a line, or at its length."""
 
 import re
+import time
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
 
@@ -68,6 +69,30 @@ class StopStrings:
         return len(text)
 
 
+class LineStops(StopStrings):
+    """Also ends a suggestion for an editor: where it leaves its block, or at a line's end once its time is up."""
+
+    def __init__(self, stop: Sequence[str], indent: int, milliseconds: float) -> None:
+        super().__init__(stop)
+        self._least, self._milliseconds = indent, milliseconds
+        self._began: float | None = None
+        self._indent: int | None = None  # of the current line, until it has more than blanks
+
+    def push(self, new: str, *, may_stop: bool = True) -> str:
+        text, now = super().push(new, may_stop=may_stop), time.monotonic()
+        self._began = self._began or now
+        late = 0 < self._milliseconds < (now - self._began) * 1000
+        for at, char in enumerate(text):
+            if self._indent is not None and char in " \t":
+                self._indent += 1
+                continue
+            if may_stop and ((late and char == "\n") or (self._indent is not None and self._indent < self._least)):
+                self.stopped = text[at:] + (self.stopped or "") + self.flush()
+                return text[:at]
+            self._indent = 0 if char == "\n" else None
+        return text
+
+
 class StopRules:
     """A request's stop conditions, worked out once for all its answers.
 
@@ -82,7 +107,7 @@ class StopRules:
         model_ids = tokenizer.stop_ids | {token for token in map(tokenizer.token_id, ends) if token is not None}
         self.end_ids = frozenset(() if sampling.ignore_eos else model_ids)
         self.token_ids = self.end_ids.union(sampling.stop_token_ids)
-        self.min_tokens = sampling.min_tokens
+        self.min_tokens, self.lines = sampling.min_tokens, (sampling.n_indent, max(sampling.t_max_predict_ms, 0))
         plain = [string for string in sampling.stop_strings if not _MARKER.search(string)]
         skipped = tokenizer.special_ids - set(kept_tokens) if plain and sampling.skip_special_tokens else ()
         texts = {token: tokenizer.token_bytes(token).decode(errors="replace") for token in skipped}
@@ -100,13 +125,14 @@ class Stops:
 
     def __init__(self, rules: StopRules, max_tokens: int) -> None:
         self.token_ids, self.end_ids, self.max_tokens = rules.token_ids, rules.end_ids, max_tokens
-        self._rules, self._strings = rules, StopStrings(rules.strings)
+        self._rules = rules
+        self._strings = LineStops(rules.strings, *rules.lines) if any(rules.lines) else StopStrings(rules.strings)
 
     @property
     def matched(self) -> str | None:
-        """The stop string that has ended the answer, as the request wrote it."""
+        """The stop string that has ended the answer, as the request wrote it, or the text that LineStops cut off."""
         found, strings = self._strings.stopped, self._rules.strings
-        return found and strings[strings.index(found) % (len(strings) // 2)]
+        return strings[strings.index(found) % (len(strings) // 2)] if found in strings else found
 
     @property
     def withholds(self) -> bool:

@@ -85,6 +85,7 @@ def _add_pages(app: FastAPI) -> None:
     folder = Path(__file__).with_name("page")
     app.mount(f"{guards.STATIC}/page", _PageFiles(directory=folder))
 
+    @app.head("/", include_in_schema=False)
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
         policy = "default-src 'self'; img-src data:; frame-ancestors 'none'"

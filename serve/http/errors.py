@@ -18,7 +18,8 @@ def route_path(scope: Scope) -> str:
 
 
 def error_response(scope: Scope, failure: Failure) -> Response:
-    body = scope["app"].state.error_shapes.get(route_path(scope), OPENAI_ERRORS).write(failure)
+    path = getattr(scope.get("route"), "path", None) or route_path(scope)
+    body = scope["app"].state.error_shapes.get(path, OPENAI_ERRORS).write(failure)
     # ASCII, because a message may quote a lone surrogate.
     return Response(json.dumps(body), failure.status, failure.headers, "application/json")
 

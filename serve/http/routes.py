@@ -10,6 +10,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import MutableHeaders
+from starlette.types import Receive, Scope, Send
 
 from ..protocols.endpoint import Answer, Endpoint
 from ..protocols.failures import ErrorShape
@@ -41,6 +43,14 @@ class _Utf8Route(APIRoute):
         return handle_utf8
 
 
+class _AnyTypeRoute(_Utf8Route):
+    """A web page can send such a body without asking first. It has no key, and origins.py refuses it otherwise."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        MutableHeaders(scope=scope)["content-type"] = "application/json"
+        await super().handle(scope, receive, send)
+
+
 def documented(errors: ErrorShape) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": errors.schema} for status in ("4XX", "5XX")}
 
@@ -59,6 +69,7 @@ def protocol_routes(endpoints: Iterable[Endpoint], registry: Registry) -> APIRou
             description=inspect.getdoc(endpoint.handle),
             response_model=endpoint.reply,
             responses=responses,
+            route_class_override=_AnyTypeRoute if endpoint.any_type else None,
         )
     return router
 

@@ -1,6 +1,6 @@
 """Wire formats. Each turns a body into a request and events into a reply, and knows no web framework."""
 
-from . import tokenizer
+from . import infill, tokenizer
 from .anthropic import endpoints as messages
 from .endpoint import Endpoint
 from .openai import chat, completions, embeddings, models
@@ -10,4 +10,4 @@ from .responses.endpoints import response_endpoints
 def endpoints() -> list[Endpoint]:
     """For one server or batch job, which has stored responses of its own."""
     openai = [*completions.ENDPOINTS, *chat.ENDPOINTS, *response_endpoints(), *embeddings.ENDPOINTS]
-    return [*openai, *messages.ENDPOINTS, *tokenizer.ENDPOINTS, *models.ENDPOINTS]
+    return [*openai, *messages.ENDPOINTS, *infill.ENDPOINTS, *tokenizer.ENDPOINTS, *models.ENDPOINTS]

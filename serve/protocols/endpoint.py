@@ -65,3 +65,4 @@ class Endpoint(NamedTuple):
     stream: str = ""  # the media type of its streams, if it has any
     queues: bool = False  # whether it gives the engine work. One that streams does, and need not say so
     errors: ErrorShape = OPENAI_ERRORS
+    any_type: bool = False  # whether its body is read as JSON whatever its Content-Type says

@@ -81,14 +81,14 @@ def tokenize(models: Models, body: TokenizeRequest) -> Iterator[str]:
     param = "messages" if body.messages else "prompt"
     text = model.chat.render(body.conversation(body.messages)) if body.messages else body.prompt or ""
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    ids, context = token_ids(model.tokenizer, text, param, special), model.capacity.context
+    ids, context = token_ids(model.tokenizer, text, param, special), model.card.context
     spelled = (token_text(model.tokenizer, token) for token in ids) if body.return_token_strs else None
     return json_parts({"tokens": ids, "count": len(ids), "max_model_len": context, "token_strs": spelled})
 
 
 def detokenize(models: Models, body: DetokenizeRequest) -> Text:
     model = models.find(body.model).engine.model
-    check_tokens("tokens", body.tokens, model.config.vocab)
+    check_tokens("tokens", body.tokens, model.card.vocab)
     if (size := sum(len(model.tokenizer.token_bytes(token)) for token in body.tokens)) > MAX_TEXT_BYTES:
         raise RequestError(f"tokens make {size} bytes of text; this route gives {MAX_TEXT_BYTES}", "tokens")
     return {"prompt": model.tokenizer.decode(body.tokens, skip_special=False)}

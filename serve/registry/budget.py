@@ -42,4 +42,5 @@ def victims(entries: Sequence[Entry], lacking: int) -> list[Entry]:
 
 
 def _busy(entry: Entry) -> bool:
-    return bool(entry.open) or (entry.changing and not entry.leaving)
+    loading = not (entry.engine or entry.leaving)
+    return loading or bool(entry.open)

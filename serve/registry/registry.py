@@ -14,7 +14,7 @@ from ...device.registry import shares_nothing
 from ..engine.engine import Engine
 from ..engine.turns import Turns
 from ..errors import EngineError, Overloaded, Stopped
-from ..housekeeping import settle_heap
+from ..housekeeping import release_memory
 from ..loading.card import Card
 from ..loading.memory import NoRoom
 from ..tenant import has_its_share
@@ -102,9 +102,11 @@ class Registry:
                     self._changed.notify()
 
     def expire(self, entry: Entry) -> None:
-        """Unload a model now, unless it is in use."""
+        """Unload a model as soon as its open requests have ended."""
         with self._changed:
             entry.keep_seconds = 0
+            for lease in entry.open:
+                lease.keep_seconds = 0
             self._changed.notify()
 
     def close(self, reason: str = "the engine was closed") -> None:
@@ -211,7 +213,6 @@ class Registry:
         else:
             self.log({"event": "loaded", "model": entry.name, "seconds": round(time.monotonic() - began, 2)})
             self._loaded(entry, engine)
-        settle_heap()
 
     def _loaded(self, entry: Entry, engine: Engine) -> None:
         if self.several and not entry.fixed:
@@ -240,7 +241,7 @@ class Registry:
     def _unload(self, entry: Entry, engine: Engine, reason: str) -> None:
         try:
             engine.close()
-            settle_heap()
+            release_memory()
             self.log({"event": "unloaded", "model": entry.name, "reason": reason})
         finally:
             with self._changed:

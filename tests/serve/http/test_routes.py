@@ -60,6 +60,10 @@ def test_every_example_body_works(server):
         if body := methods.get("post", {}).get("requestBody"):
             name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
             [example] = schema["components"]["schemas"][name]["examples"]
-            assert server.http.post(path, json=example).status_code == 200, path
-            tried += 1
-    assert tried == 8
+            reply = server.http.post(path, json=example)
+            if path.endswith(("/infill", "/rerank")):  # they need models of their own kinds
+                assert "this model" in reply.json()["error"]["message"], path
+            else:
+                assert reply.status_code == 200, path
+                tried += 1
+    assert tried == 13

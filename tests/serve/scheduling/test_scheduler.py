@@ -247,3 +247,46 @@ def test_the_pacer_aims_at_its_time_but_keeps_steps_worth_running():
         pacer.record(pacer.rows, int(pacer.rows * row_ms * 1e6))
         pacer.record(1, 30_000_000)  # a decode step says nothing about the cost of a row
         assert pacer.rows == expected
+
+
+def test_a_tenant_gets_its_share_of_the_slots_whatever_anothers_priority():
+    simulation = Simulation(pages=64)
+    simulation.unfair = True
+    for user in range(12):
+        simulation.add([user] * 3, 30, tenant="ana", priority=-9)
+    simulation.step()
+    for user in range(3):
+        simulation.add([user] * 4, 30, tenant="ben", priority=9)
+    assert Counter(chunk.sequence.tenant for chunk in simulation.step()) == {"ana": 2, "ben": 2}
+    simulation.drain()
+
+
+def test_tenants_take_turns_at_a_lone_slot():
+    simulation = Simulation(users=1)
+    simulation.unfair = True
+    for tenant in "aaaabb":
+        simulation.add([1, 2], 1, tenant=tenant, priority=ord(tenant))
+    assert "".join(simulation.step()[0].sequence.tenant for _ in range(6)) == "ababaa"
+
+
+def test_tenants_prompts_share_a_step_evenly():
+    simulation = Simulation(pages=64, users=8)
+    simulation.unfair = True
+    for user, (tenant, length) in enumerate([("ana", 200)] * 3 + [("ben", 200), ("cy", 4)]):
+        simulation.add([user] * length, 1, tenant=tenant, priority=user)
+    rows = Counter()
+    for sequence, start, stop in spans(simulation.step()):
+        rows[sequence.tenant] += stop - start
+    assert rows == {"ana": 30, "ben": 30, "cy": 4}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_tenants_all_finish_in_a_small_pool(seed):
+    rng = random.Random(seed)
+    simulation = Simulation(pages=6, users=rng.randint(1, 6), step_tokens=rng.choice([2, 16, 64]))
+    simulation.unfair = True
+    for _ in range(12):
+        prompt, tenant = rng.choices(range(2), k=rng.randint(1, 120)), rng.choice("abc")
+        simulation.add(prompt, rng.randint(1, 60), tenant=tenant, salt=tenant.encode(), priority=rng.randint(0, 2))
+        simulation.step()
+    simulation.drain()
