@@ -67,7 +67,8 @@ class Layer:
     qkv_limit: float | None = None  # q, k and v are clipped to it
     sinks: bool = False
     post_norms: bool = False  # attention's and the feed-forward's results are normalised before they are added
-    gating: Gating | None = SWIGLU  # None: there is no gate, and the activation is relu squared
+    gating: Gating | None = SWIGLU
+    activation: str = "squared_relu"  # where there is no gate
     mlp_bias: bool = False  # on the router too
     experts: int = 0  # 0 if dense
     experts_per_token: int = 0
@@ -137,6 +138,9 @@ class Config:
         if len(lengths) > 1:
             raise RingmillError(f"original_max_position_embeddings is {lengths}; longrope needs one for all layers")
         return min(lengths, default=None)
+
+    def check_weights(self, weights: str) -> None:
+        """Refuses a --weights that the model cannot take. A decoder takes them all."""
 
     def features(self) -> Iterator[Feature]:
         for layer in self.layer_pattern:

@@ -14,6 +14,7 @@ from .loader import Loader
 class Mlp:
     def __init__(self, config: Config, load: Loader, layer: int, prefix: str = "") -> None:
         self.gating, (*first, last) = config.layer(layer).gating, config.layer(layer).projections(prefix)
+        self.activation = config.layer(layer).activation
         parts = load.feed_forward_parts([*first, last], layer)
         self.gate_up = [load.linear("mlp_norm", *first, layer=layer, neurons=part) for part in parts]
         down = [load.linear(None, last, layer=layer, neurons=part) for part in parts]
@@ -29,7 +30,7 @@ class Mlp:
     def _hidden(self, gate_up: Linear, x: Tensor, adapters: Tensor | None) -> Tensor:
         (first, order), norm, biases = gate_up.matrices[0], gate_up.norm, gate_up.biases(x, adapters)
         if not self.gating:
-            return ops.matmul(x, first, norm=norm, bias=biases[0], activation="squared_relu", order=order)
+            return ops.matmul(x, first, norm=norm, bias=biases[0], activation=self.activation, order=order)
         up, (gate_bias, up_bias) = gate_up.matrices[1].values, biases
         return ops.swiglu(
             x, first, up, norm=norm, gate_bias=gate_bias, up_bias=up_bias, gating=self.gating, order=order

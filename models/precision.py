@@ -33,6 +33,9 @@ class Precision:
     calibration: Calibration | None = field(default=None, repr=False)  # the cache keeps it under the rest
     _shared: dict[bool, dict[Key, Format]] = field(default_factory=dict, init=False, repr=False)
 
+    def __post_init__(self) -> None:
+        self.config.check_weights(self.weights)
+
     def calibrates(self, source: WeightSource) -> bool:
         """A file that has quantised its layers itself leaves too little to gain."""
         return self.weights in _BITS and not source.file_formats

@@ -1,6 +1,7 @@
 """The weights that the decoder asks for, under its own names, and the interface of a source that supplies them."""
 
 from collections.abc import Iterator, Sequence
+from functools import singledispatch
 from typing import Protocol
 
 from ..device.arrays import Array
@@ -36,9 +37,11 @@ class WeightSource(Protocol):
         """[outputs], [experts, outputs] or [outputs, taps]."""
 
 
+@singledispatch
 def weight_specs(config: Config) -> Iterator[WeightSpec]:
+    """A decoder's. encoder_config.py registers an encoder's."""
     for index in range(config.layers):
-        yield from _layer_specs(config, index)
+        yield from layer_specs(config, index)
     if config.per_layer_width:
         yield from _per_layer_input_specs(config)
     yield WeightSpec("final_norm", None, (config.hidden,))
@@ -46,7 +49,7 @@ def weight_specs(config: Config) -> Iterator[WeightSpec]:
     yield WeightSpec("head", None, (config.vocab,), config.hidden)
 
 
-def _layer_specs(config: Config, index: int) -> Iterator[WeightSpec]:
+def layer_specs(config: Config, index: int) -> Iterator[WeightSpec]:
     layer, hidden = config.layer(index), config.hidden
     if layer.mixer:
         yield WeightSpec("attention_norm", index, (hidden,))

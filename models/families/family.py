@@ -12,7 +12,7 @@ from ..fields import Fields
 from ..mixers.attention import Attention
 from ..rope import base_beside_yarn, parse_rope
 
-_MOST_LAYERS = 4096
+MOST_LAYERS = 4096
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu", "gelu_new": "gelu"}
 GGUF_SSM = "ssm.time_step_rank ssm.inner_size ssm.group_count ssm.state_size ssm.conv_kernel"
 _OLDER_KINDS = {"mamba": "linear_attention", "attention": "full_attention"}
@@ -165,7 +165,7 @@ def gguf_layer_types(metadata: Fields, recurrent: str = "linear_attention", inte
     elif isinstance(kv_heads := metadata.values["attention.head_count_kv"], list):
         attends = [each > 0 for each in kv_heads]
     else:
-        attends = [(index + 1) % interval == 0 for index in range(min(metadata.count("block_count"), _MOST_LAYERS))]
+        attends = [(index + 1) % interval == 0 for index in range(min(metadata.count("block_count"), MOST_LAYERS))]
     return ["full_attention" if each else recurrent for each in attends]
 
 
@@ -191,8 +191,8 @@ def with_experts(config: Config, fields: Fields, key: str = "num_local_experts",
 def _refuse_unsupported(fields: Fields) -> None:
     if fields.text("hidden_act") not in _ACTIVATIONS:
         fields.refuse("hidden_act", f"the supported activations are {', '.join(_ACTIVATIONS)}")
-    if fields.count("num_hidden_layers") > _MOST_LAYERS:
-        fields.refuse("num_hidden_layers", f"it must be at most {_MOST_LAYERS}")
+    if fields.count("num_hidden_layers") > MOST_LAYERS:
+        fields.refuse("num_hidden_layers", f"it must be at most {MOST_LAYERS}")
     causal = {"is_causal": (True,), "use_bidirectional_attention": (False,)}
     fields.allow_values(causal, "use a model with causal attention")
     fields.allow_values({"rope_interleaved": (False,)}, "use a model that pairs each head's first half with its second")

@@ -1,4 +1,4 @@
-"""Matches a model's tensors to the weights that the decoder needs, by the names that the model's family gives."""
+"""Matches a model's tensors to the weights that it needs, by the names that the model's family gives."""
 
 import logging
 from collections.abc import Iterator
@@ -50,9 +50,9 @@ class Checkpoint:
         head_optional: bool = False,
     ) -> None:
         """If this succeeds, it takes over the `files`. An embedding model may come without a head."""
-        head = layout.names["head"][0].names[0]
-        self.headless = head_optional and not config.tied_embeddings and head not in tensors
-        config = replace(config, tied_embeddings=True) if self.headless else config
+        head = layout.names.get("head")
+        self.headless = not head or (head_optional and not config.tied_embeddings and head[0].names[0] not in tensors)
+        config = replace(config, tied_embeddings=True) if head and self.headless else config
         self._where, self._tensors, self._layout, self._config = where, tensors, layout, config
         self._vectors: dict[Key, tuple[WeightSpec, TensorName, list[list[Part]]]] = {}
         self._matrices: dict[Key, list[StoredMatrix]] = {}

@@ -5,6 +5,7 @@ from pathlib import Path
 from ...device import RingmillError
 from ..config import Config
 from ..families import FAMILIES, Family
+from ..families.encoders import ENCODERS, EncoderFamily
 from ..fields import Fields
 from .files import read_json, weights_entry
 from .quantisation_config import read_quantisation
@@ -43,11 +44,22 @@ def read_config(folder: Path) -> Config:
     if inner := _MULTIMODAL.get(str(fields.values.get("model_type"))):
         fields = _text_model(fields, inner)
     model_type = fields.values.get("model_type")
+    encoder = ENCODERS.get(str(model_type))
+    if encoder and (model_type not in FAMILIES or fields.values.get("use_bidirectional_attention")):
+        return _encoder_config(fields, encoder)
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        fields.refuse("model_type", f"the supported types are {', '.join([*FAMILIES, *_MULTIMODAL])}")
+        fields.refuse("model_type", f"the supported types are {', '.join({**FAMILIES, **_MULTIMODAL, **ENCODERS})}")
     _check_architectures(fields)
     _check_own_code(fields, FAMILIES[model_type])
     return FAMILIES[model_type].config(fields)
+
+
+def _encoder_config(fields: Fields, family: EncoderFamily) -> Config:
+    endings = ("Model", *("ForMaskedLM", "ForPreTraining", "ForSequenceClassification") * bool(family.head))
+    classes = [[family.class_name + ending] for ending in endings]
+    fields.allow_values({"architectures": classes}, "use a model that embeds texts or scores pairs")
+    _check_own_code(fields, family)
+    return family.config(fields)
 
 
 def _text_model(outer: Fields, model_type: str) -> Fields:
@@ -69,10 +81,10 @@ def _check_architectures(fields: Fields) -> None:
             fields.refuse("architectures", f"only these plain language models run: {', '.join(stems)}")
 
 
-def _check_own_code(fields: Fields, family: Family) -> None:
+def _check_own_code(fields: Fields, family: Family | EncoderFamily) -> None:
     """A key that transformers ignores is safe to ignore, unless the checkpoint brings a model class to read it."""
     classes = fields.values.get("auto_map")
-    if isinstance(classes, dict) and classes.keys() & {"AutoModel", "AutoModelForCausalLM"}:
+    if isinstance(classes, dict) and classes.keys() & {"AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification"}:
         way_out = "serve this model with its own code; if that is not needed, remove auto_map"
         fields.allow_values(_PHI_3, way_out)
         fields.allow_keys(*family.defaults, family.other_keys, *_PHI_3, _COMMON, _HARMLESS, way_out=way_out)

@@ -51,6 +51,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_document(path: Path) -> Fields:
+    """Empty if there is no such file."""
+    return Fields(read_json(path) if os.path.lexists(path) else {}, str(path))
+
+
 def read_json_value(path: Path) -> Any:
     """Windows editors' byte-order marks and line ends are accepted."""
     with open_file(path) as file:

@@ -4,9 +4,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from .files import INDEX, gguf_parts, weight_files, weights_entry
-from .pooling import is_pooling_file
+from .sentence_transformers import is_module_file
 
-TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tiktoken.model")  # the first that a model has is used
+# The first that a model has is used.
+TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.txt", "sentencepiece.bpe.model")
 CONFIGS = ("config.json", "hf_quant_config.json")  # they say whether the weights can be run
 _SETTINGS = (
     *CONFIGS,
@@ -22,7 +23,7 @@ _NAMED_TEMPLATES = "additional_chat_templates/"
 
 def small_files(names: Collection[str]) -> list[str]:
     """Those of the names that a model needs beside its weights."""
-    small = [name for name in names if name in _SETTINGS or name.startswith(_NAMED_TEMPLATES) or is_pooling_file(name)]
+    small = [name for name in names if name in _SETTINGS or name.startswith(_NAMED_TEMPLATES) or is_module_file(name)]
     return sorted(small) + [name for name in TOKENIZERS if name in names][:1]
 
 

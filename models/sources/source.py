@@ -1,6 +1,5 @@
 """What loading needs of a model, whether it is a folder of safetensors or a GGUF file."""
 
-import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Protocol
@@ -9,15 +8,19 @@ import tokenizers
 
 from ...device import RingmillError
 from ..config import Config
+from ..encoder_config import EncoderConfig
 from ..families import FAMILIES
 from ..fields import Fields
 from .checkpoint import Checkpoint, Layout
 from .config_json import read_config
-from .files import read_json
+from .encoder_folder import encoder_checkpoint, encoder_pooling
+from .encoder_vocabulary import lower_first, read_vocab_txt
+from .files import read_document, read_json
 from .origin import Origin
-from .pooling import MODULES, Pooling, read_pooling
+from .pooling import MODULES, Pooling
 from .quantised import merger
 from .safetensors import open_tensors
+from .sentence_transformers import INPUTS, read_modules
 from .tiktoken import read_tiktoken_model
 
 
@@ -51,6 +54,8 @@ class Folder:
         return read_config(self.path)
 
     def checkpoint(self, config: Config) -> Checkpoint:
+        if isinstance(config, EncoderConfig):
+            return encoder_checkpoint(self.path, config)
         family = FAMILIES[config.model_type]
         with ExitStack() as files:
             merge = merger(settings := self.document("config.json"), self.path)
@@ -62,13 +67,22 @@ class Folder:
             return Checkpoint(str(self.path), tensors, files, layout, config, origin, head_optional=embeds)
 
     def pooling(self) -> Pooling:
-        return read_pooling(self.path)
+        config = self.config()
+        try:
+            return encoder_pooling(self.path, config) if isinstance(config, EncoderConfig) else read_modules(self.path)
+        except RingmillError as error:
+            return Pooling(problem=str(error))
 
     def document(self, name: str) -> Fields:
-        path = self.path / name
-        return Fields(read_json(path) if os.path.lexists(path) else {}, str(path))
+        return read_document(self.path / name)
 
     def tokenizer(self) -> tokenizers.Tokenizer:
+        tokenizer = self._tokenizer()
+        if self.document(INPUTS).values.get("do_lower_case"):
+            lower_first(tokenizer)
+        return tokenizer
+
+    def _tokenizer(self) -> tokenizers.Tokenizer:
         path = self.path / "tokenizer.json"
         if not path.exists() and (self.path / "tokenizer.model").exists():
             from .sentencepiece import read_tokenizer_model  # as for GGUF
@@ -78,6 +92,12 @@ class Folder:
             )
         if not path.exists() and (self.path / "tiktoken.model").exists():
             return read_tiktoken_model(self.path, self.document("tokenizer_config.json"))
+        if not path.exists() and (self.path / "vocab.txt").exists():
+            return read_vocab_txt(self.path / "vocab.txt", self.document("tokenizer_config.json"))
+        if not path.exists() and (self.path / "sentencepiece.bpe.model").exists():
+            from .sentencepiece import read_xlm_roberta_model
+
+            return read_xlm_roberta_model(self.path / "sentencepiece.bpe.model", self.document("tokenizer_config.json"))
         if not path.exists():
             raise RingmillError(
                 f"{self.path} has no tokenizer.json or tokenizer.model; copy in the base model's, or write one with "

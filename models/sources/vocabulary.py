@@ -25,7 +25,7 @@ def sentencepiece_bpe(
     tokens: Sequence[str], scores: Sequence[float], kinds: Sequence[int], space_first: bool
 ) -> Tokenizer:
     """SentencePiece joins the two neighbours that make the best-scoring token, so any cut of a token is a merge."""
-    ids = _ids(tokens, kinds)
+    ids = token_ids(tokens, kinds)
     joined = sorted((id for id in ids.values() if kinds[id] == Kind.NORMAL), key=lambda id: -scores[id])
     return character_bpe(tokens, _cuts(map(tokens.__getitem__, joined), ids), kinds, space_first)
 
@@ -33,7 +33,7 @@ def sentencepiece_bpe(
 def character_bpe(tokens: Sequence[str], merges: Merges, kinds: Sequence[int], space_first: bool) -> Tokenizer:
     """It merges characters, across words too. A character that has no token becomes its bytes."""
     unknown = next((token for token, kind in zip(tokens, kinds, strict=True) if kind == Kind.UNKNOWN), None)
-    tokenizer = Tokenizer(models.BPE(_ids(tokens, kinds), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    tokenizer = Tokenizer(models.BPE(token_ids(tokens, kinds), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend("▁")] * space_first, normalizers.Replace(" ", "▁")]
     )
@@ -55,7 +55,7 @@ def byte_level_bpe(
     tokens: Sequence[str], merges: Merges | None, kinds: Sequence[int], splitting: Splitting
 ) -> Tokenizer:
     """With no merges, it joins the two neighbours that make the token with the lowest id, as tiktoken does."""
-    ids = _ids(tokens, kinds)
+    ids = token_ids(tokens, kinds)
     if merges is None:
         merges = _cuts((token for token, id in ids.items() if kinds[id] == Kind.NORMAL), ids)
     tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
@@ -91,7 +91,7 @@ def _cuts(tokens: Iterable[str], ids: Mapping[str, int]) -> Merges:
     return [(left, right) for left, right in cuts if left in ids and right in ids]
 
 
-def _ids(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:
+def token_ids(tokens: Sequence[str], kinds: Sequence[int]) -> dict[str, int]:
     """Without the tokens that pad the vocabulary's end, which have no text."""
     count = len(tokens)
     while count and kinds[count - 1] == Kind.UNUSED:

@@ -103,6 +103,23 @@ class Tokenizer:
         own = [index for index, sequence in enumerate(added.sequence_ids) if sequence is not None]
         return (added.ids[: own[0]], added.ids[own[-1] + 1 :]) if own else (added.ids, [])
 
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        """Many short texts at once, with nothing added. The caller has checked them for lone surrogates."""
+        return [each.ids for each in self._backend.encode_batch_fast([*texts], add_special_tokens=False)]
+
+    def added_around_pair(self) -> tuple[list[int], list[int], list[int], int]:
+        """The ids before, between and after two texts, and the token type of the second text and of all after it."""
+        added = self._backend.encode("a", "a")
+        first, second = ([at for at, own in enumerate(added.sequence_ids) if own == text] for text in (0, 1))
+        ids = added.ids
+        return ids[: first[0]], ids[first[-1] + 1 : second[0]], ids[second[-1] + 1 :], added.type_ids[second[0]]
+
+    def pair(self, first: Sequence[int], second: Sequence[int]) -> tuple[list[int], list[int]]:
+        """The ids and the token types of two texts that were encoded with nothing added."""
+        before, between, after, type = self.added_around_pair()
+        start, end = [*before, *first, *between], [*second, *after]
+        return start + end, [0] * len(start) + [type] * len(end)
+
     def without(self, hidden: Collection[str], new: str) -> Self:
         """One for encoding, which looks for a `new` token and not for the `hidden`. Added tokens may get other ids."""
         backend = tokenizers.Tokenizer(self._backend.model)  # the vocabulary is shared, not copied
@@ -219,6 +236,8 @@ def _read_decoder(path: Path, decoder: Any) -> tuple[Callable[[str, bool], bytes
             case {"type": "Metaspace", "replacement": old, "prepend_scheme": scheme}:
                 replacements.append((old, " "))
                 strip = scheme != "never"
+            case {"type": "WordPiece", "prefix": prefix}:
+                return lambda token, added: f" {token}".removeprefix(f" {prefix}").encode(), True
             case {"type": "Strip", "content": " ", "start": 0 | 1 as start, "stop": 0} if "Fuse" in kinds:
                 strip |= start == 1
             case _:

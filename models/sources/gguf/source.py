@@ -76,7 +76,7 @@ class GgufSource:
             return Pooling(
                 problem=f"{self.path}: {key} is {kind}; only {_MEAN} (mean) and {_LAST} (last) are supported"
             )
-        return Pooling(kind == _MEAN, self._vocabulary.added_end())
+        return Pooling("mean" if kind == _MEAN else "last", self._vocabulary.added_end())
 
     def document(self, name: str) -> Fields:
         values: dict[str, Any] = {}
