@@ -55,6 +55,8 @@ def call_every_op(device):
     x = ops.delta_rule(x[:, :4], x[:, 4:8], x, dt, dt, ints([-1.0, -2.0]), normal(2), state, 1)
     x = ops.selective_scan(x, x[:, :4], x[:, 4:8], dt, ints([-1.0, -2.0]), normal(2), normal(2), state, 1)
     x = ops.gated_norm(x, x, *norm)
+    x = ops.layer_norm(x, normal(64), normal(64), 1e-5)
+    x = ops.packed_attention(x, x[:, :32], x[:, 32:], ints([0, 0, 2]), ints([2, 2, 3]), 16, 0.25)
     routes = ops.route(normal(3, 4), 2)
     ops.moe_combine(ops.expert_swiglu(x, weights(4, 64, 64), weights(4, 64, 64), routes, norm), routes, x)
     tokens, logprobs = ops.sample(ops.add(x, x), ops.SamplingTensors.allocate(device, 3, 64, 1, 1))

@@ -112,6 +112,11 @@ class MatmulOutput {
   void write(const MatmulInput& input, const RowBlock& block, Index panel, const float* sums,
              const float* gates) const {
     const Index first = panel * kPanel, columns = std::min<Index>(kPanel, out_.width - first);
+    if (columns == kPanel && !gated_ && !by_expert_ && !input.gathers() && out_.heads == 1) {
+      if (activation_ == Activation::kNone) return write_plain(block, first, sums, [](Floats x) { return x; });
+      if (activation_ == Activation::kGeluErf)
+        return write_plain(block, first, sums, [](Floats x) { return gelu_erf(x); });
+    }
     for (Index r = 0; r < block.rows; ++r) {
       const Index row = block.row + r, bias_row = by_expert_ ? block.expert : row;
       if (input.is_masked(row)) {
@@ -139,13 +144,30 @@ class MatmulOutput {
 
  private:
   // In the order of ACTIVATIONS in kinds/matmul.py.
-  enum class Activation { kNone, kSilu, kRelu, kGelu, kClampedSilu, kSquaredRelu };
+  enum class Activation { kNone, kSilu, kRelu, kGeluTanh, kClampedSilu, kSquaredRelu, kGeluErf };
+
+  // The same arithmetic with few branches. An encoder's K is so short that they would take a large share of its time.
+  template <class Activate>
+  void write_plain(const RowBlock block, Index first, const float* sums, Activate activate) const {
+    const View out = out_.view, bias = bias_, residual = residual_;
+    const float scale = scale_;
+    for (Index row = block.row; row < block.row + block.rows; ++row, sums += kPanel) {
+      RINGMILL_UNROLL for (Index c = 0; c < kPanel; c += kLanes) {
+        Floats value = load(sums + c);
+        if (bias) value += load(bias.row(row) + first + c);
+        value = activate(value) * scale;
+        if (residual) value += load(residual.row(row) + first + c);
+        store(out.row(row) + first + c, value);
+      }
+    }
+  }
 
   RINGMILL_INLINE Floats activated(Floats x) const {
     if (activation_ == Activation::kNone) return x;
     if (activation_ == Activation::kSilu) return silu(x);
     if (activation_ == Activation::kRelu) return larger(Floats{}, x);
-    if (activation_ == Activation::kGelu) return gelu(x);
+    if (activation_ == Activation::kGeluTanh) return gelu_tanh(x);
+    if (activation_ == Activation::kGeluErf) return gelu_erf(x);
     if (activation_ == Activation::kSquaredRelu) return x = larger(Floats{}, x), x * x;
     x = smaller(splat(limit_), x);
     return x / (exponential(x * -sharpness_) + 1.0f);

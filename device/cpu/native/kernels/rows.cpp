@@ -84,6 +84,45 @@ class RmsNorm final : public RowKernel {
   const float eps_, scale_;
 };
 
+// The mean is taken out before squaring, since the mean of the squares less the square of the mean can lose every
+// digit.
+class LayerNorm final : public RowKernel {
+ public:
+  explicit LayerNorm(const Call& call)
+      : RowKernel(call),
+        x_(call.tensor("x")),
+        gain_(call.tensor("gain")),
+        bias_(call.optional("bias")),
+        eps_(call.real("eps")) {}
+
+ private:
+  void make_row(Index row, float* out, Index width, Heads) const override {
+    const float *x = x_.row(row), *gain = gain_.row(0), *bias = bias_.row(0);
+    const float mean = sum(x, width, 0, [](Floats values) { return values; }) / width;
+    const float squares = sum(x, width, mean, [&](Floats values) { return (values - mean) * (values - mean); });
+    const float inverse = 1 / std::sqrt(squares / width + eps_);
+    const auto write = [&](Index c, Index left) {
+      const Floats scaled = (load_some(x + c, left) - mean) * inverse * load_some(gain + c, left);
+      store_some(out + c, left, bias ? scaled + load_some(bias + c, left) : scaled);
+    };
+    Index c = 0;
+    for (; c + kLanes <= width; c += kLanes) write(c, kLanes);
+    if (c < width) write(c, width - c);
+  }
+
+  // The sum of term(x). Lanes past the end hold `rest`, whose term must be zero.
+  template <class Term>
+  static RINGMILL_INLINE float sum(const float* x, Index width, float rest, Term term) {
+    Floats total{};
+    Index c = 0;
+    for (; c + kLanes <= width; c += kLanes) total += term(load(x + c));
+    return sum_lanes(c < width ? total + term(load_some(x + c, width - c, rest)) : total);
+  }
+
+  const View x_, gain_, bias_;
+  const float eps_;
+};
+
 // The gain is as wide as a row, or as one of the groups that are normalised.
 class GatedNorm final : public RowKernel {
  public:
@@ -166,8 +205,6 @@ class Rope final : public RowKernel {
   const Index head_dim_;
 };
 
-constexpr Entry kEntries[] = {{"embedding", make<Embedding>},
-                              {"rms_norm", make<RmsNorm>},
-                              {"gated_norm", make<GatedNorm>},
-                              {"rope_angles", make<RopeAngles>},
-                              {"rope", make<Rope>}};
+constexpr Entry kEntries[] = {{"embedding", make<Embedding>},    {"rms_norm", make<RmsNorm>},
+                              {"layer_norm", make<LayerNorm>},   {"gated_norm", make<GatedNorm>},
+                              {"rope_angles", make<RopeAngles>}, {"rope", make<Rope>}};

@@ -59,8 +59,19 @@ RINGMILL_INLINE Floats two_to_the(Floats x) {
 
 RINGMILL_INLINE Floats silu(Floats x) { return x / (exponential(-x) + 1.0f); }
 
-// The tanh approximation, which is the one that models are trained with.
-RINGMILL_INLINE Floats gelu(Floats x) {
+// GELU is max(x, 0) - |x| * P(z > |x|) for a normal z. The terms are a minimax fit of that chance's logarithm from 0 to
+// 6, weighted so that the result is off by at most 1.3e-7.
+RINGMILL_INLINE Floats gelu_erf(Floats x) {
+  const Floats size = smaller(splat(6.0f), magnitude(x));
+  Floats series = splat(2.65825545e-5f);
+  for (const float term : {-0.000711074827f, 0.00788582897f, -0.0531053809f, -0.459001754f, -1.15112769f, -1.0f}) {
+    series = mul_add(series, size, splat(term));
+  }
+  return mul_add(-size, two_to_the(series), larger(Floats{}, x));
+}
+
+// The approximation that decoders are trained with.
+RINGMILL_INLINE Floats gelu_tanh(Floats x) {
   return x / (exponential(x * mul_add(x * x, splat(-0.0713548163f), splat(-1.59576912f))) + 1.0f);
 }
 
