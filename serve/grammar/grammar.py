@@ -1,12 +1,16 @@
 """Structured output: each kind of constraint, written as a Lark grammar for llguidance."""
 
 import json
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ..errors import RequestError
+from ..errors import RequestError, quoted
 from .json_schema import MAX_GRAMMAR_CHARACTERS, as_json, json_rule, too_long
+
+# The first rule, after any comments.
+_GBNF_START = re.compile(r"(?:\s++|#[^\r\n]*+)*+[\w-]++[ \t]*+::=")
 
 
 @dataclass(frozen=True)
@@ -16,8 +20,18 @@ class Grammar:
     verbatim: bool = False  # the request wrote this Lark, so line numbers mean something to its sender
 
     @classmethod
-    def of_lark(cls, lark: str, param: str) -> Self:
-        return cls(lark, param, verbatim=True)
+    def of_gbnf(cls, gbnf: str, param: str) -> Self:
+        from .gbnf import to_lark
+
+        return cls(to_lark(gbnf, param), param)
+
+    @classmethod
+    def of_text(cls, text: str, param: str) -> Self:
+        """GBNF if it begins as GBNF does, and otherwise Lark."""
+        if not isinstance(text, str):
+            raise RequestError(f"{param} is {quoted(text)}; give a grammar's text, in GBNF or Lark", param)
+        is_gbnf = _GBNF_START.match(text, 0, MAX_GRAMMAR_CHARACTERS)
+        return cls.of_gbnf(text, param) if is_gbnf else cls(text, param, verbatim=True)
 
     @classmethod
     def of_schema(cls, schema: Mapping[str, Any] | str, param: str) -> Self:

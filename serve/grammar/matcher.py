@@ -148,6 +148,4 @@ def _refusal(grammar: Grammar, error: str) -> RequestError:
         reason = "the text that it forces is too long or endless; give each recursion a way to end"
     elif not grammar.verbatim:
         reason = re.sub(r"^(at )?\d+\(\d+\): ", "", reason)
-    elif re.search(r"^[ \t]*[\w-]+[ \t]*::=", grammar.lark, re.MULTILINE):
-        reason = 'it looks like GBNF, and this server reads Lark: write start: "a" for root ::= "a"'
     return RequestError(f"{grammar.param} cannot be enforced: {reason[:300]}", grammar.param)

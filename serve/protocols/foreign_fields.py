@@ -37,7 +37,7 @@ _SAMPLERS = (
 _CONSTRAINTS = (
     _fields("allowed_token_ids bad_words bad_words_ids suppress_tokens begin_suppress_tokens force_words_ids")
     | _fields("forced_bos_token_id forced_eos_token_id constraints format")
-    | _fields("grammar guided_grammar regex ebnf guided_whitespace_pattern structural_tag")
+    | _fields("guided_grammar regex ebnf guided_whitespace_pattern structural_tag")
     | _fields("grammar_lazy guided_json_object", False)
     | _fields("sequence_bias", {})
 )

@@ -78,7 +78,7 @@ class StructuredOutputs(Body):
     json_object: bool | None = None
     regex: str | None = None
     choice: Strings | None = None
-    grammar: str | None = Field(None, description="Lark, as llguidance reads it.")
+    grammar: str | None = Field(None, description="Lark, as llguidance reads it, or GBNF.")
 
 
 class Generation(Body):
@@ -113,6 +113,7 @@ class Generation(Body):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     json_schema: dict[str, Any] | None = Field(None, description="llama-server's name for structured_outputs.json.")
+    gbnf: str | None = Field(None, alias="grammar", description="GBNF, as in llama-server.")
     guided_json: dict[str, Any] | str | None = Field(None, description="The older name of structured_outputs.json.")
     guided_regex: str | None = None
     guided_choice: Strings | None = None
@@ -132,7 +133,8 @@ class Generation(Body):
             ("structured_outputs", Grammar.of_schema, outputs.json_),
             ("structured_outputs", Grammar.of_regex, outputs.regex),
             ("structured_outputs", Grammar.of_choices, outputs.choice),
-            ("structured_outputs", Grammar.of_lark, outputs.grammar),
+            ("structured_outputs", Grammar.of_text, outputs.grammar),
+            ("grammar", Grammar.of_gbnf, self.gbnf or None),
             ("json_schema", Grammar.of_schema, self.json_schema),
             ("guided_json", Grammar.of_schema, self.guided_json),
             ("guided_regex", Grammar.of_regex, self.guided_regex),

@@ -1,7 +1,7 @@
 """Fill in the middle: a model's own tokens for it, and the prompt that asks for the code between two texts."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -15,19 +15,29 @@ class Marks(NamedTuple):
 
     prefix: str
     suffix: str
-    middle: str | None  # None if the suffix comes first, and the answer simply continues the prefix
+    middle: str | None
     ends: tuple[str, ...] = ()
     repository: str = ""
     files: tuple[str, ...] = ()  # what may begin a file, best first
     opening: tuple[str, ...] = ()
+    suffix_first: bool = False  # so that typing leaves the suffix cached. Only a model trained for it can read that
+    sign: str | None = None  # a token that tells it from another family with the same marks
 
 
 _FAMILIES = [
-    Marks(  # Qwen, Granite 4, CodeGemma
+    Marks(  # Granite 4
+        *("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+        ends=("<|fim_pad|>",),
+        repository="<|reponame|>",
+        files=("<|filename|>",),
+        suffix_first=True,
+        sign="<|start_of_role|>",
+    ),
+    Marks(  # Qwen, CodeGemma
         *("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
         ends=("<|fim_pad|>", "<|endoftext|>"),
         repository="<|repo_name|>",
-        files=("<|file_sep|>", "<|file_separator|>", "<|filename|>"),
+        files=("<|file_sep|>", "<|file_separator|>"),
     ),
     Marks(  # StarCoder, Granite 3
         "<fim_prefix>", "<fim_suffix>", "<fim_middle>", ("<fim_pad>", "<|endoftext|>"), "<repo_name>", ("<file_sep>",)
@@ -36,7 +46,7 @@ _FAMILIES = [
     Marks("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>", ("<｜end▁of▁sentence｜>", "<|EOT|>")),  # noqa: RUF001
     Marks("▁<PRE>", "▁<SUF>", "▁<MID>", ("▁<EOT>",)),  # CodeLlama
     Marks("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>", ("<|endoftext|>",), opening=("[gMASK]", "<sop>")),
-    Marks("[PREFIX]", "[SUFFIX]", None),  # Codestral
+    Marks("[PREFIX]", "[SUFFIX]", None, ("[MIDDLE]",), suffix_first=True),  # Codestral
 ]
 
 
@@ -53,7 +63,7 @@ def _added(tokenizer: Tokenizer) -> dict[str, int]:
 
 def _marks(tokenizer: Tokenizer) -> Marks | None:
     known = {None, *_added(tokenizer)}
-    return next((marks for marks in _FAMILIES if known.issuperset(marks[:3])), None)
+    return next((marks for marks in _FAMILIES if known >= {*marks[:3], marks.sign}), None)
 
 
 def can_infill(tokenizer: Tokenizer) -> bool:
@@ -113,7 +123,10 @@ class Infill:
         prefix, suffix = self._tokens(self._marks.prefix), self._tokens(self._marks.suffix)
         if self._marks.middle is None:
             return suffix + after + prefix + before
-        return prefix + before + suffix + after + self._tokens(self._marks.middle)
+        middle = self._tokens(self._marks.middle)
+        if self._marks.suffix_first:  # the prefix is written as the start of the middle
+            return prefix + suffix + after + middle + before
+        return prefix + before + suffix + after + middle
 
     def _others(self, files: Sequence[File], room: int) -> tuple[list[int], bool]:
         """The last files that fit, and whether those are all."""
@@ -145,8 +158,7 @@ class Infill:
             return list(islice(islice(self._stream(lead + text), len([*self._stream(lead)]), None), most))
 
     def _stream(self, text: str) -> Iterator[int]:
-        parts: Iterable[list[int]] = self._encoder.encode_in_parts(ChatText(text, (), self._encoder), False)
-        return chain.from_iterable(parts)
+        return chain.from_iterable(self._encoder.encode_in_parts(ChatText(text, (), self._encoder), False))
 
 
 _made: weakref.WeakKeyDictionary[Tokenizer, Infill] = weakref.WeakKeyDictionary()

@@ -9,6 +9,7 @@ from ...engine.limits import SERVER_LIMITS
 from ...engine.request import Request
 from ...errors import RequestError
 from ...results import Delta, Logprob
+from ...text.infill import infill_of
 from ..encoding import SSE
 from ..endpoint import Answer, Endpoint
 from ..generation import Generation, Ints, Strings, example, ranged
@@ -24,6 +25,7 @@ class CompletionRequest(Generation):
     model_config = example(prompt="The sky is", max_tokens=16, temperature=0.7)
 
     prompt: str | Ints | Strings | Annotated[list[Ints], Field(fail_fast=True)]
+    suffix: str | None = Field(None, description="The text after the answer, for a model that fills in the middle.")
     echo: bool | None = None
     logprobs: int | None = ranged("logprobs")
     add_special_tokens: bool | None = Field(None, description="Add BOS to a text prompt, as the tokenizer would.")
@@ -37,6 +39,13 @@ class CompletionRequest(Generation):
                 f"prompt and n make {count} choices; this server takes {MAX_CHOICES_PER_REQUEST}", "prompt"
             )
         return list(batch)
+
+    def check_suffix(self) -> None:
+        if len(prompts := self.prompts()) > 1 or not isinstance(prompts[0], str):
+            raise RequestError("suffix goes with one prompt, given as text", "suffix")
+        for name, refused in ("echo", True), ("add_special_tokens", False):
+            if getattr(self, name) is refused:
+                raise RequestError(f"{name} cannot be combined with suffix; leave it out", name)
 
 
 class CompletionLogprobs(TypedDict):
@@ -62,8 +71,12 @@ def create_completion(models: Models, body: CompletionRequest) -> Answer[Delta]:
     served = models.find(body.model)
     logprobs = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
     sampling = body.sampling(served.adapter) | logprobs | {"default_max_tokens": _DEFAULT_MAX_TOKENS}
-    special = body.add_special_tokens is not False
-    request = served.engine.prepare(body.prompts(), sampling, body.grammar(), special, SERVER_LIMITS)
+    prompts, special, model = body.prompts(), body.add_special_tokens is not False, served.engine.model
+    if body.suffix:
+        body.check_suffix()
+        infill = infill_of(model.tokenizer, "suffix")
+        prompts, sampling = [infill.prompt(prompts[0], body.suffix, model.capacity.context)], infill.sampling(sampling)
+    request = served.engine.prepare(prompts, sampling, body.grammar(), special, SERVER_LIMITS)
     return CompletionAnswer(served, body, request)
 
 

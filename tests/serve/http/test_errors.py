@@ -30,7 +30,7 @@ ANYWHERE = [
     *[("cache_salt", value) for value in ("", 5, "a" * 4097)],
     *[("priority", value) for value in (1.5, "high", 2**63)],
     ("spaces_between_special_tokens", False),
-    ("grammar", 'root ::= "a"'),
+    *[("grammar", value) for value in ("root ::= missing", 'start: "a"', 'root ::= "\ud800"', "root ::= [b-a]", 5)],
     ("best_of", 2),
     ("suffix", "!"),
     ("use_beam_search", True),

@@ -43,6 +43,8 @@ FORMS = [
     ({"structured_outputs": {"regex": REGEX}}, fits_regex),
     ({"structured_outputs": {"choice": CHOICES}}, CHOICES.__contains__),
     ({"structured_outputs": {"grammar": 'start: "(" start? ")"'}}, lambda t: t == "(" * (n := len(t) // 2) + ")" * n),
+    ({"grammar": 'root ::= "(" root? ")"'}, lambda t: t == "(" * (n := len(t) // 2) + ")" * n),
+    ({"structured_outputs": {"grammar": 'root ::= word "b"\nword ::= [ab]{2}'}}, re.compile("[ab]{2}b").fullmatch),
     ({"guided_json": SCHEMA}, fits_schema),
     ({"json_schema": SCHEMA}, fits_schema),
     ({"response_format": {"type": "json_object", "schema": SCHEMA}}, fits_schema),
@@ -112,7 +114,7 @@ def test_a_form_that_fails_in_mid_answer_is_the_requests_fault(server, caplog, f
     [
         ({"guided_json": {"$ref": "#"}}, "no text matches it"),
         ({"guided_regex": r"[^\s\S]"}, "no text matches it"),
-        ({"structured_outputs": {"grammar": 'root ::= "a"'}}, "GBNF.*Lark.*"),
+        ({"structured_outputs": {"grammar": "root ::= missing"}}, "GBNF: it has no rule 'missing'.*"),
         ({"structured_outputs": {"grammar": "start: missing"}}, r'at 1\(8\): unknown name: "missing"'),
         ({"guided_json": {"const": 2**53 + 1}}, "const holds 9007199254740993.*"),
         ({"guided_json": {"properties": {"default": {"enum": [1, {"a": [-(2**60)]}]}}}}, "enum holds -1152.*"),
