@@ -77,7 +77,7 @@ def decode_bench(
 
 
 def _time(engine: Engine, cases: list[tuple[int, int]], new_tokens: int, as_json: bool, profile: Path | None) -> None:
-    model = engine.model
+    model = engine.decoder
     settings, device = model.settings, model.device
     for prompt_tokens, users in cases:
         check_case(model.capacity, users, prompt_tokens, new_tokens)

@@ -1,4 +1,4 @@
-"""Checks a request against the model, tokenises it and makes its tasks. It runs on the caller's thread."""
+"""Checks a request for text against the model, tokenises it and makes its tasks. It runs on the caller's thread."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,11 +7,10 @@ import numpy as np
 from ..chat.reasoning.splitter import Reasoning
 from ..decoding.sampling import SamplingParams
 from ..decoding.stops import StopRules, Stops
-from ..errors import ContextExceeded, RequestError, blamed_on, check_tokens, quoted
+from ..errors import ContextExceeded, RequestError, blamed_on, check_tokens
 from ..grammar.compiler import GrammarCompiler
 from ..grammar.grammar import Grammar
-from ..loading.model import LoadedModel
-from ..tasks.embed import Embed
+from ..loading.model import LoadedEncoder, LoadedModel
 from ..tasks.generate import Generate
 from ..tasks.score import Score
 from ..tasks.task import Task
@@ -27,12 +26,12 @@ _ALWAYS_TOKENISED = 1 << 18  # characters; a text up to this long is tokenised, 
 
 class Admission:
     def __init__(self, model: LoadedModel) -> None:
-        self._model, self._context = model, model.capacity.context
+        self.model, self._context = model, model.capacity.context
         self.grammars = GrammarCompiler(model.tokenizer, model.config.vocab, model.capacity.users)
 
     def encode(self, text: str, param: str, special: bool) -> list[int]:
         """A text that cannot possibly fit is refused without tokenising it, since megabytes take seconds."""
-        tokenizer = self._model.tokenizer
+        tokenizer = self.model.tokenizer
         if len(text) > max(self._context * tokenizer.longest_token, _ALWAYS_TOKENISED):
             raise ContextExceeded(f"{param} has {len(text)} characters", param, self._context)
         ids: list[int] = []
@@ -46,32 +45,12 @@ class Admission:
     def encode_all(
         self, prompts: Sequence[Prompt], param: str, special: bool, sampling: SamplingParams, limits: Limits
     ) -> list[Sequence[int]]:
-        for prompt in prompts:
-            if not (isinstance(prompt, str) or is_list(prompt)):
-                raise RequestError(f"each {param} is text or a list of token ids, not {prompt!r:.40}", param)
+        check_prompts(prompts, param)
         ids, tokens = [], 0
         for prompt in prompts:
             ids.append(self.encode(prompt, param, special) if isinstance(prompt, str) else prompt)
             limits.check(tokens := tokens + len(ids[-1]), sampling, param)
         return ids
-
-    def inputs(
-        self, inputs: Sequence[Prompt], sampling: SamplingParams, dimensions: int | None, limits: Limits
-    ) -> list[Task]:
-        """A task for each input to embed."""
-        model, hidden = self._model, self._model.config.hidden
-        if model.pooling.problem:
-            raise RequestError(f"this model cannot embed: {model.pooling.problem}", "model")
-        if dimensions is not None and not (type(dimensions) is int and 1 <= dimensions <= hidden):
-            raise RequestError(f"dimensions is {quoted(dimensions)}; give 1 to this model's {hidden}", "dimensions")
-        if any(isinstance(each, str) and not each for each in inputs):
-            raise RequestError("input has an empty text; there is nothing to embed", "input")
-        ids, end = self.encode_all(inputs, "input", True, sampling, limits), model.pooling.end_token
-        if end is not None:
-            ids = [[*own, end] if isinstance(given, str) else own for own, given in zip(ids, inputs, strict=True)]
-        self._check(ids, sampling, "input")
-        pooling = model.pooling.mean, model.final_gain[:dimensions], model.config.norm_eps
-        return [self._adapt(Embed(index, [*map(int, own)], sampling, *pooling)) for index, own in enumerate(ids)]
 
     def choices(
         self,
@@ -83,9 +62,9 @@ class Admission:
         reasoning: Reasoning | None = None,
     ) -> list[Task]:
         """`n` tasks for each prompt. `param` is the field that the prompts came from."""
-        if self._model.headless:
+        if self.model.headless:
             raise RequestError("this model has no output head, so it only makes embeddings (/v1/embeddings)", "model")
-        tokenizer, lengths = self._model.tokenizer, self._check(prompts, sampling, param)
+        tokenizer, lengths = self.model.tokenizer, self._check(prompts, sampling, param)
         for name in ("min_tokens", "ignore_eos"):
             if grammar and getattr(sampling, name):
                 raise RequestError(f"{name} cannot be combined with {grammar.param}, which decides the end", name)
@@ -107,32 +86,43 @@ class Admission:
                 task.matcher = session.matcher() if session else None
                 if sibling and sampling.prompt_logprobs is not None:
                     task.share_scores(tasks[-1 - sibling])
-        return [self._adapt(task) for task in tasks]
-
-    def _adapt(self, task: Task) -> Task:
-        if task.sampling.model in self._model.adapters:
-            task.use_adapter(self._model.adapters.index(task.sampling.model))
-        return task
+        return [adapted(self.model, task) for task in tasks]
 
     def _check(self, prompts: Sequence[Sequence[int]], sampling: SamplingParams, param: str) -> list[int]:
         """Returns the most tokens that each prompt's answers may have."""
-        check_tokens("logit_bias", list(sampling.logit_bias), self._model.config.vocab)
-        check_tokens("stop_token_ids", sampling.stop_token_ids, self._model.config.vocab)
-        if sampling.model not in (None, *(names := (self._model.name, *self._model.adapters))):
-            known = ", ".join(map(repr, names))
-            raise RequestError(f"model is {sampling.model!r:.200}; this engine has {known}", "model", "model_not_found")
+        check_tokens("logit_bias", list(sampling.logit_bias), self.model.config.vocab)
+        check_tokens("stop_token_ids", sampling.stop_token_ids, self.model.config.vocab)
+        check_model(self.model, sampling)
         return [self._answer_length(prompt, sampling, param) for prompt in prompts]
 
     def _answer_length(self, prompt: Sequence[int], sampling: SamplingParams, param: str) -> int:
         if len(prompt) == 0:
             raise RequestError(f"{param} has no tokens; give it at least one", param)
         room = self._context - len(prompt)
-        length = self._model.defaults.answer_length(sampling, room)
+        length = self.model.defaults.answer_length(sampling, room)
         if length > room:
             more = f" and needs at least {length} more for the answer" if length else ""
             raise ContextExceeded(f"{param} has {len(prompt)} tokens{more}", param, self._context)
-        check_tokens(param, prompt, self._model.config.vocab)
+        check_tokens(param, prompt, self.model.config.vocab)
         return length
+
+
+def check_prompts(prompts: Sequence[Prompt], param: str) -> None:
+    for prompt in prompts:
+        if not (isinstance(prompt, str) or is_list(prompt)):
+            raise RequestError(f"each {param} is text or a list of token ids, not {prompt!r:.40}", param)
+
+
+def check_model(model: LoadedModel | LoadedEncoder, sampling: SamplingParams) -> None:
+    if sampling.model not in (None, *(names := (model.name, *model.adapters))):
+        known = ", ".join(map(repr, names))
+        raise RequestError(f"model is {sampling.model!r:.200}; this engine has {known}", "model", "model_not_found")
+
+
+def adapted(model: LoadedModel | LoadedEncoder, task: Task) -> Task:
+    if task.sampling.model in model.adapters:
+        task.use_adapter(model.adapters.index(task.sampling.model))
+    return task
 
 
 def is_list(value: object) -> bool:

@@ -9,14 +9,20 @@ from ..drafting.draft_model import DraftModel
 from ..drafting.draft_pages import DraftPages, OwnPages
 from ..drafting.prompt_lookup import PromptLookup
 from ..drafting.proposer import Proposer
-from ..loading.model import LoadedModel, Runners
+from ..loading.model import LoadedEncoder, LoadedModel, Runners
+from ..runner.encoder_runner import EncoderRunner
 from ..scheduling.pacing import Pacer
 from ..scheduling.scheduler import Scheduler
 from ..telemetry.events import StepEvent
+from .encoder_stepper import EncoderStepper
+from .packing import Packer
 from .stepper import Stepper
 
 
-def assemble(model: LoadedModel, runners: Runners) -> Stepper:
+def assemble(model: LoadedModel | LoadedEncoder, runners: Runners | EncoderRunner) -> Stepper | EncoderStepper:
+    if isinstance(runners, EncoderRunner):
+        return EncoderStepper(model.device, runners, Packer(model.settings.max_step_tokens), model.settings.max_step_ms)
+    assert isinstance(model, LoadedModel)
     settings, prefix_cache, (runner, draft, disk) = model.settings, model.settings.prefix_cache, runners
     pacer = Pacer(settings.max_step_ms) if settings.max_step_ms else None
     scheduler = Scheduler(model.capacity, prefix_cache, disk, pacer)

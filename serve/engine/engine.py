@@ -21,6 +21,7 @@ from ..errors import RequestError
 from ..grammar.grammar import Grammar, only_one
 from ..loading.card import Card
 from ..loading.load import load_model, survey_model
+from ..loading.model import LoadedModel
 from ..loading.settings import DEFAULT_MODEL, Settings
 from ..results import Delta, Result
 from ..telemetry.events import Listeners, Load
@@ -29,9 +30,11 @@ from ..text.chat_text import encode_prompt
 from .admission import Admission, Prompt, is_list
 from .assembly import assemble
 from .batch import Batch, check_case
+from .inputs import Inputs
 from .limits import UNLIMITED, Limits
 from .loop import Loop
 from .request import Event, Request
+from .stepper import Stepper
 from .turns import Turns
 
 _GRAMMARS: dict[str, Callable[[Any, str], Grammar]] = {
@@ -56,10 +59,11 @@ class Engine:
     ) -> None:
         checked = Settings(**_given({"model": model, **settings}, [each.name for each in fields(Settings)]))
         self.model, runners = load_model(checked, progress)
-        self._admission = Admission(self.model)
+        self._inputs = Inputs(self.model)
+        self._generating = Admission(self.model) if isinstance(self.model, LoadedModel) else None
         self._stepper = assemble(self.model, runners)
         self._loop = Loop(self._stepper, checked.max_queue)
-        self._finalizer = weakref.finalize(self, _close, self._loop, self._admission, "the engine was closed")
+        self._finalizer = weakref.finalize(self, _close, self._loop, self._generating, "the engine was closed")
 
     def generate(self, prompts: Prompt | Sequence[Prompt] | Iterator[Prompt], **sampling: Any) -> list[Result]:
         """Answer one prompt or a batch. There are `n` results for each prompt, in order."""
@@ -84,7 +88,7 @@ class Engine:
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **keywords: Any) -> list[int]:
         """The token ids that ask the model for the next message of a conversation."""
         conversation = Conversation(messages, **_given(keywords, _CONVERSATION))
-        text, special = self.model.chat.render(conversation), conversation.add_special_tokens
+        text, special = self.decoder.chat.render(conversation), conversation.add_special_tokens
         return [token for part in encode_prompt(self.model.tokenizer, text, special) for token in part]
 
     def embed(
@@ -92,11 +96,29 @@ class Engine:
         inputs: Prompt | Sequence[Prompt] | Iterator[Prompt],
         dimensions: int | None = None,
         model: str | None = None,
+        *,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
     ) -> Array:
         """Vectors of length 1, float32 [inputs, dimensions]. `model` names an adapter."""
-        request = self.prepare_embedding(_batch(inputs), dimensions, {"model": model})
-        self._wait(request)
-        return np.array(request.embeddings(), np.float32).reshape(-1, dimensions or self.model.config.hidden)
+        options = UNLIMITED, truncate_prompt_tokens, prompt_name
+        self._wait(request := self.prepare_embedding(_batch(inputs), dimensions, {"model": model}, *options))
+        return np.array(request.embeddings(), np.float32).reshape(-1, dimensions or self.model.dimensions)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        model: str | None = None,
+        *,
+        instruction: str | None = None,
+        max_tokens_per_doc: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> Array:
+        """Each document's relevance to the query, from 0 to 1, float32 [documents]."""
+        options = UNLIMITED, truncate_prompt_tokens, max_tokens_per_doc, instruction
+        self._wait(request := self.prepare_rerank(query, documents, {"model": model}, *options))
+        return request.scores()
 
     def logits(self, token_ids: Sequence[int], model: str | None = None) -> Array:
         """The logits after each token, float32 [len(token_ids), vocab]. `model` names an adapter."""
@@ -108,7 +130,7 @@ class Engine:
     def close(self, reason: str = "the engine was closed") -> None:
         """Stop after the current step, and free the model. Open requests fail with this reason."""
         self._finalizer.detach()
-        _close(self._loop, self._admission, reason)
+        _close(self._loop, self._generating, reason)
 
     def __enter__(self) -> Self:
         return self
@@ -122,6 +144,11 @@ class Engine:
     def survey(settings: Settings, budget: int | None = None, progress: bool = False) -> Card:
         """What a load would give, if the model had this many bytes, or else what is free now."""
         return survey_model(settings, budget, progress)
+
+    @property
+    def decoder(self) -> LoadedModel:
+        """The model, for what only a decoder can do. It refuses an encoder."""
+        return self._admission.model
 
     def share(self, turns: Turns) -> None:
         """Use the same workers as the other engines that have these turns. Call it before any request is submitted."""
@@ -138,7 +165,7 @@ class Engine:
     ) -> Request[Delta]:
         """Check and tokenise a request. That can be slow, and it starts no work."""
         self._loop.check_process()
-        params = self.model.defaults.apply(sampling)
+        params = self.decoder.defaults.apply(sampling)
         ids = self._admission.encode_all(prompts, "prompt", add_special_tokens, params, limits)
         return Request(self._admission.choices(ids, params, grammar), lambda delta: delta, limits)
 
@@ -150,7 +177,7 @@ class Engine:
         limits: Limits = UNLIMITED,
     ) -> Request[ChatDelta]:
         self._loop.check_process()
-        params, plan = self.model.defaults.apply(sampling), self.model.chat.plan(conversation, grammar)
+        params, plan = self.decoder.defaults.apply(sampling), self.decoder.chat.plan(conversation, grammar)
         prompt = self._admission.encode(plan.prompt, "messages", conversation.add_special_tokens)
         limits.check(len(prompt), params, "messages")
         choices = self._admission.choices([prompt], params, plan.grammar, "messages", plan.kept_tokens, plan.reasoning)
@@ -162,11 +189,27 @@ class Engine:
         dimensions: int | None,
         scheduling: Mapping[str, Any],
         limits: Limits = UNLIMITED,
+        truncate: int | None = None,
+        prompt_name: str | None = None,
     ) -> Request[Delta]:
-        """`scheduling` may have `model`, `priority` and `cache_salt`."""
+        """`scheduling` may have `model`, `priority` and `cache_salt`. `truncate` is a length, or -1 for the context."""
         self._loop.check_process()
-        params = self.model.defaults.apply({**scheduling, "max_tokens": 0})
-        return Request(self._admission.inputs(inputs, params, dimensions, limits), lambda delta: delta, limits)
+        tasks = self._inputs.to_embed(inputs, scheduling, limits, dimensions, truncate, prompt_name)
+        return Request(tasks, lambda delta: delta, limits)
+
+    def prepare_rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        scheduling: Mapping[str, Any],
+        limits: Limits = UNLIMITED,
+        truncate: int | None = None,
+        per_document: int | None = None,
+        instruction: str | None = None,
+    ) -> Request[Delta]:
+        self._loop.check_process()
+        tasks = self._inputs.to_rerank(query, documents, scheduling, limits, truncate, per_document, instruction)
+        return Request(tasks, lambda delta: delta, limits)
 
     def compile(self, request: Request[Delta]) -> Future[None] | None:
         """Begin to compile the request's grammar, unless there is nothing to do. `cancel` ends that too."""
@@ -199,12 +242,12 @@ class Engine:
         return self._stepper.listeners
 
     def load(self) -> Load:
-        scheduler = self._stepper.scheduler
-        return Load(len(scheduler.running), len(scheduler.waiting), 1 - scheduler.pool.free / scheduler.pool.size)
+        return self._stepper.load()
 
     def keep_few_prefixes(self) -> None:
         """For work that is sorted by prefix. The cache would otherwise fill the whole KV pool with dead ones."""
-        self._stepper.scheduler.pool.frugal = True
+        if isinstance(self._stepper, Stepper):
+            self._stepper.scheduler.pool.frugal = True
 
     def profiler(self, folder: Path) -> Profiler:
         """Make it before any request is submitted, because it measures the machine on the engine's device."""
@@ -217,7 +260,7 @@ class Engine:
         """
         if self._loop.open_answers:
             raise RingmillError("a benchmark's batch needs the engine to itself, and it has open requests")
-        check_case(self.model.capacity, users, prompt_tokens, new_tokens)
+        check_case(self.decoder.capacity, users, prompt_tokens, new_tokens)
         prompts = np.random.default_rng(0).integers(0, self.model.config.vocab, (users, prompt_tokens)).tolist()
         if self.model.settings.size("kv_disk"):  # so that its pages are written, and no run finds another's
             sampling["cache_salt"] = secrets.token_hex()
@@ -226,7 +269,15 @@ class Engine:
             adapter = self.model.adapters[user % len(self.model.adapters)] if self.model.adapters else None
             params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, seed=user, model=adapter, **sampling)
             choices += self._admission.choices([prompt], params)
+        assert isinstance(self._stepper, Stepper)
         return Batch(self._stepper, choices)
+
+    @property
+    def _admission(self) -> Admission:
+        if not self._generating:
+            does = "rerank (/v1/rerank)" if self.model.pooling.scores else "make embeddings (/v1/embeddings)"
+            raise RequestError(f"this model is an encoder, which generates no text; it can only {does}", "model")
+        return self._generating
 
     def _chat_request(self, messages: Sequence[Mapping[str, Any]], keywords: Mapping[str, Any]) -> Request[ChatDelta]:
         given = _given(keywords, [*_CONVERSATION, *_SAMPLING, *_GRAMMARS])
@@ -261,10 +312,11 @@ class Engine:
             self.cancel(request)
 
 
-def _close(loop: Loop, admission: Admission, reason: str) -> None:
+def _close(loop: Loop, admission: Admission | None, reason: str) -> None:
     if not loop.forked:  # a forked child has no thread to join, and its locks may be held for ever
         loop.close(reason)
-        admission.grammars.close()
+        if admission:
+            admission.grammars.close()
 
 
 def _batch(prompts: Any) -> list[Any]:

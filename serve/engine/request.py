@@ -4,7 +4,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from ...device.arrays import Array
+import numpy as np
+
+from ...device.arrays import FLOAT32, Array
 from ..errors import RequestError
 from ..grammar.matcher import GrammarSession
 from ..results import Delta, Result, Timings, Usage
@@ -77,6 +79,10 @@ class Request(Generic[Event]):
     def embeddings(self) -> list[Array]:
         """Once every input has ended."""
         return [choice.arrays[0] for choice in self.choices]
+
+    def scores(self) -> Array:
+        """Once every document has ended."""
+        return np.array([choice.arrays[0] for choice in self.choices], FLOAT32)
 
     def post(self, outcome: Delta | Exception) -> None:
         """On the engine's thread. An answer that is not streamed goes to the outbox in one piece, when it ends."""

@@ -9,7 +9,7 @@ from ..runner.runner import Runner
 from ..scheduling.scheduler import Scheduler
 from ..sequence import Chunk, Sequence
 from ..tasks.task import Outputs, Task
-from ..telemetry.events import AnswerStep, Listeners, StepEvent
+from ..telemetry.events import AnswerStep, Listeners, Load, StepEvent
 from ..telemetry.timing import StepClock
 from .masks import Masks
 
@@ -44,6 +44,10 @@ class Stepper:
     def waits(self) -> bool:
         """For masks or for KV pages. A step that found nothing to run should then be tried again."""
         return bool(self._masks.waiting or self.scheduler.restorer)
+
+    def load(self) -> Load:
+        scheduler = self.scheduler
+        return Load(len(scheduler.running), len(scheduler.waiting), 1 - scheduler.pool.free / scheduler.pool.size)
 
     def close(self) -> None:
         self.device.close()

@@ -54,7 +54,7 @@ def decoder_card(
     return Card(
         config.model_type,
         frozenset(abilities if pooling.problem else {*abilities, "embed"}),
-        sum((each.experts or 1) * each.outputs * each.inputs for *_, each in checkpoint.all_matrices()),
+        _parameters(model),
         config.hidden,
         config.layers,
         config.vocab,
@@ -69,3 +69,27 @@ def decoder_card(
         defaults.sampling,
         os.stat(path).st_mtime,
     )
+
+
+def encoder_card(
+    model: Opened, path: os.PathLike[str], pooling: Pooling, context: int, weight_bytes: int, row_bytes: int, free: int
+) -> Card:
+    config = model.config
+    return Card(
+        config.model_type,
+        frozenset(["rerank" if pooling.scores else "embed"]),
+        _parameters(model),
+        config.hidden,
+        config.layers,
+        config.vocab,
+        context,
+        ", ".join(model.checkpoint.file_formats) or model.precision.weights,
+        weight_bytes,
+        config.vocab * _BYTES_PER_TOKEN + row_bytes,
+        free,
+        modified=os.stat(path).st_mtime,
+    )
+
+
+def _parameters(model: Opened) -> int:
+    return sum((each.experts or 1) * each.outputs * each.inputs for *_, each in model.checkpoint.all_matrices())

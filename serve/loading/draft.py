@@ -11,6 +11,7 @@ from ... import ops
 from ...device import RingmillError
 from ...device.features import Feature
 from ...models.decoder import Decoder
+from ...models.encoder_config import EncoderConfig
 from ...models.loader import Loader
 from ...models.precision import Precision
 from ...models.sources.hub import resolve
@@ -40,6 +41,8 @@ def open_draft(settings: Settings, target: Opened, files: ExitStack, progress: b
         return draft
     try:
         source = open_source(resolve(settings.draft, progress=progress))
+        if isinstance(source.config(), EncoderConfig):
+            raise RingmillError(f"{settings.draft} is an encoder, which generates no text")
         draft = open_model(settings.draft, source, target.device, files, "q4", {})
     except RingmillError as error:
         raise RingmillError(f"the draft model cannot be loaded (--draft): {error}") from None

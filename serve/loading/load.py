@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from ...device import Device, RingmillError, open_device
 from ...models.decoder import Decoder
+from ...models.encoder_config import EncoderConfig
 from ...models.loader import Loader
 from ...models.precision import WEIGHTS
 from ...models.sources.hub import resolve
@@ -12,13 +13,15 @@ from ...models.sources.source import open_source
 from ..chat.conversation import Chat
 from ..chat.template import ChatTemplate
 from ..decoding.defaults import read_defaults
+from ..runner.encoder_runner import EncoderRunner
 from ..runner.runner import Runner
 from .calibrate import calibrated
 from .card import Card, decoder_card
 from .disk import Disk
 from .draft import load_draft, open_draft
+from .encoder import load_encoder, survey_encoder
 from .memory import Plan, plan_memory
-from .model import LoadedModel, Runners
+from .model import LoadedEncoder, LoadedModel, Runners
 from .opened import Opened, open_model
 from .progress import progress_bars
 from .settings import Settings
@@ -30,6 +33,8 @@ def survey_model(settings: Settings, budget: int | None, progress: bool) -> Card
         _check_device(device, settings.weights)
         disk = Disk(settings, device)
         source = open_source(resolve(settings.model, revision=settings.revision, progress=progress))
+        if isinstance(source.config(), EncoderConfig):
+            return survey_encoder(settings, source, device, budget)
         model = open_model(settings.model, source, device, files, settings.weights, settings.adapters())
         plan = _plan(settings, model, open_draft(settings, model, files, progress), disk, budget)
         chat = Chat(
@@ -38,20 +43,25 @@ def survey_model(settings: Settings, budget: int | None, progress: bool) -> Card
         return decoder_card(model, source.path, plan, chat, read_defaults(source), source.pooling())
 
 
-def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners]:
+def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners] | tuple[LoadedEncoder, EncoderRunner]:
     """Whatever can be refused is refused before the weights are read. Under MPI, only rank 0 returns."""
     with ExitStack() as on_failure:
         device = on_failure.enter_context(open_device(settings.device, settings.threads))
         _check_device(device, settings.weights)
         disk = Disk(settings, device)
         source = open_source(resolve(settings.model, revision=settings.revision, progress=progress))
+        if isinstance(source.config(), EncoderConfig):
+            encoder = load_encoder(settings, source, device, disk, progress)
+            device.lead()
+            on_failure.pop_all()
+            return encoder
         with ExitStack() as files, ExitStack() as draft_files:
             model = open_model(settings.model, source, device, files, settings.weights, settings.adapters())
             draft = open_draft(settings, model, draft_files, progress)
             plan = _plan(settings, model, draft, disk)
             defaults, tokenizer, checkpoint = read_defaults(source), model.tokenizer, model.checkpoint
             chat = Chat(ChatTemplate(source, tokenizer, settings.chat_template), tokenizer, settings.tool_format)
-            embedding = source.pooling(), checkpoint.vector("final_norm"), checkpoint.headless
+            pooling, embedding = source.pooling(), (checkpoint.vector("final_norm"), checkpoint.headless)
             with progress_bars(progress) as bars:
                 before = model, draft
                 model = calibrated(settings, model, chat, disk, bars)
@@ -59,14 +69,14 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners
                 plan = plan if before == (model, draft) else _plan(settings, model, draft, disk)  # with the true sizes
                 on_read = bars.weights([model, draft] if draft else [model])
                 runners, weight_bytes, draft_bytes = _load(settings, model, draft, plan, disk, on_read)
-            card = decoder_card(model, source.path, plan, chat, defaults, embedding[0])
+            card = decoder_card(model, source.path, plan, chat, defaults, pooling)
             if plan.expert_memory:  # an expert that the cache cannot supply is packed again from the checkpoint
                 device.resources.enter_context(files.pop_all())
         device.lead()
         on_failure.pop_all()
-    parts = tokenizer, chat, defaults, tuple(model.adapters), checkpoint.file_formats, *embedding, draft_bytes
-    loaded = LoadedModel(settings, model.config, device, plan.capacity, weight_bytes, *parts, plan.expert_memory, card)
-    return loaded, runners
+    common = settings, model.config, device, weight_bytes, tokenizer, checkpoint.file_formats, pooling, card
+    own = plan.capacity, chat, defaults, tuple(model.adapters), *embedding, draft_bytes, plan.expert_memory
+    return LoadedModel(*common, *own), runners
 
 
 def _plan(settings: Settings, model: Opened, draft: Opened | None, disk: Disk, budget: int | None = None) -> Plan:

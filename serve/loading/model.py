@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ...device import Device
 from ...device.arrays import Array
@@ -20,24 +20,16 @@ from .settings import Settings
 
 
 @dataclass(frozen=True)
-class LoadedModel:
-    """What is fixed once a model is loaded. Any thread may read it."""
+class Loaded:
+    """What is fixed once a model of either kind is loaded. Any thread may read it."""
 
     settings: Settings
     config: Config
     device: Device
-    capacity: Capacity
     weight_bytes: int
     tokenizer: Tokenizer
-    chat: Chat
-    defaults: Defaults
-    adapters: tuple[str, ...]  # their names
     file_formats: tuple[str, ...]  # of the weights that came quantised
     pooling: Pooling
-    final_gain: Array  # of the last norm, which embeddings go through on the host
-    headless: bool  # it can only embed
-    draft_bytes: int  # of a draft model's weights; 0 if there is none
-    expert_memory: int | None  # if only this many bytes of experts are in memory
     card: Card
 
     @property
@@ -50,8 +42,9 @@ class LoadedModel:
         return ", ".join(self.file_formats) or self.settings.weights
 
     @property
-    def draft(self) -> str | None:
-        return os.fspath(self.settings.draft) if self.settings.draft and self.draft_bytes else None
+    def dimensions(self) -> int:
+        """Of an embedding."""
+        return self.pooling.width(self.config.hidden)
 
     def describe(self) -> dict[str, Any]:
         """The settings as they took effect, for a profile."""
@@ -67,8 +60,34 @@ class LoadedModel:
         )
         asked = {name: value for name, value in vars(self.settings).items() if name not in unrelated}
         device = {"device": self.device.name, "threads": self.device.threads, "members": self.device.members}
-        names = {"model": self.name, "weights": self.weights, "draft": self.draft}
-        return asked | device | names | {"weight_bytes": self.weight_bytes, "expert_memory": self.expert_memory}
+        names = {"model": self.name, "weights": self.weights}
+        return asked | device | names | {"weight_bytes": self.weight_bytes, "expert_memory": None}
+
+
+@dataclass(frozen=True)
+class LoadedEncoder(Loaded):
+    adapters: ClassVar[tuple[str, ...]] = ()
+
+
+@dataclass(frozen=True)
+class LoadedModel(Loaded):
+    """A decoder."""
+
+    capacity: Capacity
+    chat: Chat
+    defaults: Defaults
+    adapters: tuple[str, ...]  # their names
+    final_gain: Array  # of the last norm, which embeddings go through on the host
+    headless: bool  # it can only embed
+    draft_bytes: int  # of a draft model's weights; 0 if there is none
+    expert_memory: int | None  # if only this many bytes of experts are in memory
+
+    @property
+    def draft(self) -> str | None:
+        return os.fspath(self.settings.draft) if self.settings.draft and self.draft_bytes else None
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"draft": self.draft, "expert_memory": self.expert_memory}
 
 
 class Runners(NamedTuple):

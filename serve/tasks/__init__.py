@@ -1,1 +1,1 @@
-"""What a sequence is for: to generate, to score or to embed."""
+"""What a sequence is for: to generate, to score, to embed or to rerank."""

@@ -1,5 +1,6 @@
 """Makes an input's embedding from the hidden states that its steps read back."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -34,7 +35,12 @@ class Embed(Task):
             self._sum = self._sum + row if self._sum.size else row.copy()
         if chunk.stop == self.prompt_length:
             vector, self._sum = self._sum[: len(self._gain)] * self._gain, np.zeros(0)
-            if not np.isfinite(vector).all():
-                raise EngineError("the hidden states hold NaN: a key or a value overflows fp16, or a weight is NaN")
-            self.arrays.append((vector / max(float(np.sqrt(np.square(vector).sum())), 1e-12)).astype(FLOAT32))
+            self.arrays.append(unit_length(vector))
             yield Delta(self.index, cached_tokens=self.sequence.cache_hits or 0, finish_reason="stop")
+
+
+def unit_length(vector: Array) -> Array:
+    length = math.sqrt(np.square(vector, dtype=np.float64).sum())
+    if not math.isfinite(length):
+        raise EngineError("the hidden states hold NaN: a key or a value overflows fp16, or a weight is NaN")
+    return (vector / max(length, 1e-12)).astype(FLOAT32, copy=False)

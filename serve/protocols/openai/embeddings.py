@@ -21,6 +21,8 @@ from ..served import Models, Served
 
 MAX_INPUTS = 2048
 
+Truncation = Annotated[int | None, Field(description="Cut each input to this many tokens, or with -1 to what fits.")]
+
 
 class EmbeddingRequest(Body):
     model_config = example(input=["The sky is blue."])
@@ -31,6 +33,9 @@ class EmbeddingRequest(Body):
     input: str | Ints | Strings | Annotated[list[Ints], Field(fail_fast=True)]
     dimensions: int | None = Field(None, description="Keep the first ones, and normalise those.")
     encoding_format: Literal["float", "base64"] | None = None
+    truncate_prompt_tokens: Truncation = None
+    prompt_name: str | None = Field(None, description="One of the model's own prompts, such as query or document.")
+    input_type: str | None = Field(None, description="Another name for prompt_name.")
     priority: int | None = None
     cache_salt: str | None = None
 
@@ -39,6 +44,11 @@ class EmbeddingRequest(Body):
         if not 0 < len(batch := [self.input] if one else list(self.input)) <= MAX_INPUTS:
             raise RequestError(f"input has {len(batch)} entries; give 1 to {MAX_INPUTS}", "input")
         return batch
+
+    def prompt(self) -> str | None:
+        if self.prompt_name and self.input_type and self.prompt_name != self.input_type:
+            raise RequestError("prompt_name and input_type are two names for one field; give one", "input_type")
+        return self.prompt_name or self.input_type or None
 
 
 class Embedding(TypedDict):
@@ -65,7 +75,8 @@ def create_embeddings(models: Models, body: EmbeddingRequest) -> Answer[Delta]:
     served = models.find(body.model)
     body.check_supported()
     scheduling = {"model": served.adapter, "priority": body.priority, "cache_salt": body.cache_salt}
-    request = served.engine.prepare_embedding(body.inputs(), body.dimensions, scheduling, SERVER_LIMITS)
+    options = SERVER_LIMITS, body.truncate_prompt_tokens, body.prompt()
+    request = served.engine.prepare_embedding(body.inputs(), body.dimensions, scheduling, *options)
     return EmbeddingAnswer(served, body, request)
 
 

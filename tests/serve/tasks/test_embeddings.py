@@ -112,7 +112,7 @@ def test_a_model_without_a_head_embeds_and_says_that_it_cannot_generate(tiny, tm
 @pytest.mark.parametrize(
     ("settings", "modules", "named"),
     [
-        ({"pooling_mode_cls_token": True}, (), "cls_token"),
+        ({"pooling_mode_cls_token": True}, (), "pools by cls"),
         ({"pooling_mode": "mean"}, ["Dense"], "Dense"),
         ({"pooling_mode": "mean"}, ["Pooling"], "Pooling', 'Pooling"),
         ({"pooling_mode": "mean", "skipped_tokens": 4}, (), "skipped_tokens"),
