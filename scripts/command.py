@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -23,7 +23,7 @@ def _flag(kind: Any, placeholder: str, text: str, default: str | None = None) ->
     return Annotated[kind, option(placeholder, text, default, rich_help_panel="Model")]
 
 
-_MODEL_FLAGS = {
+MODEL_FLAGS = {
     "model": Model,
     "revision": _flag(str | None, "REF", "A branch, tag or commit of a hub model.", "main"),
     "chat_template": _flag(str | None, "FILE", "A Jinja file, or the template itself.", "the model's"),
@@ -92,7 +92,7 @@ def loads_model(command: Callable[..., None]) -> Callable[..., None]:
     """
     parameters = dict(list(inspect.signature(command).parameters.items())[1:])
     sweeps = parameters.pop("formats", None) is not None
-    flags = _MODEL_FLAGS | ({"weights": _SWEPT_WEIGHTS} if sweeps else {})
+    flags = MODEL_FLAGS | ({"weights": _SWEPT_WEIGHTS} if sweeps else {})
 
     @functools.wraps(command)
     def with_flags(**arguments: Any) -> None:
@@ -103,21 +103,29 @@ def loads_model(command: Callable[..., None]) -> Callable[..., None]:
             if len(names) > 1 and given["device"] == "mpi":
                 raise RingmillError("an MPI job loads one model, so give it one format (--weights)")
         settings = arguments["formats"][0] if sweeps else Settings(**given)
-        if settings.draft and settings.speculate == 0:
-            print("--speculate 0 turns drafting off, so --draft is not loaded", file=sys.stderr)
-        if only_follows(settings.device):
-            open_engine(settings)  # loads this rank's shards, works for rank 0, and exits
+        prepare(settings)
         command(settings, **arguments)
 
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    own = [parameter.replace(kind=keyword) for parameter in parameters.values()]
-    shared = [
-        inspect.Parameter(name, keyword, default=getattr(Settings, name), annotation=annotation)
-        for name, annotation in flags.items()
-    ]
-    with_flags.__dict__["__signature__"] = inspect.Signature([*own, *shared])
-    with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
-    return with_flags
+    shared = [keyword(name, annotation, getattr(Settings, name)) for name, annotation in flags.items()]
+    return declare(with_flags, [*parameters.values(), *shared])
+
+
+def prepare(settings: Settings) -> None:
+    if settings.draft and settings.speculate == 0:
+        print("--speculate 0 turns drafting off, so --draft is not loaded", file=sys.stderr)
+    if only_follows(settings.device):
+        open_engine(settings)  # loads this rank's shards, works for rank 0, and exits
+
+
+def keyword(name: str, annotation: Any, default: Any = inspect.Parameter.empty) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def declare(command: Callable[..., None], flags: Sequence[inspect.Parameter]) -> Callable[..., None]:
+    """Make the parser see these as the function's parameters."""
+    command.__dict__["__signature__"] = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
+    command.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return command
 
 
 def parser(*commands: Callable[..., None], **about: Any) -> Any:

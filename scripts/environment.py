@@ -21,6 +21,8 @@ def read_environment(command: Any) -> None:
     for name, parameter in flags:
         if not _is_service(variable := f"RINGMILL_{name}"):
             parameter.envvar, parameter.show_envvar = variable, True
+        if name in ("API_KEY", "MODEL"):  # one value, spaces and all: no variable can hold this separator
+            parameter.envvar_list_splitter = "\0"
     for variable in sorted(os.environ):
         prefix, _, name = _PREFIX.sub("RINGMILL_", variable).partition("_")
         meant = near_miss(prefix, ["RINGMILL"]) and near_miss(name, known)

@@ -27,12 +27,8 @@ def counts(flag: str, text: str) -> list[int]:
 Temperature = Annotated[
     float | None, option("NUMBER", "0 always takes the likeliest token.", "the model's, or 1", min=0)
 ]
-Model = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL", help="A folder of safetensors, a GGUF file, or a hub id: owner/name, or owner/name:Q4_K_M."
-    ),
-]
+MODEL_HELP = "A folder of safetensors, a GGUF file, or a hub id: owner/name, or owner/name:Q4_K_M."
+Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 
 # The benchmarks'.
 Users = Annotated[str, option("N,N,...", "A case for each of these batch sizes.")]
