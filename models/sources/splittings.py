@@ -44,9 +44,9 @@ _DEEPSEEK_V3 = (
 SPLITTINGS = {  # by the names that GGUF files give them
     name: splitting
     for names, splitting in {
-        """gpt-2 phi-2 jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code roberta-bpe modern-bert gigachat
+        """gpt-2 phi-2 jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code roberta-bpe gigachat
         a.x-4.0 mellum exaone4 jais trillion granite-docling""": Splitting((_GPT2,)),
-        "olmo mpt": Splitting((_GPT2,), nfc=True),
+        "olmo mpt modern-bert": Splitting((_GPT2,), nfc=True),
         "smollm refact starcoder command-r codeshell exaone minerva-7b mellum2": Splitting((r"\p{N}", _GPT2)),
         f"{_LLAMA_3} smaug-bpe glm4 glm5": Splitting(_pattern(_WORDS, 3), whole_words=True),
         "dbrx chatglm-bpe": Splitting(_pattern(_WORDS, 3)),

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...config import Config
 from ...families import FAMILIES, Family
+from ...families.encoders import ENCODERS
 from ...families.family import Gguf
 from ...fields import Fields
 from .container import WAY_OUT
@@ -42,7 +43,7 @@ _READ = [
     *(name for names in (_COUNTS, _OPTIONAL, _ROPE) for name in names.values() if name not in _ONLY_SOME),
     "attention.layer_norm_rms_epsilon attention.causal attention.sliding_window_pattern pooling_type rope.freq_base",
     "rope.dimension_count rope.scale_linear rope.scaling.type rope.scaling.attn_factor rope.scaling.yarn_truncate",
-    "nextn_predict_layers",
+    "nextn_predict_layers classifier.output_labels",
 ]
 # These repeat what other keys and the tensors say, or describe a vision or audio model. The last is GPT-NeoX's
 # alone, but converters once set it for Qwen too.
@@ -75,6 +76,7 @@ def family_of(metadata: Fields) -> Family:
     found = [(family, own.mark) for family, own in records if architecture in own.architectures]
     if not found:
         known = dict.fromkeys(name for _, own in records for name in own.architectures)
+        known |= dict.fromkeys(each.gguf for each in ENCODERS.values() if each.gguf)
         metadata.refuse("general.architecture", f"the supported ones are {', '.join(known)}")
     return next((family for family, mark in found if metadata.values.get(f"{architecture}.{mark}")), found[0][0])
 

@@ -31,7 +31,7 @@ def check_on_hub(snapshot: Snapshot, parts: Sequence[str]) -> None:
         paths = [Path(folder, Path(name).name) for name in parts]
         try:
             for name, path in zip(parts, paths, strict=True):
-                _stand_in(path, partial(snapshot.read_range, name))
+                stand_in(path, partial(snapshot.read_range, name))
             _open(paths[0])
         except RingmillError as error:
             message = f"{error.problem}; {WAY_OUT}" if isinstance(error, Damaged) else str(error)
@@ -39,7 +39,7 @@ def check_on_hub(snapshot: Snapshot, parts: Sequence[str]) -> None:
             raise RingmillError(message.replace(f"{folder}/", on_hub)) from None
 
 
-def _stand_in(path: Path, read_range: Callable[[int, int], tuple[bytes, int]]) -> None:
+def stand_in(path: Path, read_range: Callable[[int, int], tuple[bytes, int]]) -> None:
     with path.open("wb", buffering=0) as file:
         places, stop = None, _FIRST_BYTES
         while places is None:

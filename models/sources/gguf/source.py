@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from ....device import RingmillError
 from ...config import Config
+from ...encoder_config import EncoderConfig
 from ...fields import Fields
 from ..checkpoint import Checkpoint, Layout
 from ..origin import Origin
@@ -16,12 +17,14 @@ from ..pooling import Pooling
 from ..stored import Stored
 from .config import drafting_blocks, family_of, read_config
 from .container import WAY_OUT, Container
+from .encoder import ARCHITECTURES, GgufEncoder
 from .ollama import MEDIA_TENSORS, MTP_TENSORS, respelled
 from .scales import with_second_scales
 from .tensors import ROPE_TENSORS, TENSOR_NAMES, reshaped, with_grouped_heads, with_one_kv_b
 from .tokenizer import Vocabulary
 
 _UNSET, _MEAN, _LAST = 0, 1, 3  # kinds of pooling
+_YES_AND_NO = "cls.output.weight"  # in Qwen3-Reranker's files, a copy of two of the head's rows
 _SAMPLING = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -36,8 +39,12 @@ class GgufSource:
     def __init__(self, path: Path) -> None:
         self.path, self._container = path, Container(path)
         self._metadata = respelled(self._container.metadata, self._container.places)
+        family = ARCHITECTURES.get(str(self._metadata.values.get("general.architecture")))
+        self._encoder = GgufEncoder(self._container, self._metadata, family) if family else None
 
     def config(self) -> Config:
+        if self._encoder:
+            return self._encoder.config()
         family = family_of(self._metadata)
         with ExitStack() as files:
             tensors = self._container.open(files)
@@ -52,6 +59,8 @@ class GgufSource:
             return read_config(self._metadata, family, embedding.shape[0], tensors, vector)
 
     def checkpoint(self, config: Config) -> Checkpoint:
+        if self._encoder and isinstance(config, EncoderConfig):
+            return self._encoder.checkpoint(config)
         own = family_of(self._metadata).gguf
         assert own
         layout = Layout({**TENSOR_NAMES, **own.tensors}, "blk.{}.", "its metadata", paired_rope=own.paired_rope)
@@ -59,6 +68,7 @@ class GgufSource:
             opened = self._container.open(files)
             drafting = (f"blk.{block}." for block in drafting_blocks(self._metadata)[: len(opened)])
             others = (*ROPE_TENSORS, *MEDIA_TENSORS, MTP_TENSORS, *drafting)
+            others += (_YES_AND_NO,) * (self._labels() == ["yes", "no"])
             tensors: dict[str, Stored] = {
                 name: reshaped(name, each) for name, each in opened.items() if not name.startswith(others)
             }
@@ -68,9 +78,11 @@ class GgufSource:
             return Checkpoint(str(self.path), tensors, files, layout, config, origin)
 
     def tokenizer(self) -> Tokenizer:
-        return self._vocabulary.tokenizer()
+        return self._vocabulary.encoder_tokenizer() if self._encoder else self._vocabulary.tokenizer()
 
     def pooling(self) -> Pooling:
+        if self._encoder:
+            return self._encoder.pooling()
         key = f"{self._metadata.values.get('general.architecture')}.pooling_type"
         if (kind := self._metadata.values.get(key, _UNSET)) not in (_UNSET, _MEAN, _LAST):
             return Pooling(
@@ -88,6 +100,9 @@ class GgufSource:
             values = self._sampling()
         return Fields(values, str(self.path))
 
+    def _labels(self) -> object:
+        return self._metadata.values.get(f"{self._metadata.text('general.architecture')}.classifier.output_labels")
+
     def _sampling(self) -> dict[str, Any]:
         given = self._metadata.under("general.sampling.")
         if given.values.get("penalty_repeat", 1) != 1:
@@ -101,4 +116,6 @@ class GgufSource:
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         embedding = self._container.places.get("token_embd.weight")
-        return Vocabulary(self._metadata, embedding.shape[0] if embedding and embedding.shape else None)
+        return Vocabulary(
+            self._metadata, embedding.shape[0] if embedding and embedding.shape else None, bool(self._encoder)
+        )

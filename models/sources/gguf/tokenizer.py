@@ -6,6 +6,7 @@ from tokenizers import Tokenizer
 
 from ....device import RingmillError
 from ...fields import Fields
+from ..encoder_vocabulary import enclose, unigram, word_piece
 from ..splittings import SPLITTINGS, STARTS_WITH_BOS, Splitting
 from ..vocabulary import Kind, add_whole_tokens, byte_level_bpe, character_bpe, sentencepiece_bpe, start_with
 from .container import WAY_OUT
@@ -21,17 +22,24 @@ _END_TOKENS = {*_TURN_ENDS.split(), *_FILE_ENDS.split()}
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _KNOWN = """model pre tokens token_type token_type_count scores merges *_token_id *_token_ids add_*_token
     add_space_prefix clean_spaces suppress_tokens normalizer.nfc"""
+_OF_ENCODERS = {  # their own kinds of tokenizer, and the further keys of each
+    "bert": "normalizer.lowercase normalizer.strip_accents",
+    "t5": "precompiled_charsmap remove_extra_whitespaces",
+}
 
 
 class Vocabulary:
-    def __init__(self, metadata: Fields, rows: int | None) -> None:
+    def __init__(self, metadata: Fields, rows: int | None, encoder: bool = False) -> None:
         """`rows` are the embedding's. A multimodal model's file may list tokens beyond them."""
         self._metadata = metadata
-        if self._get("model") not in ("llama", "gpt2", "gemma4"):
+        more_keys = _OF_ENCODERS.get(str(self._get("model")), "") if encoder else ""
+        if self._get("model") not in ("llama", "gpt2", "gemma4") and not more_keys:
             metadata.refuse(
-                "tokenizer.ggml.model", "only llama (SentencePiece), gpt2 (byte-level BPE) and gemma4 are supported"
+                "tokenizer.ggml.model",
+                "only llama (SentencePiece), gpt2 (byte-level BPE) and gemma4 are supported, "
+                "and in encoders bert and t5",
             )
-        metadata.under("tokenizer.ggml.").allow_keys(_KNOWN, way_out=WAY_OUT)
+        metadata.under("tokenizer.ggml.").allow_keys(_KNOWN, more_keys, way_out=WAY_OUT)
         self._tokens = self._list("tokens", str)[:rows]
         kinds = self._list("token_type", int) if self._get("token_type") else [Kind.NORMAL] * len(self._tokens)
         # Some converters have left the marks of a turn as plain tokens, which a text would never be cut into.
@@ -59,6 +67,34 @@ class Vocabulary:
         )
         if starts and (bos := self._id("bos")) is not None:
             start_with(tokenizer, bos)
+        return tokenizer
+
+    def encoder_tokenizer(self) -> Tokenizer:
+        model = self._get("model")
+        tokenizer = self._word_piece() if model == "bert" else self._unigram() if model == "t5" else self.tokenizer()
+        if model == "bert" or self._get("add_eos_token", True):
+            enclose(tokenizer, self._needed_id("cls", "bos"), self._needed_id("seperator", "eos"))  # GGUF's spelling
+        return tokenizer
+
+    def _word_piece(self) -> Tokenizer:
+        """The file marks the pieces that start a word, with ▁, and not those that continue one."""
+
+        def spelled(token: str, kind: int) -> str:
+            whole = kind == Kind.CONTROL or (token.startswith("[") and token.endswith("]"))
+            return token if whole else token[1:] if token.startswith("▁") else f"##{token}"
+
+        tokens, lower = [*map(spelled, self._tokens, self._kinds)], bool(self._get("normalizer.lowercase", True))
+        unknown, strip_accents = tokens[self._needed_id("unknown")], bool(self._get("normalizer.strip_accents", lower))
+        tokenizer = word_piece(tokens, self._kinds, unknown, lower, strip_accents)
+        add_whole_tokens(tokenizer, tokens, self._kinds)
+        return tokenizer
+
+    def _unigram(self) -> Tokenizer:
+        self._metadata.allow_values({"tokenizer.ggml.add_space_prefix": (True,)}, WAY_OUT)
+        codes = self._list("precompiled_charsmap", int) if self._get("precompiled_charsmap") else []
+        character_map = bytes(code & 0xFF for code in codes)
+        tokenizer = unigram(self._tokens, self._list("scores", float), self._kinds, character_map, self._metadata.where)
+        add_whole_tokens(tokenizer, self._tokens, self._kinds)
         return tokenizer
 
     def _from_merges(self) -> Tokenizer:
@@ -111,6 +147,13 @@ class Vocabulary:
     def _id(self, name: str) -> int | None:
         id = self._get(f"{name}_token_id")
         return id if type(id) is int and 0 <= id < len(self._tokens) else None
+
+    def _needed_id(self, *names: str) -> int:
+        """The first of those that the file has."""
+        ids = [id for name in names if (id := self._id(name)) is not None]
+        if not ids:
+            self._metadata.refuse(f"tokenizer.ggml.{names[-1]}_token_id", f"an encoder needs that token, so {WAY_OUT}")
+        return ids[0]
 
     def _list(self, name: str, kind: type) -> list[Any]:
         values = self._metadata.items(key := f"tokenizer.ggml.{name}")
