@@ -61,9 +61,9 @@ def serving(
 
 
 @contextmanager
-def served(model: str, *flags: str) -> Iterator[tuple[str, int]]:
+def served(*arguments: str) -> Iterator[tuple[str, int]]:
     """A server's address and process id."""
-    command = [str(Path(sys.executable).with_name("ringmill")), "serve", model, *flags, "--port", "0"]
+    command = [str(Path(sys.executable).with_name("ringmill")), "serve", *arguments, "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(found[0] for line in server.stderr or () if (found := re.search(r"http://\S+", line)))

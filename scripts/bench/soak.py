@@ -14,7 +14,7 @@ from ...device import RingmillError
 from ..command import run
 from ..flags import Model, option
 from .hard_requests import CHAT, COMPLETIONS, HARD_REQUESTS
-from .memory import resident_bytes
+from .memory import print_fifths, resident_bytes
 from .serving import served
 
 _JSON = {"content-type": "application/json"}
@@ -111,9 +111,7 @@ def soak(
     print(", ".join(f"{number} {name}" for name, number in test.counts.items()))
     waits = test.first_tokens
     print(f"first token: {statistics.median(waits):.2f} s at the median, {max(waits):.2f} s at most")
-    fifths = [test.memory[len(test.memory) * i // 5 : len(test.memory) * (i + 1) // 5 + 1] for i in range(5)]
-    for name, pick in {"least": min, "most": max}.items():
-        print(f"MB resident in each fifth of the run, at {name}:", *(pick(fifth) // 10**6 for fifth in fifths))
+    print_fifths(test.memory)
     if test.faults:
         raise RingmillError("; ".join(f"{fault} ({times} times)" for fault, times in Counter(test.faults).items()))
 

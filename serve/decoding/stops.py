@@ -79,18 +79,26 @@ class LineStops(StopStrings):
         self._indent: int | None = None  # of the current line, until it has more than blanks
 
     def push(self, new: str, *, may_stop: bool = True) -> str:
-        text, now = super().push(new, may_stop=may_stop), time.monotonic()
+        end = self._find_end(new, may_stop)
+        text = super().push(new[:end], may_stop=may_stop)
+        if self.stopped:
+            self.after += new[end:]
+        elif rest := _MARKER.sub("", new[end:]):
+            self.stopped, text = rest, text + self.flush()
+        return text
+
+    def _find_end(self, new: str, may_stop: bool) -> int:
+        now = time.monotonic()
         self._began = self._began or now
         late = 0 < self._milliseconds < (now - self._began) * 1000
-        for at, char in enumerate(text):
+        for at, char in enumerate(new):
             if self._indent is not None and char in " \t":
                 self._indent += 1
-                continue
-            if may_stop and ((late and char == "\n") or (self._indent is not None and self._indent < self._least)):
-                self.stopped = text[at:] + (self.stopped or "") + self.flush()
-                return text[:at]
-            self._indent = 0 if char == "\n" else None
-        return text
+            elif may_stop and ((late and char == "\n") or (self._indent is not None and self._indent < self._least)):
+                return at
+            else:
+                self._indent = 0 if char == "\n" else None
+        return len(new)
 
 
 class StopRules:
