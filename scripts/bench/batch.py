@@ -4,6 +4,7 @@ import json
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,8 +13,10 @@ from ...serve.batch.plan import open_plan
 from ...serve.batch.results import open_results
 from ...serve.batch.runner import Runner
 from ...serve.loading.settings import Settings
+from ...serve.registry.entry import Spec
+from ...serve.registry.registry import Registry
 from ..accuracy import sample_text
-from ..command import loads_model, open_engine, run
+from ..command import loads_model, run
 from ..flags import NewTokens, Rounds, option
 
 
@@ -28,7 +31,9 @@ def batch(
     words, ratios = sample_text().split(), []
     prompts = [f"{number}. {' '.join(words[number % 200 :][:12])}" for number in range(lines)]
     sampling = {"max_tokens": new_tokens, "ignore_eos": True, "temperature": 0}
-    with tempfile.TemporaryDirectory() as folder, open_engine(settings, prefix_cache=False) as engine:
+    spec = Spec(replace(settings, prefix_cache=False), ["model"])
+    with tempfile.TemporaryDirectory() as folder, Registry([spec]) as registry:
+        engine = registry.lease(registry.start().default).engine.result()
         requests = (
             {"custom_id": prompt, "url": "/v1/completions", "body": {"prompt": prompt, **sampling}}
             for prompt in prompts
@@ -41,7 +46,7 @@ def batch(
             engine.generate(prompts, **sampling)
             middle = time.perf_counter()
             with open_plan(path) as plan, open_results(Path(folder, f"{number}.jsonl"), plan, job) as results:
-                Runner(engine, [engine.model.name], results).run(plan, lambda: None)
+                Runner(registry, results).run(plan, lambda: None)
             assert (results.rows, results.errors) == (lines, 0)
             ratios.append((middle - began) / (time.perf_counter() - middle))
     print(f"run-batch over Engine.generate: {statistics.median(ratios):.3f}, of {[round(each, 3) for each in ratios]}")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from operator import methodcaller
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from ...device import RingmillError
 from ...device.perf.limits import Limits
@@ -20,6 +20,7 @@ from .figures import spread, timed
 from .peers import KV_TYPES, Peer
 
 OURS = "ringmill"
+T = TypeVar("T")
 
 
 class Ours:
@@ -111,9 +112,7 @@ def compare(
         report("prefill, tokens/s", prompt_tokens, seconds, ours.shares[-rounds:])
 
 
-def take_turns(
-    engines: Mapping[str, Ours | Peer], turn: Callable[[Ours | Peer], float], rounds: int
-) -> dict[str, list[float]]:
+def take_turns(engines: Mapping[str, T], turn: Callable[[T], float], rounds: int) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {name: [] for name in engines}
     for _ in range(rounds):
         for name, engine in engines.items():

@@ -105,7 +105,7 @@ def experts(
         list(islice(answer, steps))
         seconds, (lookups, hits, nbytes, waited) = (time.perf_counter() - began) / steps, seen.counts - before
         print(f"ringmill: {1 / seconds:.3f} tokens/s, peak memory {format_size(resident_bytes(os.getpid(), 'VmHWM'))}")
-        threads, expert_memory = engine.model.device.threads, engine.model.expert_memory
+        threads, expert_memory = engine.model.device.threads, engine.decoder.expert_memory
     if expert_memory:
         rate = _disk_rate(folder)
         print(

@@ -91,7 +91,7 @@ def gpu(
             print(f"{torch.cuda.get_device_name() if device == 'cuda' else device}, {nbytes / 1e9:.2f} GB per step")
             for count in counts("--users", users):
                 case = count, prompt_tokens, new_tokens
-                check_case(engine.model.capacity, *case)
+                check_case(engine.decoder.capacity, *case)
                 peer.warm_up(*case)
                 turns = [(engine.batch(*case).run(), peer.token_ms(*case)) for _ in range(rounds)]
                 _report(count, turns, nbytes / peak / 1e6)

@@ -17,7 +17,7 @@ from ..tasks.task import Task
 from ..telemetry.events import AnswerStep, StepEvent
 from ..tenant import has_its_share
 from .request import Request
-from .stepper import Stepper
+from .steps import Steps
 from .turns import Turns
 
 log = logging.getLogger("ringmill")
@@ -26,7 +26,7 @@ BACKLOG = 256  # deltas that a stream's reader may fall behind, and 16 more for 
 
 
 class Loop:
-    def __init__(self, stepper: Stepper, max_queue: int | None) -> None:
+    def __init__(self, stepper: Steps, max_queue: int | None) -> None:
         self._stepper, self._max_queue = stepper, max_queue
         self._submitted = self._ended = self._paused = 0  # choices; each count has one writer at a time
         self.stopped: str | None = None  # why the engine takes no more requests
@@ -65,7 +65,7 @@ class Loop:
     def check_room(self, tenant: str) -> None:
         if self.stopped:
             raise Stopped(self.stopped)
-        waiting = self.open_answers - self._paused - len(self._stepper.scheduler.running)
+        waiting = self.open_answers - self._paused - self._stepper.load().running
         if (most := self._max_queue) is None or waiting < most:
             return
         # The request with the most waiting answers counts for half the queue at most, so that it cannot fill it alone.

@@ -36,7 +36,7 @@ def create_message(models: Models, body: MessageRequest) -> MessageAnswer:
 
 def count_tokens(models: Models, body: MessageRequest) -> TokenCount:
     """The length of the prompt that /v1/messages would make, even if it is longer than the context."""
-    model = models.find(body.model).engine.model
+    model = models.find(body.model).engine.decoder
     body.check_supported()
     text = model.chat.render(body.conversation())
     return {"input_tokens": len(token_ids(model.tokenizer, text, "messages", special=False))}

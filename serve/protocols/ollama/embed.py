@@ -32,7 +32,7 @@ class OllamaEmbedRequest(ModelRequest):
     UNSUPPORTED: ClassVar[Neutral] = EMBEDDING | {"prompt": ()}
 
     input: str | Strings | None = None
-    truncate: bool | None = Field(None, description="Cut a text that is too long. The default is true.")
+    truncate: bool | None = Field(None, description="Cut a text that is too long, which is otherwise a 400.")
     dimensions: int | None = Field(None, description="Keep the first ones, and normalise those.")
     options: EmbedOptions | None = None
 
@@ -55,7 +55,7 @@ def embed(models: Models, body: OllamaEmbedRequest) -> Answer[Delta] | Json:
     if len(inputs) > MAX_INPUTS:
         raise RequestError(f"input has {len(inputs)} entries; give at most {MAX_INPUTS}", "input")
     context = served.engine.model.card.context
-    cut = None if body.truncate is False else min((body.options and body.options.num_ctx) or context, context)
+    cut = min((body.options and body.options.num_ctx) or context, context) if body.truncate else None
     return _Vectors(served, _prepared(served, inputs, body.dimensions or None, cut), name)
 
 

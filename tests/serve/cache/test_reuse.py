@@ -10,7 +10,7 @@ from ringmill.device.formats import KV_F16
 from ringmill.models.kv_layout import KvLayout
 from ringmill.models.sources.config_json import read_config
 from ringmill.ops import PAGE
-from ringmill.scripts.serve import _summarise
+from ringmill.scripts.summary import decoder_lines
 from ringmill.serve import Engine
 from ringmill.serve.engine.batch import check_case
 from ringmill.serve.loading.memory import Memory, bytes_per_page, plan_capacity
@@ -162,8 +162,7 @@ def test_a_disk_too_small_for_a_snapshot_is_refused(tiny, tmp_path):
         Engine(model, cache=tmp_path, kv_disk=state * page)
 
 
-def test_the_summary_gives_a_states_size(tiny, capsys):
+def test_the_summary_gives_a_states_size(tiny):
     _, state, page = sizes(model := tiny("qwen3_5_text"))
     with Engine(model) as engine:
-        _summarise(engine, "tiny", "nowhere")
-    assert f"states   {format_size(state * page)} for each running answer" in capsys.readouterr().err
+        assert f"{format_size(state * page)} for each running answer" in decoder_lines(engine, "tiny")["states"]

@@ -78,11 +78,11 @@ def test_embeddings_are_the_engines(server):
     assert client.embed(server.model, "").embeddings == client.embeddings(server.model, "").embedding == []
 
 
-def test_only_embed_cuts_a_long_text(server):
+def test_a_long_text_is_cut_only_on_request(server):
     client, text = client_of(server), "a b " * 600
-    assert client.embed(server.model, text).prompt_eval_count == 512
-    assert client.embed(server.model, text, options={"num_ctx": 32}).prompt_eval_count == 32
-    assert "512" in error_of(server.post("/api/embed", input=text, truncate=False))
+    assert client.embed(server.model, text, truncate=True).prompt_eval_count == 512
+    assert client.embed(server.model, text, truncate=True, options={"num_ctx": 32}).prompt_eval_count == 32
+    assert "512" in error_of(server.post("/api/embed", input=text))
     assert "512" in error_of(server.post("/api/embeddings", prompt=text))
 
 
