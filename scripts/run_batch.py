@@ -4,7 +4,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
@@ -13,14 +13,13 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
-from ..serve.loading.settings import Settings
-from ..serve.registry.entry import Spec
+from ..serve.errors import Stopped
+from ..serve.registry.entry import Entry, Spec
 from ..serve.registry.registry import Registry
 from ..serve.telemetry.events import Listener, StepEvent
 from ..serve.telemetry.timing import PARTS
-from .command import loads_model
-from .flags import option
 from .interrupts import exit_on_interrupt
+from .several import Chosen, loads_models
 from .tables import printable
 
 _TERMINAL_SECONDS, _LOG_SECONDS = 0.5, 10  # between reports of progress
@@ -35,9 +34,9 @@ class _Split(Listener):
         self.ns.update({part: getattr(step.time, part) for part in PARTS})
 
 
-@loads_model
+@loads_models
 def run_batch(
-    settings: Settings,
+    models: list[Chosen],
     input: Annotated[
         Path, typer.Option("--input", "--input-file", "-i", metavar="FILE", help="Requests, in OpenAI's batch JSONL.")
     ],
@@ -47,9 +46,6 @@ def run_batch(
             "--output", "--output-file", "-o", metavar="FILE", help="Results. A job that was cut off goes on."
         ),
     ],
-    served_model_name: Annotated[
-        list[str] | None, option("NAME", "A name that the requests may give as their model; repeatable.", "MODEL")
-    ] = None,
 ) -> None:
     """Answer a file of requests, with no server."""
     with exit_on_interrupt():  # other commands do not wait for the protocols to load
@@ -58,10 +54,11 @@ def run_batch(
         from ..serve.batch.results import open_results
         from ..serve.batch.runner import Runner
 
-    names = [*(served_model_name or ()), str(settings.model)]
+    registry = Registry([Spec(each.settings, _names(each)) for each in models])
+    names = [[*entry.spec.names, *entry.settings.adapters()] for entry in registry.entries]
     with (
-        open_plan(input) as plan,
-        open_results(output, plan, job := Job(settings, served_model_name or (), progress=True)) as results,
+        open_plan(input, names) as plan,
+        open_results(output, plan, *(jobs := [Job(each.settings, each.names, True) for each in models])) as results,
     ):
         earlier = plan.total - plan.left
         if earlier:
@@ -71,17 +68,21 @@ def run_batch(
         if results.retried:
             _say(f"{results.retried:,} rows that were errors have been removed, to try their lines again")
         if plan.left:
-            with Registry([Spec(settings, names)]) as registry:
-                engine = registry.start(progress=True).default.engine
-                assert engine
-                job.check()
-                if settings.kv_memory is None:
-                    engine.keep_few_prefixes()
-                engine.listeners.add(split := _Split())
+            with registry:
+                registry.start(progress=True, preload=False)
+                split = _Split()
+                for entry in registry.entries:
+                    entry.listen(split)
                 runner, began, before = Runner(registry, results), time.monotonic(), results.rows
                 try:
                     with _progress(plan.total, earlier, lambda: (results.rows - before, results.errors)) as tick:
-                        runner.run(plan, tick)
+                        for index, lines in plan.by_model():
+                            if index is None:
+                                runner.run(lines, tick)
+                                continue
+                            with _loaded(registry, registry.entries[index]):
+                                jobs[index].check()
+                                runner.run(lines, tick)
                 except KeyboardInterrupt:
                     _say(f"stopped at {results.rows:,} of {plan.total:,} rows; the same command goes on from here")
                     raise
@@ -93,6 +94,22 @@ def run_batch(
             raise typer.Exit(_SOME_FAULTS)
         if results.errors == results.rows:
             raise typer.Exit(_NO_GOOD_ROW)
+
+
+def _names(model: Chosen) -> list[str]:
+    return model.names if model.in_file else [*model.names, str(model.settings.model)]
+
+
+@contextmanager
+def _loaded(registry: Registry, entry: Entry) -> Iterator[None]:
+    """If it cannot be loaded, each of its lines gets that error, and the other models' lines still run."""
+    with ExitStack() as held:
+        with suppress(Stopped):
+            held.callback(registry.release, lease := registry.lease(entry))
+            engine = lease.engine.result()
+            if entry.spec.settings.kv_memory is None:
+                engine.keep_few_prefixes()
+        yield
 
 
 @contextmanager

@@ -28,6 +28,8 @@ def urls_for(body: Mapping[str, Any]) -> list[str]:
         if given & _ONLY_EMBEDDINGS or isinstance(body["input"], list):
             return ["/v1/embeddings"]
         return ["/v1/embeddings", "/v1/responses"]
+    if given & {"query", "documents"} and "prompt" not in given:
+        return ["/v1/rerank"]
     return ["/v1/completions"] if "prompt" in given else []
 
 

@@ -73,3 +73,9 @@ class Job:
         with suppress(OSError, ValueError):  # it may be the template itself
             return Path(self._settings.chat_template or "").expanduser().read_bytes()
         return self._settings.chat_template
+
+
+def joint_id(jobs: Sequence[Job]) -> str:
+    """Of a job for each model. Their order counts, because a line that names no model goes to the first."""
+    ids = [job.id for job in jobs]
+    return ids[0] if len(ids) == 1 else hashlib.blake2b(" ".join(ids).encode(), digest_size=8).hexdigest()

@@ -11,7 +11,7 @@ from ..errors import quoted
 from ..json_limits import MAX_BODY_BYTES, excess
 from .bare import urls_for
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings")
+URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings", "/v1/rerank")
 
 
 class Problem(NamedTuple):
@@ -65,7 +65,9 @@ def parse(number: int, text: bytes) -> Line:
         body = {name: value for name, value in request.items() if name not in ("custom_id", "method", "url")}
         url = urls[0] if url is None and len(urls) == 1 else url
     elif custom_id is None and body is None:
-        return bad("invalid_request", "it needs messages, a prompt or an input, or else a custom_id, a url and a body")
+        return bad(
+            "invalid_request", "it needs messages, a prompt, an input or a query, or else a custom_id, a url and a body"
+        )
     if type(custom_id) not in (str, int) or custom_id == "":
         return bad("invalid_request", "it needs a custom_id, which is a string that no other line has")
     if method not in (None, "POST"):

@@ -3,8 +3,9 @@
 import json
 import sqlite3
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,15 @@ from ...device import RingmillError
 from ..errors import quoted
 from .lines import Line, Problem, parse, read_lines
 
-_PROMPT_FIELDS = ("model", "cache_salt", "tools", "system", "instructions", "messages", "prompt", "input")
+_PROMPT_FIELDS = ("model", "cache_salt", "tools", "system", "instructions", "messages", "prompt", "input", "query")
 _CHUNK, _MOST_CHUNKS = 64, 4096  # characters; half a KV page of English
 
 
 class Plan:
-    def __init__(self, database: sqlite3.Connection, path: Path) -> None:
+    def __init__(self, database: sqlite3.Connection, path: Path, models: Sequence[Sequence[str]]) -> None:
+        """`models` has all the names of each model. The first model is the default."""
         self._database, self.total = database, 0
+        self._models = {name: index for index, names in enumerate(models) for name in names}
         database.executescript(
             """PRAGMA journal_mode = OFF;
             CREATE TABLE lines (number INTEGER PRIMARY KEY, text BLOB, problem TEXT);
@@ -28,7 +31,8 @@ class Plan:
         first, has_object = None, False
         for line in read_lines(path):
             problem = self._repeat(line) or line.problem
-            place = None if problem else _place(line.body or {})  # bad lines sort first
+            model = self._model(line._replace(problem=problem))
+            place = None if model is None else model.to_bytes(4) + _place(line.body or {})  # bad lines sort first
             database.execute("INSERT INTO lines VALUES (?, ?, ?)", (line.number, line.text, json.dumps(problem)))
             database.execute("INSERT INTO pending VALUES (?, ?)", (line.number, place))
             self.total, first = self.total + 1, first or line
@@ -56,6 +60,16 @@ class Plan:
             text, problem = self.look_up(number)
             yield parse(number, text or b"")._replace(problem=problem)
 
+    def by_model(self) -> Iterator[tuple[int | None, Iterator[Line]]]:
+        """Each model comes once, by its index. None has the lines that no model can answer."""
+        return groupby(self, self._model)
+
+    def _model(self, line: Line) -> int | None:
+        name = (line.body or {}).get("model")
+        if line.problem or not isinstance(name, str | None):
+            return None
+        return self._models.get(name) if name else 0
+
     def _repeat(self, line: Line) -> Problem | None:
         id = json.dumps(line.custom_id)
         if line.custom_id is None or (
@@ -67,10 +81,10 @@ class Plan:
 
 
 @contextmanager
-def open_plan(path: Path) -> Iterator[Plan]:
+def open_plan(path: Path, models: Sequence[Sequence[str]] = ()) -> Iterator[Plan]:
     database = sqlite3.connect("")  # an unnamed file, which no kill leaves behind
     try:
-        yield Plan(database, path)
+        yield Plan(database, path, models)
     except sqlite3.OperationalError as error:
         raise RingmillError(f"cannot keep a copy of {path} in the temporary folder ({error}); set TMPDIR") from None
     finally:

@@ -8,13 +8,13 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from ...device import RingmillError
-from .job import Job
+from .job import Job, joint_id
 from .lines import Line, Problem
 from .plan import Plan
 
@@ -32,8 +32,8 @@ class _Row(NamedTuple):
 
 
 class Results:
-    def __init__(self, path: Path, job: Job, opened: ExitStack) -> None:
-        self._path, self._job, self._opened = path, job, opened
+    def __init__(self, path: Path, jobs: Sequence[Job], opened: ExitStack) -> None:
+        self._path, self._jobs, self._id, self._opened = path, jobs, joint_id(jobs), opened
         try:
             self._file: BinaryIO = opened.enter_context(path.open("ab", buffering=0))
         except OSError as error:
@@ -74,7 +74,7 @@ class Results:
         response = body and {"status_code": status, "request_id": uuid.uuid4().hex, "body": body}
         message = problem and f"line {line.number}: {problem.message}"
         row = {
-            "id": f"batch_req_{self._job.id}_{line.number}",
+            "id": f"batch_req_{self._id}_{line.number}",
             "custom_id": line.custom_id,
             "response": response,
             "error": problem and {"code": problem.code, "message": message},
@@ -108,10 +108,10 @@ class Results:
     def _take(self, row: _Row, number: int, plan: Plan) -> bool:
         """False if the row is an error that need not happen again."""
         if row.line_digest is None:
-            if row.job != self._named_job and not self._job.had_id(row.job, plan.texts()):
+            if row.job != self._named_job and not self._jobs[0].had_id(row.job, plan.texts()):
                 raise self._foreign("its rows come from another input, model or settings")
             self._named_job = row.job
-        elif row.job != self._job.id:
+        elif row.job != self._id:
             raise self._foreign("the model's files, the adapters, the template or the settings are not the same")
         text, problem = plan.look_up(row.line)
         unchanged = text is not None and row.line_digest in (None, _digest(text))
@@ -160,9 +160,9 @@ class Results:
 
 
 @contextmanager
-def open_results(path: Path, plan: Plan, job: Job) -> Iterator[Results]:
+def open_results(path: Path, plan: Plan, *jobs: Job) -> Iterator[Results]:
     with ExitStack() as opened:
-        results = Results(path, job, opened)
+        results = Results(path, jobs, opened)
         if path.is_file():  # and not a pipe
             results.resume(plan)
         yield results
