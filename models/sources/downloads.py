@@ -6,7 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import CachedFileInfo, CachedRepoInfo, CachedRevisionInfo, HFCacheInfo, errors, scan_cache_dir
+from huggingface_hub import (
+    CachedFileInfo,
+    CachedRepoInfo,
+    CachedRevisionInfo,
+    HFCacheInfo,
+    constants,
+    errors,
+    scan_cache_dir,
+)
 
 from ...device import RingmillError
 from .files import INDEX, WEIGHTS, gguf_parts, weight_files
@@ -54,7 +62,7 @@ class Download:
 
 def scan() -> HFCacheInfo:
     try:
-        return scan_cache_dir()
+        return scan_cache_dir(constants.HF_HUB_CACHE)
     except errors.CacheNotFound as error:
         return HFCacheInfo(0, frozenset(), frozenset(), [], Path(error.cache_dir))
     except (OSError, ValueError) as error:

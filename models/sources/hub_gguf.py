@@ -71,12 +71,12 @@ def gguf_header(repo: str, tag: str, revision: str | None, scratch: Path) -> Pat
     cached = Snapshot.cached(repo, revision, False)
     if cached and len(found := ggufs_tagged(cached.names or [tag], tag)) == 1 and cached.has(*gguf_parts(found[0])):
         return cached.folder / found[0]
-    from .gguf.preview import _stand_in  # as above
+    from .gguf.preview import stand_in  # as above
 
     parts = _gguf_files(latest := Snapshot.latest(repo, revision, False), tag)
     try:
         for part in parts:
-            _stand_in(scratch / Path(part).name, partial(latest.read_range, part))
+            stand_in(scratch / Path(part).name, partial(latest.read_range, part))
     except OSError as error:
         raise RingmillError(
             f"the header of {repo}:{tag} cannot be read ({reason(error)}); `ringmill pull` it first"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...device import RingmillError
-from ...device.arrays import FLOAT32, Array
+from ...device.arrays import FLOAT32, FLOATS, Array
 from ...device.formats import Grouped
 from ..config import Config
 from ..weights import SourceMatrix, WeightSource, weight_specs
@@ -32,8 +32,9 @@ class TypicalMatrix:
     order: Array | None
 
     @classmethod
-    def like(cls, matrix: SourceMatrix) -> "TypicalMatrix":
-        return cls(matrix.experts, matrix.outputs, matrix.inputs, matrix.dtype, matrix.format, matrix.order)
+    def like(cls, matrix: SourceMatrix, dtype: np.dtype[Any] | None) -> "TypicalMatrix":
+        dtype = matrix.dtype if dtype is None else dtype
+        return cls(matrix.experts, matrix.outputs, matrix.inputs, dtype, matrix.format, matrix.order)
 
     def as_float32(self) -> "TypicalMatrix":
         return replace(self, dtype=FLOAT32, format=None, order=None)
@@ -45,11 +46,13 @@ class TypicalMatrix:
 class Outline:
     has_values = False
 
-    def __init__(self, config: Config, source: WeightSource) -> None:
+    def __init__(self, config: Config, source: WeightSource, dtype: np.dtype[Any] | None = None) -> None:
         self.config, self.tied, self.file_formats, self.vector = config, source.tied, source.file_formats, source.vector
         specs = [*weight_specs(config)]
         self._matrices = {
-            (spec.name, spec.layer): [*map(TypicalMatrix.like, source.matrices(spec.name, spec.layer))]
+            (spec.name, spec.layer): [
+                TypicalMatrix.like(each, dtype) for each in source.matrices(spec.name, spec.layer)
+            ]
             for spec in specs
             if spec.inputs
         }
@@ -74,13 +77,21 @@ class Outline:
 def outline_of(source: Source, config: Config, files: ExitStack) -> Outline:
     """From a GGUF file's header or a folder's config. Only quantised safetensors must be there themselves."""
     if source.path.is_dir() and not _is_quantised(source):
-        return Outline(config, WeightShapes(source.path))
+        return Outline(config, WeightShapes(source.path), _stated_dtype(source))
     if source.path.is_dir() and not _has_weights(source.path):
         raise RingmillError(
             "the model comes quantised, and its config.json does not say what each matrix takes; `ringmill pull` it "
             "first, or name a GGUF file of it"
         )
     return Outline(config, files.enter_context(source.checkpoint(config)))
+
+
+def _stated_dtype(source: Source) -> np.dtype[Any]:
+    """Configs that state none are from the time when every model was saved in fp32."""
+    outer = source.document("config.json")
+    tables = outer.values, outer.table("text_config") if outer.given("text_config") else {}
+    names = [table.get(key) for table in tables for key in ("dtype", "torch_dtype")]
+    return next((dtype for name in names for dtype in FLOATS if dtype.name == name), FLOAT32)
 
 
 def _is_quantised(source: Source) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
+from zlib import crc32
 
 from huggingface_hub import (
     constants,
@@ -70,6 +71,7 @@ class Snapshot:
             hf_hub_download(self.repo, name, revision=self.commit, tqdm_class=None if self._progress else NoBar)
             if not self.has(name):
                 raise RingmillError(f"{constants.ENDPOINT} sent {name} of another commit than {self.commit}; try again")
+            self._keep_listing()  # it tells what an unfinished download lacks
         return self.folder / name
 
     def read_range(self, name: str, start: int, stop: int) -> tuple[bytes, int]:
@@ -90,6 +92,15 @@ class Snapshot:
         self._keep_listing()
         if revision != self.commit:
             _keep(self._root / "refs" / (revision or "main"), self.commit)
+
+    def note_use(self, model: Path) -> None:
+        """Of the folder, or of a GGUF file in it. Access times would not do, since listing the models reads them."""
+        _keep(self._use_path(model), "")
+
+    def last_use(self, model: Path) -> float | None:
+        with suppress(OSError):
+            return self._use_path(model).stat().st_mtime
+        return None
 
     def never_had(self, name: str) -> bool:
         """Whether a small file is known not to exist, with no listing. transformers marks those it did not find."""
@@ -120,6 +131,9 @@ class Snapshot:
         with suppress(errors.CachedRepoTreeNotFoundError):
             return {file.path for file in get_cached_repo_tree(self.repo, revision=self.commit)}
         return None
+
+    def _use_path(self, model: Path) -> Path:
+        return self._root / "ringmill" / f"{self.commit}.{crc32(bytes(model.relative_to(self.folder))):08x}.used"
 
     def _listing_path(self, version: int) -> Path:
         return self._root / "ringmill" / f"{self.commit}.{version}.json"

@@ -8,13 +8,14 @@ import numpy as np
 from ... import ops
 from ...device import RingmillError, open_device
 from ...device.arrays import ceil_div
-from ...device.formats import KV_FORMATS
+from ...device.formats import KV_FORMATS, Format
 from ...device.perf.limits import Limits
 from ...device.perf.mock import Forecast, Hardware, MockMesh
 from ...models.decoder import Decoder
 from ...models.kv_layout import pages_for
 from ...models.loader import Loader
 from ...models.precision import Precision, main_format
+from ...models.sources.outline import Outline
 from ...models.sources.shapes import WeightShapes
 from ...models.step import Step
 from ...ops import PAGE
@@ -43,6 +44,7 @@ def hardware_for(
     multiply_rate: float | None = None,
     link: float | None = None,
     link_latency: float | None = None,
+    format: Format | None = None,  # of most weights, if a file has chosen it
 ) -> Hardware:
     """The rates are one host's, and this machine's if not given. With no link, the members share one host.
 
@@ -52,9 +54,11 @@ def hardware_for(
     if bandwidth is None or multiply_rate is None:
         with open_device("cpu", settings.threads) as device:
             limits, threads = Limits(device), device.threads
-            readings = [(limits.bandwidth(), limits.sustained_flops(main_format(settings.weights))) for _ in range(15)]
-        measured = [statistics.median(column) for column in zip(*readings, strict=True)]
-        bandwidth, multiply_rate = bandwidth or measured[0], multiply_rate or measured[1]
+            format = format or main_format(settings.weights)
+            readings = [
+                (bandwidth or limits.bandwidth(), multiply_rate or limits.sustained_flops(format)) for _ in range(15)
+            ]
+        bandwidth, multiply_rate = (statistics.median(column) for column in zip(*readings, strict=True))
     if link is None:
         share, latency = bandwidth / members, _MEMORY_LATENCY if link_latency is None else link_latency
         return Hardware(share, multiply_rate / members, share, latency, max(threads // members, 1))
@@ -62,7 +66,7 @@ def hardware_for(
 
 
 def predict(
-    shapes: WeightShapes,
+    shapes: WeightShapes | Outline,
     weights: str,
     members: int,
     hardware: Hardware,

@@ -177,7 +177,7 @@ def test_bad_paths_never_reach_the_hub(hub, model, message):
 
 def forget_the_listing(tmp_path):
     """As in a cache that another program filled."""
-    [listing] = tmp_path.glob("cache/*/ringmill/*")
+    [listing] = tmp_path.glob("cache/*/ringmill/*.json")
     listing.unlink()
 
 

@@ -96,3 +96,7 @@ def refusal(model=REPO, **options):
         resolve(model, **options)
     assert "\n" not in str(caught.value)
     return str(caught.value)
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
