@@ -23,7 +23,8 @@ class Norm(NamedTuple):
 class Gating(NamedTuple):
     """How a gate scales its value: by silu, gelu (the tanh form) or gelu_erf (the exact one) of itself.
 
-    Or as gpt-oss's clamped_silu does: (clip(value, -limit, limit) + 1) * g * sigmoid(sharpness * g), where g is min(gate, limit).
+    Or as gpt-oss's clamped_silu does: (clip(value, -limit, limit) + 1) * g * sigmoid(sharpness * g), where g is
+    min(gate, limit).
     """
 
     activation: str = "silu"

@@ -29,6 +29,11 @@ struct FloatWeights {
   }
 
   static void read_column(const Panel& panel, Index column, float* out) {
+    if constexpr (std::is_same_v<Numbers, F32>) {  // nothing to decode, so the other columns need not be read
+      for (Index k = 0; k < panel.depth; ++k)
+        out[k] = load<float>(panel.data + k * panel.stride + column * F32::kBytes);
+      return;
+    }
     Floats decoded[kChunkWords * kPanelVectors];
     with_reader(panel, [&](auto w, Index steps) {
       for (Index done = 0; done < steps; done += kChunkSteps) {

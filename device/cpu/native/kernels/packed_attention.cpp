@@ -182,7 +182,7 @@ class PackedAttention final : public Kernel {
             load(panel.sums + (d + i) * kQueries + lane) * inverse;
         transpose(square);
         for (Index i = 0; i < std::min<Index>(kLanes, panel.rows - lane); ++i)
-          store_some(out.row(panel.row + lane + i) + head * dim + d, dim - d, square[i]);
+          store_part(out.row(panel.row + lane + i) + head * dim + d, dim - d, square[i]);
       }
     }
   }
@@ -211,6 +211,9 @@ class PackedAttention final : public Kernel {
   // A head is a multiple of 8 wide, so it ends with a whole vector or with half of one.
   static RINGMILL_INLINE Floats load_part(const float* from, Index left) {
     return kLanes <= 8 || left >= kLanes ? load(from) : load_some(from, kLanes / 2);
+  }
+  static RINGMILL_INLINE void store_part(float* to, Index left, Floats values) {
+    kLanes <= 8 || left >= kLanes ? store(to, values) : store_some(to, kLanes / 2, values);
   }
 
   const View q_, k_, v_, starts_, ends_, out_;
