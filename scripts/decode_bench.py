@@ -14,7 +14,9 @@ from rich.live import Live
 
 from ..device import RingmillError
 from ..device.host.contention import Contention
-from ..models.sources.hub import resolve
+from ..models.encoder_config import EncoderConfig
+from ..models.sources.config_json import read_config
+from ..models.sources.hub import resolve, resolve_config
 from ..models.sources.source import open_source
 from ..serve import Engine, Timings
 from ..serve.engine.batch import check_case
@@ -60,6 +62,8 @@ def decode_bench(
             raise RingmillError("the mock runs no kernels, so it takes none of --accuracy, --profile and --no-trace")
         if settings.draft:
             raise RingmillError("the mock makes no tokens, so it cannot predict what a draft would gain (--draft)")
+        if isinstance(read_config(resolve_config(settings.model, revision=settings.revision)), EncoderConfig):
+            raise RingmillError("this model is an encoder, which generates no text, so it has no decode to predict")
         for each in formats:
             for fields in predictions(each, hardware_flags, cases, new_tokens, as_json):
                 _print_json(each, fields)

@@ -18,33 +18,25 @@ from ..chat.conversation import Conversation
 from ..chat.events import ChatDelta, Reply
 from ..decoding.sampling import SamplingParams
 from ..errors import RequestError
-from ..grammar.grammar import Grammar, only_one
+from ..grammar.grammar import Grammar
 from ..loading.card import Card
 from ..loading.load import load_model, survey_model
-from ..loading.model import LoadedModel
+from ..loading.model import LoadedEncoder, LoadedModel
 from ..loading.settings import DEFAULT_MODEL, Settings
 from ..results import Delta, Result
 from ..telemetry.events import Listeners, Load
 from ..telemetry.profile.profiler import Profiler
 from ..text.chat_text import encode_prompt
-from .admission import Admission, Prompt, is_list
+from .admission import Admission, Prompt
 from .assembly import assemble
 from .batch import Batch, check_case
 from .inputs import Inputs
+from .keywords import CONVERSATION, GRAMMARS, SAMPLING, as_batch, constrained, known_keywords
 from .limits import UNLIMITED, Limits
 from .loop import Loop
 from .request import Event, Request
 from .stepper import Stepper
 from .turns import Turns
-
-_GRAMMARS: dict[str, Callable[[Any, str], Grammar]] = {
-    "json_schema": Grammar.of_schema,
-    "regex": Grammar.of_regex,
-    "choice": Grammar.of_choices,
-    "grammar": Grammar.of_text,
-}
-_SAMPLING = [each.name for each in fields(SamplingParams)]
-_CONVERSATION = [each.name for each in fields(Conversation)][1:]
 
 
 class Engine:
@@ -54,10 +46,12 @@ class Engine:
     `stop`... `json_schema`, `regex`, `choice` or `grammar` constrains the answer.
     """
 
+    model: LoadedModel | LoadedEncoder
+
     def __init__(
         self, model: str | os.PathLike[str] = DEFAULT_MODEL, *, progress: bool = False, **settings: Any
     ) -> None:
-        checked = Settings(**_given({"model": model, **settings}, [each.name for each in fields(Settings)]))
+        checked = Settings(**known_keywords({"model": model, **settings}, [each.name for each in fields(Settings)]))
         self.model, runners = load_model(checked, progress)
         self._inputs = Inputs(self.model)
         self._generating = Admission(self.model) if isinstance(self.model, LoadedModel) else None
@@ -67,11 +61,11 @@ class Engine:
 
     def generate(self, prompts: Prompt | Sequence[Prompt] | Iterator[Prompt], **sampling: Any) -> list[Result]:
         """Answer one prompt or a batch. There are `n` results for each prompt, in order."""
-        return [Result(**vars(each)) for each in self._wait(self.prepare(_batch(prompts), *_constrained(sampling)))]
+        return [Result(**vars(each)) for each in self._wait(self.prepare(as_batch(prompts), *constrained(sampling)))]
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Delta]:
         """Yield an answer as it is made. Leaving the loop cancels the request."""
-        return self._follow(self._compiled(self.prepare([prompt], *_constrained(sampling))))
+        return self._follow(self._compiled(self.prepare([prompt], *constrained(sampling))))
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **keywords: Any) -> Reply:
         """The next message of a conversation. It takes `tools`, `tool_choice` and `Conversation`'s other fields too."""
@@ -87,7 +81,7 @@ class Engine:
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **keywords: Any) -> list[int]:
         """The token ids that ask the model for the next message of a conversation."""
-        conversation = Conversation(messages, **_given(keywords, _CONVERSATION))
+        conversation = Conversation(messages, **known_keywords(keywords, CONVERSATION))
         text, special = self.decoder.chat.render(conversation), conversation.add_special_tokens
         return [token for part in encode_prompt(self.model.tokenizer, text, special) for token in part]
 
@@ -102,7 +96,7 @@ class Engine:
     ) -> Array:
         """Vectors of length 1, float32 [inputs, dimensions]. `model` names an adapter."""
         options = UNLIMITED, truncate_prompt_tokens, prompt_name
-        self._wait(request := self.prepare_embedding(_batch(inputs), dimensions, {"model": model}, *options))
+        self._wait(request := self.prepare_embedding(as_batch(inputs), dimensions, {"model": model}, *options))
         return np.array(request.embeddings(), np.float32).reshape(-1, dimensions or self.model.dimensions)
 
     def rerank(
@@ -280,9 +274,9 @@ class Engine:
         return self._generating
 
     def _chat_request(self, messages: Sequence[Mapping[str, Any]], keywords: Mapping[str, Any]) -> Request[ChatDelta]:
-        given = _given(keywords, [*_CONVERSATION, *_SAMPLING, *_GRAMMARS])
-        conversation = Conversation(messages, **{name: given.pop(name) for name in _CONVERSATION if name in given})
-        return self.prepare_chat(conversation, *_constrained(given))
+        given = known_keywords(keywords, [*CONVERSATION, *SAMPLING, *GRAMMARS])
+        conversation = Conversation(messages, **{name: given.pop(name) for name in CONVERSATION if name in given})
+        return self.prepare_chat(conversation, *constrained(given))
 
     def _compiled(self, request: Request[Event]) -> Request[Event]:
         if compiling := self.compile(request):
@@ -317,23 +311,3 @@ def _close(loop: Loop, admission: Admission | None, reason: str) -> None:
         loop.close(reason)
         if admission:
             admission.grammars.close()
-
-
-def _batch(prompts: Any) -> list[Any]:
-    """Of one prompt or of several."""
-    batch = list(prompts) if is_list(prompts) or isinstance(prompts, Iterator) else [prompts]
-    return [batch] if batch and batch[0] is not prompts and isinstance(batch[0], int | np.integer) else batch
-
-
-def _constrained(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], Grammar | None]:
-    """Split a call's keywords into sampling parameters and a grammar."""
-    given = _given(keywords, [*_SAMPLING, *_GRAMMARS])
-    return given, only_one([make(given.pop(name), name) for name, make in _GRAMMARS.items() if name in given])
-
-
-def _given(keywords: Mapping[str, Any], known: Sequence[str]) -> dict[str, Any]:
-    """Without those that are None, which means the default."""
-    for name in keywords:
-        if name not in known:
-            raise RequestError(f"{name} is not a keyword here; choose from {', '.join(known)}", name)
-    return {name: value for name, value in keywords.items() if value is not None}

@@ -1,6 +1,7 @@
 """Checks and tokenises what a request gives to embed or to rerank, and makes its tasks, on the caller's thread."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..text.texts import Texts
 from .admission import Prompt, adapted, check_model, check_prompts, is_list
 from .limits import Limits
 
+_PLAIN = SamplingParams(max_tokens=0, temperature=0, seed=0)  # nothing is drawn
 _COUNTED = 1 << 16  # tokens of a text that is too long, for its error. Megabytes would take seconds
 # What clients call the two sides of a search, and the names that a model's files may have for their prompts.
 _ROLES = [("query", "search_query"), ("document", "passage", "corpus", "search_document")]
@@ -109,7 +111,7 @@ class Inputs:
 
     def _params(self, scheduling: Mapping[str, Any]) -> SamplingParams:
         given = {name: value for name, value in scheduling.items() if value is not None}
-        check_model(self._model, params := SamplingParams(**given, max_tokens=0, temperature=0, seed=0))
+        check_model(self._model, params := replace(_PLAIN, **given) if given else _PLAIN)
         return params
 
     def _ids(self, inputs: Sequence[Prompt], prompt: str, cut: int | None) -> Iterator[list[int]]:
@@ -130,13 +132,13 @@ class Inputs:
             yield ids
 
     def _prompt(self, name: str | None) -> str:
-        """A model that has no prompt for a query or a document takes those as they are, or after its default one."""
+        """A query or a document needs no prompt of its own. A decoder gets none that was not asked for."""
         pooling = self._model.pooling
         role = next((names for names in _ROLES if name in names), ())
         if name is not None and not (role or (isinstance(name, str) and name in pooling.prompts)):
             known = ", ".join(dict.fromkeys(["query", "document", *pooling.prompts]))
             raise RequestError(f"this model has no prompt named {quoted(name)}; choose from {known}", "prompt_name")
-        names = (name, *role, pooling.default_prompt)
+        names = (name, *role, pooling.default_prompt if isinstance(self._model, LoadedEncoder) else None)
         return next((pooling.prompts[each] for each in names if each is not None and each in pooling.prompts), "")
 
     def _cut(self, truncate: int | None, fixed: int) -> int | None:

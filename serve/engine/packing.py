@@ -46,8 +46,9 @@ class Packer:
 
     def _next(self, fits: Callable[[Encode], bool]) -> Encode | None:
         for lines in self._tenants.values():
-            firsts = (next(iter(line)) for line in lines.values())
-            if task := min(filter(fits, firsts), key=lambda each: each.sequence.priority, default=None):
+            heads = [next(iter(line)) for line in lines.values()]
+            first = min(head.sequence.priority for head in heads)
+            if task := next((head for head in heads if head.sequence.priority == first and fits(head)), None):
                 return task
         return None
 

@@ -106,4 +106,5 @@ def _check_device(device: Device, weights: str) -> None:
         raise RingmillError(f"{device.name} makes no tokens; decode-bench prints its prediction (--device)")
     offered = [name for name, formats in WEIGHTS.items() if set(formats) <= set(device.formats)]
     if weights not in offered:
-        raise RingmillError(f"{device.name} has no {weights} weights; choose {' or '.join(offered)} (--weights)")
+        choices = " or ".join(name for name in offered if name != "bf16")  # that one is only for encoders
+        raise RingmillError(f"{device.name} has no {weights} weights; choose {choices} (--weights)")

@@ -12,6 +12,7 @@ from ringmill.serve.loading.memory import bytes_per_page
 from support.devices import NATIVE
 from support.disk import count_packing, least_weight_memory
 from support.drafts import always_draft
+from support.encoders import tiny_encoder
 from support.gguf_files import WIDTHS, write_gguf
 from support.models import SMOL_135M, TINY_PAGE_BYTES, random_tokens, scheduler_of, watch_steps
 from support.tiny import BY_TYPE, GEMMA4_EXPERTS, write_tiny
@@ -363,3 +364,16 @@ def test_stale_nan_in_a_reused_page(tiny, tested, device, step_tokens):
             for half in (pages.keys, pages.values):
                 half.device.write(half, np.full(half.shape, np.nan, half.dtype))
         assert np.array_equal(engine.logits(PROMPT), clean)
+
+
+@pytest.mark.parametrize(("family", "weights"), [("bert", "exact"), ("modernbert", "q8"), ("gemma3_text", "exact")])
+def test_an_encoder_in_any_pack(tmp_path, family, weights):
+    folder = tiny_encoder(tmp_path, family)
+    inputs = [
+        [5 + (seed * at) % 30 for at in range(length)] for seed, length in enumerate([1, 64, 3, 17, 33, 2, 50, 9])
+    ]
+    with Engine(folder, weights=weights, threads=1) as engine:
+        alone = np.concatenate([engine.embed(each) for each in inputs])
+    for split in ({"threads": 3}, {"max_step_tokens": 20, "trace": False}, {"max_step_tokens": 1, "max_step_ms": 1}):
+        with Engine(folder, weights=weights, **split) as engine:
+            assert np.array_equal(engine.embed(inputs[::-1] * 2), np.tile(alone[::-1], (2, 1))), split

@@ -152,3 +152,11 @@ def test_a_gguf_file_says_how_to_pool_and_to_end_a_text(tiny, tmp_path):
 
     with Engine(write_gguf(tiny(), tmp_path / "a.gguf", lambda name: "F32", change=change)) as engine:
         check(engine.embed(TEXTS), theirs(tiny(), [f"{text}<|im_end|>" for text in TEXTS], mean=True))
+
+
+def test_a_long_text_is_cut_if_asked(tiny):
+    with Engine(tiny(), max_context=40) as engine:
+        ids = engine.model.tokenizer.encode(TEXTS[1])
+        with pytest.raises(RequestError, match=f"input has {len(ids)} tokens.* 40 tokens"):
+            engine.embed(TEXTS[1])
+        assert np.array_equal(engine.embed(TEXTS[1], truncate_prompt_tokens=-1), engine.embed(ids[:40]))
