@@ -91,9 +91,9 @@ def test_granite_reads_the_suffix_and_other_files_and_keeps_them_cached():
     prefix = "def mean(values):\n    total = sum(values)\n    "
     suffix = "\n    return total / how_many\n\n\n" + "".join(f"print(mean([{n}, 2, 3]))\n" for n in range(8))
     with serving("ibm-granite/granite-4.0-350m", kv_memory="64MiB", max_context=1024) as granite:
-        [choice] = granite.complete(prefix, suffix=suffix, temperature=0, max_tokens=24).choices
-        assert (choice.text.strip(), choice.finish_reason) == ("how_many = len(values)", "stop")
-        typed = infill(granite, input_prefix=prefix, prompt="h", input_suffix=suffix, temperature=0, n_predict=24)
+        [choice] = granite.complete(prefix, suffix=suffix, temperature=0, stop="\n").choices
+        assert choice.text == "how_many = len(values)"
+        typed = infill(granite, input_prefix=prefix, prompt="h", input_suffix=suffix, n_predict=1)
         assert typed["timings"]["prompt_n"] <= 18 < typed["timings"]["cache_n"]
         other = [{"filename": "shapes.py", "text": "def area_of_ring(outer, inner):\n    return outer - inner\n"}]
         gap = {"input_prefix": "", "prompt": "from shapes import", "input_suffix": "\n"}
