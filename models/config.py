@@ -140,7 +140,12 @@ class Config:
         return min(lengths, default=None)
 
     def check_weights(self, weights: str) -> None:
-        """Refuses a --weights that the model cannot take. A decoder takes them all."""
+        """Refuses a --weights that the model cannot take."""
+        if weights == "bf16":
+            raise RingmillError(
+                f"bf16 weights are for encoders, and this {self.model_type} model is a decoder; choose exact or q8 "
+                "(--weights)"
+            )
 
     def features(self) -> Iterator[Feature]:
         for layer in self.layer_pattern:

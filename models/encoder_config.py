@@ -29,10 +29,10 @@ class EncoderConfig(Config):
             yield Feature.LAYER_NORM
 
     def check_weights(self, weights: str) -> None:
-        if weights not in ("exact", "q8"):
+        if weights not in ("exact", "bf16", "q8"):
             raise RingmillError(
                 f"{weights} weights are calibrated on a model's own writing, and this {self.model_type} model is an "
-                "encoder, which writes nothing; choose q8 or exact (--weights), or a quantised GGUF file"
+                "encoder, which writes nothing; choose exact, bf16 or q8 (--weights), or a quantised GGUF file"
             )
 
 

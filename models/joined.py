@@ -5,7 +5,7 @@ from itertools import groupby
 
 import numpy as np
 
-from ..device.arrays import Array
+from ..device.arrays import BFLOAT16, Array
 from ..device.formats import Format
 from .weights import SourceMatrix
 
@@ -30,6 +30,20 @@ class Rows:
                 found.append(matrix.read(expert, own.start, own.stop))
             base += len(rows)
         return np.concatenate(found) if found[1:] else found[0]
+
+
+class Rounded:
+    """A matrix of floats, read as bf16."""
+
+    def __init__(self, matrix: SourceMatrix) -> None:
+        self._matrix, self.experts, self.outputs, self.inputs = matrix, matrix.experts, matrix.outputs, matrix.inputs
+        self.dtype, self.format, self.order = BFLOAT16, None, matrix.order
+
+    def as_float32(self) -> SourceMatrix:
+        return self._matrix.as_float32()
+
+    def read(self, expert: int, start: int, stop: int) -> Array:
+        return self._matrix.read(expert, start, stop).astype(BFLOAT16)
 
 
 def split(matrix: SourceMatrix, at: int) -> list[SourceMatrix]:

@@ -13,7 +13,7 @@ from ..device.store.weights import CachedMatrix, PackedModel
 from .calibration import ScaledMatrix
 from .linear import Linear, Weights
 from .outliers import MatrixPart, Neurons, find_outliers
-from .precision import Precision
+from .precision import WEIGHTS, Precision
 from .sources.adapter import Adapter, stack_factors
 from .weights import SourceMatrix, WeightSource, weight_specs
 
@@ -102,7 +102,7 @@ class Loader:
     def feed_forward_parts(self, names: Sequence[str], layer: int) -> Sequence[Neurons | None]:
         """The outliers and the rest, if this load would quantise some outliers. Otherwise None, for the whole."""
         matrices = [self.source.matrices(name, layer)[0] for name in names]
-        if self._precision.weights == "exact" or not self.source.has_values or any(each.format for each in matrices):
+        if not WEIGHTS[self._precision.weights] or not self.source.has_values or any(each.format for each in matrices):
             return [None]
 
         def find() -> bytes:

@@ -10,14 +10,14 @@ from ..device.formats import EXACT, Q6, Q8, ROUGH_Q3, ROUGH_Q4, Format
 from .bits import FORMATS, Key, share_bits, unit_of, units
 from .calibration import Calibration
 from .config import Config, WeightSpec
-from .joined import Piece, joined, split
+from .joined import Piece, Rounded, joined, split
 from .sources.checkpoint import Checkpoint
 from .weights import SourceMatrix, WeightSource, weight_specs
 
 # A weight's bits on average, and the same in a narrow model, which has fewer inputs to average an error over.
 _BITS = {"q5": (5.65, 6.3), "q4": (4.64, 5.55), "q3": (3.9, 5.0)}
 # What each may quantise to.
-WEIGHTS: dict[str, tuple[Format, ...]] = {"exact": (), "q8": (Q8,), **dict.fromkeys(_BITS, FORMATS)}
+WEIGHTS: dict[str, tuple[Format, ...]] = {"exact": (), "bf16": (), "q8": (Q8,), **dict.fromkeys(_BITS, FORMATS)}
 
 
 def main_format(weights: str) -> Format:
@@ -101,6 +101,8 @@ class Precision:
             return matrix, matrix.format
         if self.weights == "exact" or not unit:
             return matrix, EXACT[matrix.dtype]
+        if self.weights == "bf16":  # it is for a faster matmul, and a table is only looked up
+            return (matrix, EXACT[matrix.dtype]) if unit[1] is None else (Rounded(matrix), EXACT[BFLOAT16])
         if not self.calibrates(source):
             return matrix, Q8 if self.weights == "q8" else Q6
         if self.rough:

@@ -84,7 +84,11 @@ def _check_architectures(fields: Fields) -> None:
 def _check_own_code(fields: Fields, family: Family | EncoderFamily) -> None:
     """A key that transformers ignores is safe to ignore, unless the checkpoint brings a model class to read it."""
     classes = fields.values.get("auto_map")
-    if isinstance(classes, dict) and classes.keys() & {"AutoModel", "AutoModelForCausalLM", "AutoModelForSequenceClassification"}:
+    if isinstance(classes, dict) and classes.keys() & {
+        "AutoModel",
+        "AutoModelForCausalLM",
+        "AutoModelForSequenceClassification",
+    }:
         way_out = "serve this model with its own code; if that is not needed, remove auto_map"
         fields.allow_values(_PHI_3, way_out)
         fields.allow_keys(*family.defaults, family.other_keys, *_PHI_3, _COMMON, _HARMLESS, way_out=way_out)

@@ -14,7 +14,7 @@ from .origin import Origin
 from .pooling import Pooling
 from .quantised import merger
 from .safetensors import open_tensors
-from .sentence_transformers import longest_input, read_modules
+from .sentence_transformers import PROMPTS, longest_input, read_modules
 from .stored import FileTensor, Stored
 
 _OLDEST = {"gamma": "weight", "beta": "bias"}  # what the first BERT files call a norm's tensors
@@ -40,6 +40,7 @@ def encoder_pooling(folder: Path, config: EncoderConfig) -> Pooling:
     longest, head = longest_input(folder, config.max_positions), ENCODERS[config.model_type].head
     if not (config.classifier and head):
         return replace(read_modules(folder, config.hidden), max_tokens=longest)
+    read_document(folder / PROMPTS).allow_values({"default_prompt_name": ()}, "remove it, and put it before the query")
     with ExitStack() as files:
         dense = read_classifier(_renamed(open_tensors(folder, files)), folder, head, config)
     return Pooling(config.classifier, dense=dense, scores=True, max_tokens=longest)

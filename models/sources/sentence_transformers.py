@@ -13,7 +13,7 @@ from .files import WEIGHTS, read_document, read_json, read_json_value
 from .pooling import MODULES, Mode, Pooling
 from .safetensors import open_tensors
 
-INPUTS, _PROMPTS = "sentence_bert_config.json", "config_sentence_transformers.json"
+INPUTS, PROMPTS = "sentence_bert_config.json", "config_sentence_transformers.json"
 _WAY_OUT = "remove it, or embed with sentence-transformers"
 _MODES: dict[str, Mode] = {"mean": "mean", "lasttoken": "last", "cls": "cls", "max": "max"}
 _ACTIVATIONS = {f"torch.nn.modules.activation.{name}": name.lower() for name in ("Tanh", "ReLU", "GELU", "SiLU")}
@@ -22,7 +22,7 @@ _VECTOR = dict.fromkeys(("module_input_name", "module_output_name"), ("sentence_
 
 
 def is_module_file(name: str) -> bool:
-    return name in (MODULES, INPUTS, _PROMPTS) or name.endswith(
+    return name in (MODULES, INPUTS, PROMPTS) or name.endswith(
         ("_Pooling/config.json", "_Dense/config.json", f"_Dense/{WEIGHTS}")
     )
 
@@ -38,15 +38,15 @@ def read_modules(folder: Path, encoder_width: int | None = None) -> Pooling:
         pooling = _read_pooling(settings[0], [*_MODES] if encoder_width else ["mean", "lasttoken"])
     for path in dense:
         pooling = replace(pooling, dense=(*pooling.dense, _read_dense(path, pooling.width(encoder_width or 0))))
-    return _with_prompts(pooling, read_document(folder / _PROMPTS))
+    return _with_prompts(pooling, read_document(folder / PROMPTS))
 
 
 def longest_input(folder: Path, positions: int) -> int:
     """Newer releases of sentence-transformers keep it with the tokenizer."""
-    inputs, way_out = read_document(folder / INPUTS), _WAY_OUT
+    inputs = read_document(folder / INPUTS)
     tasks = {"transformer_task": ("feature-extraction", "sequence-classification")}
-    inputs.allow_values(tasks | {"module_output_name": ("token_embeddings", "scores")}, way_out)
-    inputs.allow_keys(*tasks, "max_seq_length do_lower_case mod*_name modality_config unpad_inputs", way_out=way_out)
+    inputs.allow_values(tasks | {"module_output_name": ("token_embeddings", "scores")}, _WAY_OUT)
+    inputs.allow_keys(*tasks, "max_seq_length do_lower_case mod*_name modality_config unpad_inputs", way_out=_WAY_OUT)
     if inputs.given("max_seq_length"):
         return min(inputs.count("max_seq_length"), positions)
     stated = read_document(folder / "tokenizer_config.json").values.get("model_max_length")

@@ -33,7 +33,9 @@ def sentencepiece_bpe(
 def character_bpe(tokens: Sequence[str], merges: Merges, kinds: Sequence[int], space_first: bool) -> Tokenizer:
     """It merges characters, across words too. A character that has no token becomes its bytes."""
     unknown = next((token for token, kind in zip(tokens, kinds, strict=True) if kind == Kind.UNKNOWN), None)
-    tokenizer = Tokenizer(models.BPE(token_ids(tokens, kinds), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    tokenizer = Tokenizer(
+        models.BPE(token_ids(tokens, kinds), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend("▁")] * space_first, normalizers.Replace(" ", "▁")]
     )

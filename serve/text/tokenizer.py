@@ -114,12 +114,6 @@ class Tokenizer:
         ids = added.ids
         return ids[: first[0]], ids[first[-1] + 1 : second[0]], ids[second[-1] + 1 :], added.type_ids[second[0]]
 
-    def pair(self, first: Sequence[int], second: Sequence[int]) -> tuple[list[int], list[int]]:
-        """The ids and the token types of two texts that were encoded with nothing added."""
-        before, between, after, type = self.added_around_pair()
-        start, end = [*before, *first, *between], [*second, *after]
-        return start + end, [0] * len(start) + [type] * len(end)
-
     def without(self, hidden: Collection[str], new: str) -> Self:
         """One for encoding, which looks for a `new` token and not for the `hidden`. Added tokens may get other ids."""
         backend = tokenizers.Tokenizer(self._backend.model)  # the vocabulary is shared, not copied

@@ -10,6 +10,8 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from ringmill.device import RingmillError
+from ringmill.device.arrays import BFLOAT16
+from ringmill.models.precision import Precision
 from ringmill.models.sources.manifest import small_files
 from ringmill.models.sources.source import open_source
 from support.encoders import CONTEXT, ENCODERS, reference_hidden, reference_logit, tiny_encoder, write_modules
@@ -74,8 +76,26 @@ def test_eight_bits_stay_near(encoder, tmp_path, family):
     assert FLOAT32 < worst_error(path, folder, device="cpu") < BYTES
 
 
+@pytest.mark.parametrize("family", ["bert", "gemma3_text"])
+def test_bf16_is_the_model_with_its_layers_rounded(encoder, tmp_path, family):
+    rounded = shutil.copytree(folder := encoder(family), tmp_path / "rounded")
+    tensors = load_file(folder / "model.safetensors")
+    layers = {name: each.astype(BFLOAT16) for name, each in tensors.items() if each.ndim == 2 and "layer" in name}
+    save_file(tensors | layers, rounded / "model.safetensors")
+    ours, expected = (
+        hidden_states(folder, TEXTS, device="cpu", weights="bf16"),
+        hidden_states(rounded, TEXTS, device="cpu"),
+    )
+    np.testing.assert_array_equal(np.concatenate(ours), np.concatenate(expected))
+
+
+def test_bf16_is_refused_for_a_decoder(tiny):
+    with pytest.raises(RingmillError, match="bf16 weights are for encoders, and this llama model"):
+        Precision("bf16", open_source(tiny()).config())
+
+
 def test_fewer_bits_are_refused(encoder):
-    with pytest.raises(RingmillError, match=r"q4 weights .* encoder.* choose q8 or exact"):
+    with pytest.raises(RingmillError, match=r"q4 weights .* encoder.* choose exact, bf16 or q8"):
         hidden_states(encoder(), TEXTS, weights="q4")
 
 
@@ -130,6 +150,12 @@ def test_a_gguf_cross_encoder_that_lost_its_pooler_is_refused(encoder, tmp_path)
     source = open_source(write_encoder_gguf(encoder("bert", True), tmp_path / "model.gguf"))
     with pytest.raises(RingmillError, match=r"no tensor cls\.weight.*safetensors"):
         source.config()
+
+
+def test_a_cross_encoders_default_prompt_is_refused(encoder, tmp_path):
+    folder = shutil.copytree(encoder("bert", True), tmp_path / "prompted")
+    (folder / "config_sentence_transformers.json").write_text(json.dumps({"default_prompt_name": "query"}))
+    assert 'default_prompt_name is "query"' in open_source(folder).pooling().problem
 
 
 def test_a_classifier_of_several_labels_is_refused(tmp_path):

@@ -13,6 +13,20 @@ from tokenizers import Tokenizer, processors
 
 from .tiny import ABSENT, VOCAB, _write_tokenizer
 
+MINILM, MULTILINGUAL = (
+    f"sentence-transformers/{name}" for name in ("all-MiniLM-L6-v2", "paraphrase-multilingual-MiniLM-L12-v2")
+)
+GRANITE_30M, MS_MARCO = "ibm-granite/granite-embedding-30m-english", "cross-encoder/ms-marco-MiniLM-L6-v2"
+# What tokenizers most often get wrong.
+HARD_TEXTS = [
+    "The cat sat on the mat, playing.",
+    "Café naïve ÜBER cafe\u0301 İstanbul",
+    "東京に行く 한국어 ไทย",
+    "  two  spaces\tand\na line \u00a0\u200b\x00 ",
+    "\ufb01ne \uff21\uff22 ½ 😀 don't 3.14 ##ing",
+    "x" * 120,
+    "",
+]
 CONTEXT = 64
 COMMON = {
     "vocab_size": VOCAB,
@@ -118,6 +132,22 @@ def reference_hidden(folder, ids, types=None):
 
 def reference_logit(folder, ids, types=None):
     return _run(_reference(transformers.AutoModelForSequenceClassification, folder), ids, types).logits.item()
+
+
+def pair_of(tokenizer, *texts):
+    """Ids and token types."""
+    (before, between, after, type), (first, second) = tokenizer.added_around_pair(), tokenizer.encode_batch(texts)
+    start, end = before + first + between, second + after
+    return start + end, [0] * len(start) + [type] * len(end)
+
+
+def check_ids(tokenizer, expected):
+    """`expected` is transformers'."""
+    for text in (*HARD_TEXTS, " ".join(HARD_TEXTS) * 80):  # the last is tokenised in parts
+        assert tokenizer.encode(text) == expected(text).input_ids, text[:40]
+    pair = expected(*HARD_TEXTS[:2], return_token_type_ids=True)
+    ours = pair_of(tokenizer, *HARD_TEXTS[:2])
+    assert ours == (pair.input_ids, pair.token_type_ids)
 
 
 @cache

@@ -1,5 +1,6 @@
 """EmbeddingGemma: Gemma 3's layers, in which tokens see both ways. A window is centred on its token."""
 
+from dataclasses import replace
 from typing import Any
 
 from ...encoder_config import EncoderConfig
@@ -16,7 +17,7 @@ def _configure(fields: Fields) -> EncoderConfig:
         fields.refuse("head_dim", "it must be a multiple of 8")
     window = fields.count("sliding_window") // 2 + 1
     centred = causal.with_layers(lambda index: causal.layer(index).window, window=window)
-    return EncoderConfig(**vars(centred) | {"tied_embeddings": False}, norms="rms")
+    return EncoderConfig(**vars(replace(centred, tied_embeddings=False)), norms="rms")
 
 
 def _gguf_keys(metadata: Fields) -> dict[str, Any]:
