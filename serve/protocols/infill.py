@@ -68,7 +68,8 @@ class InfillReply(TypedDict):
 def infill(models: Models, body: InfillRequest) -> "InfillAnswer":
     """Write the code between a prefix and a suffix."""
     served = models.find(body.model)
-    writer, context = infill_of(served.engine.model.tokenizer, "model"), served.engine.model.capacity.context
+    model = served.engine.decoder
+    writer, context = infill_of(model.tokenizer, "model"), model.capacity.context
     sampling = writer.sampling(body.sampling(served.adapter))
     files = [File(chunk.filename or "snippet", chunk.text) for chunk in body.input_extra or ()]
     prefix, room = body.input_prefix + (body.prompt or ""), context - min(_ANSWER_ROOM, context // 4)

@@ -25,11 +25,9 @@ class Marks(NamedTuple):
 
 
 _FAMILIES = [
-    Marks(  # Granite 4
+    Marks(  # Granite 4. It finds names in other files more often under a comment than after its <|filename|>
         *("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
-        ends=("<|fim_pad|>",),
-        repository="<|reponame|>",
-        files=("<|filename|>",),
+        ends=("<|fim_pad|>", "<|reponame|>", "<|filename|>"),
         suffix_first=True,
         sign="<|start_of_role|>",
     ),

@@ -71,7 +71,7 @@ def create_completion(models: Models, body: CompletionRequest) -> Answer[Delta]:
     served = models.find(body.model)
     logprobs = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
     sampling = body.sampling(served.adapter) | logprobs | {"default_max_tokens": _DEFAULT_MAX_TOKENS}
-    prompts, special, model = body.prompts(), body.add_special_tokens is not False, served.engine.model
+    prompts, special, model = body.prompts(), body.add_special_tokens is not False, served.engine.decoder
     if body.suffix:
         body.check_suffix()
         infill = infill_of(model.tokenizer, "suffix")
