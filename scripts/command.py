@@ -40,7 +40,7 @@ MODEL_FLAGS = {
         str,
         "FORMAT",
         "exact keeps the checkpoint's values; q8, q5, q4 and q3 quantise them, unless the file has. "
-        "Below q8, the first load calibrates, which takes longer.",
+        "Below q8, the first load calibrates, which takes longer. bf16, for encoders only, rounds their layers.",
     ),
     "lora": _flag(
         list[str] | None, "NAME=FOLDER", "A PEFT adapter, which a request picks by its `model`; repeatable.", "none"

@@ -45,7 +45,7 @@ def _abilities(card: Card) -> str:
 
 
 def decoder_lines(engine: Engine, name: str) -> dict[str, Any]:
-    model = engine.model
+    model = engine.decoder
     capacity = model.capacity
     limited = capacity.context < model.config.max_positions and model.settings.max_context is None
     context = f"{capacity.context:,}" + (
@@ -70,7 +70,7 @@ def decoder_lines(engine: Engine, name: str) -> dict[str, Any]:
 
 
 def _states(engine: Engine) -> str:
-    capacity = engine.model.capacity
-    size = format_size(capacity.state_pages * bytes_per_page(engine.model.config, capacity.kv_format, 1))
+    capacity = engine.decoder.capacity
+    size = format_size(capacity.state_pages * bytes_per_page(engine.decoder.config, capacity.kv_format, 1))
     tokens = ceil_div(capacity.state_pages, len(capacity.windows)) * PAGE
     return f"{size} for each running answer and each snapshot, or {tokens:,} of those tokens"

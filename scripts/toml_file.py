@@ -14,6 +14,7 @@ _NAME = r"""\s*("[^"]*"|[\w.-]+)\s*"""
 _HINTS = {  # by what the line looks like; the first that fits
     r".*[\u2018\u2019\u201c-\u201e\u00ab\u00bb]": 'it has curly quotes; use straight ones, as in "text"',
     r".*[\u00a0\u200b\u202f\u3000\ufeff]": "it has a no-break or invisible space; type the line again",
+    r"\s*```": "remove the ``` lines, which belong to Markdown",
     r'[^=]*=.*"[^"]*\\': "a backslash between double quotes starts an escape; write a path with /",
     r"\s*\[[^\"\]]*[/: ]": 'put such a name in quotes, as in ["owner/name"]',
     rf"{_NAME}=\s*(True|False|yes|no)\s*$": "write true or false",

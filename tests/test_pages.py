@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 from itertools import combinations
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from ringmill.serve.http.app import Options
 from ringmill.serve.text.detokenizer import Detokenizer
 from support.adapters import write_adapter
-from support.server import command, held, serving
+from support.server import command, held, serving, serving_all, spec, wait_for
 
 pytestmark = pytest.mark.full
 
@@ -535,7 +536,7 @@ def test_every_example_in_the_docs_page_works_on_a_phone_by_keyboard(visit, serv
     page = visit(server.url)
     page.set_viewport_size({"width": 320, "height": 640})
     page.goto(f"{server.url}/docs")
-    posts = page.locator(".opblock-post").filter(has_not_text="_profile")
+    posts = page.locator(".opblock-post").filter(has_not_text=re.compile("_profile|/api/|/rerank|/infill"))
     expect(posts).to_have_count(8)
     for post in posts.all():
         post.locator(".opblock-summary-control").press("Enter")
@@ -555,6 +556,36 @@ def test_an_error_is_shown_and_the_message_kept(visit, tiny):
         say(page, "word " * 20 + "end")
         expect(page.locator(".problem")).to_contain_text("maximum context length")
         expect(page.get_by_label("Message")).to_have_value("word " * 20 + "end")
+
+
+def test_several_models(visit, tiny, tmp_path, monkeypatch):
+    plain = shutil.copytree(tiny(), tmp_path / "plain")
+    config = plain / "tokenizer_config.json"
+    config.write_text(config.read_text().replace('"chat_template"', '"unused"'))
+    specs = [spec(plain, "plain"), spec(tiny(), "one", max_context=64), spec(tiny("mixtral"), "two", max_context=64)]
+    with serving_all(specs) as server:
+        registry, page, go_on = server.registry, visit(server.url), threading.Event()
+        expect(page.locator("#model option")).to_have_text(["one", "two"])
+        assert sent_by(page, lambda: say(page, "Hi"))["model"] == "one"  # because the default cannot chat
+        answered(page, 1)
+        page.get_by_label("Model").select_option("two")
+        registry.expire(two := registry.by_name["two"])
+        wait_for(lambda: not (two.engine or two.changing))
+        load = registry._load
+        monkeypatch.setattr(registry, "_load", lambda entry: (go_on.wait(15), load(entry)))
+        page = visit(server.url)
+        expect(page.get_by_label("Model")).to_have_value("two")
+        say(page, "Hi")
+        expect(page.locator("#loading")).to_have_text("Loading two…")
+        expect(page.locator("#queued")).to_have_text("1")
+        go_on.set()
+        answered(page, 1)
+        expect(page.locator("#loading")).to_be_hidden()
+        expect(page.locator(".rates")).to_contain_text(re.compile(r"\d+ of them for the model to load.* two$"))
+        event = {"model": "two", "choices": [{"delta": {"content": "a"}}], "timings": {"e2e_ms": 3, "wait_ms": 2}}
+        page.route("**/chat/completions", lambda to: to.fulfill(body=f"data: {json.dumps(event)}\n\ndata: [DONE]\n\n"))
+        say(page, "More")
+        expect(page.locator(".parts .wait")).to_have_text("wait 2.00 ms")
 
 
 def test_the_page_asks_for_the_key(visit, hostile_model):

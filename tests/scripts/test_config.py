@@ -98,6 +98,7 @@ def test_a_variable_is_one_key_or_one_model(parse):
         ('memory = "lots"', 1, "write a size"),
         ("memory = 8GiB", 1, "needs quotes"),
         ("no-api-key = True", 1, "true or false"),
+        (f"```toml\n{CHAT}```", 1, "Markdown"),
         ("port: 1", 1, 'name = "value"'),
         (f"{CHAT}port = 1", 3, "move it above the first table"),
         (f'{CHAT}memory = "1GB"', 3, "for the whole server"),

@@ -10,6 +10,7 @@ import pytest
 
 from ringmill.serve.registry.registry import Registry
 from support.batches import lasting, line, rows_of
+from support.encoders import tiny_encoder
 
 # A server whose loads never end.
 SLOW_LOADS = """
@@ -82,6 +83,15 @@ def test_a_batch_loads_each_model_once_and_answers_as_each_does_alone(command, t
     assert answers("out") == {id: answers("two" if models[int(id)] == "two" else "one")[id] for id in "01234567"}
     config.write_text(config.read_text() + 'weights = "q8"')
     assert "is not this job's output" in run("out", lines, "--config", config).stderr
+
+
+def test_a_batch_reranks(command, tmp_path):
+    body = {"query": "a", "documents": ["b", "c"]}
+    (tmp_path / "in").write_text("\n".join([line("whole", "/v1/rerank", **body), json.dumps(body)]))
+    model = tiny_encoder(tmp_path / "model", head=True)
+    assert command("ringmill", "run-batch", model, "-i", tmp_path / "in", "-o", tmp_path / "out").returncode == 0
+    whole, bare = (row["response"]["body"]["results"] for row in rows_of(tmp_path / "out"))
+    assert whole == bare and len(whole) == 2
 
 
 def test_a_model_that_cannot_load_fails_only_its_own_lines(command, config, tmp_path):

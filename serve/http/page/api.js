@@ -44,10 +44,13 @@ export async function* streamChat(fields, signal) {
   throw new Error("the answer was cut off");
 }
 
-// Prometheus samples by name, without the prefix and the labels. `process` differs from one run of the server to the next.
+// Prometheus samples by name, without the prefix: a list for each, with a value for each model.
+// `process` differs from one run of the server to the next.
 export async function readMetrics() {
   const text = await (await call("metrics", { signal: AbortSignal.timeout(5000) })).text();
   const samples = text.matchAll(/^ringmill:(\w+)\{.*\} (\S+)$/gm);
   const process = text.match(/^(process_start_time_seconds|ringmill:generation_tokens_created).*$/gm)?.join();
-  return { process, ...Object.fromEntries([...samples].map(([, name, value]) => [name, Number(value)])) };
+  const values = {};
+  for (const [, name, value] of samples) (values[name] ??= []).push(Number(value));
+  return { process, ...values };
 }

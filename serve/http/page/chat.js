@@ -3,7 +3,8 @@ import { streamChat } from "./api.js";
 import { setUpChatList } from "./chat-list.js";
 import { $, button, copyButton, element, isTouchScreen, submitOnEnter, written } from "./dom.js";
 import { editedText, editorFor } from "./editor.js";
-import { askForKey, chosenModel, noteAccess, resetFigures, watchServer } from "./server.js";
+import { awaitModel, chosenModel } from "./models.js";
+import { askForKey, noteAccess, resetFigures, watchServer } from "./server.js";
 import { settings } from "./settings.js";
 import { countUnsaved, leaveDraft, loadChat, messagesOf, newChat, onChatChangedElsewhere, recall, remember, saveChat, takeDrafts } from "./store.js";
 import { drawAnswer, turnView } from "./turn.js";
@@ -72,6 +73,7 @@ function startNewChat() {
 function setRunning(answer) {
   const onButton = [$("send"), $("stop")].includes(document.activeElement);
   running = answer;
+  awaitModel(Boolean(answer));
   $("send").hidden = Boolean(answer);
   $("stop").hidden = !answer;
   $("log").classList.toggle("running", Boolean(answer));
@@ -100,6 +102,7 @@ async function ask(question, again = false) {
     for await (const event of streamChat(body, own.controller.signal)) {
       if (running !== own) return;
       noteAccess();
+      awaitModel(false);
       const [choice] = event.choices;
       turn.answer += choice?.delta.content ?? "";
       turn.reasoning += choice?.delta.reasoning ?? "";

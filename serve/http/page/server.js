@@ -1,17 +1,14 @@
 // Keeps the server's names and figures current, and asks for its key.
-import { call, readMetrics, setKey } from "./api.js";
+import { readMetrics, setKey } from "./api.js";
 import { $ } from "./dom.js";
-import { recall, remember } from "./store.js";
+import { showModels } from "./models.js";
 
 const HISTORY_SECONDS = 60;
 
 let rates = Array(HISTORY_SECONDS).fill(0);
 let before = null; // the last reading
-let started = null; // of the process whose names are shown
+let started = null; // of the process whose figures are shown
 let locked = false;
-
-// The first name is left out, so that a request also suits a server that has just come back with another model.
-export const chosenModel = () => ($("model").selectedIndex > 0 ? $("model").value : undefined);
 
 export function askForKey() {
   locked = true;
@@ -31,18 +28,15 @@ export function resetFigures() {
   $("history").setAttribute("points", "");
 }
 
-async function showModels() {
-  const { data } = await (await call("v1/models")).json();
-  $("model").replaceChildren(...data.map(({ id }) => new Option(id, id, false, id === recall("model"))));
-}
+const sum = (values = []) => values.reduce((total, value) => total + value, 0);
 
-function showFigures(now) {
-  now.time = performance.now() / 1000;
-  if (before) rates = [...rates.slice(1), Math.max(now.generation_tokens_total - before.generation_tokens_total, 0) / (now.time - before.time)];
+function showFigures(metrics) {
+  const now = { time: performance.now() / 1000, tokens: sum(metrics.generation_tokens_total) };
+  if (before) rates = [...rates.slice(1), Math.max(now.tokens - before.tokens, 0) / (now.time - before.time)];
   $("throughput").textContent = before ? rates.at(-1).toFixed(1) : "–";
-  $("running").textContent = now.num_requests_running;
-  $("queued").textContent = now.num_requests_waiting;
-  $("kv").textContent = `${(100 * now.kv_cache_usage_perc).toFixed(1)}%`;
+  $("running").textContent = sum(metrics.num_requests_running);
+  $("queued").textContent = sum(metrics.num_requests_waiting);
+  $("kv").textContent = `${(100 * Math.max(...metrics.kv_cache_usage_perc)).toFixed(1)}%`; // the fullest
   const most = Math.max(...rates, 1);
   $("history").setAttribute("points", rates.map((rate, i) => `${i},${20 - (20 * rate) / most}`).join(" "));
   before = now;
@@ -51,12 +45,10 @@ function showFigures(now) {
 async function poll() {
   try {
     const now = await readMetrics();
-    if (now.process !== started) {
-      resetFigures();
-      await showModels();
-      started = now.process;
-    }
+    if (now.process !== started) resetFigures();
+    started = now.process;
     showFigures(now);
+    await showModels();
     $("offline").hidden = true;
   } catch (error) {
     resetFigures();
@@ -73,7 +65,6 @@ export async function watchServer() {
   }
 }
 
-$("model").onchange = () => remember("model", $("model").value);
 $("unlock").addEventListener("submit", async (event) => {
   event.preventDefault();
   setKey($("key").value.trim());

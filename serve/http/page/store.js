@@ -79,6 +79,10 @@ export function onChatChangedElsewhere(listener) {
 export const loadSettings = () => parsed(`${PREFIX}settings`) ?? {};
 export const saveSettings = (settings) => attempt(() => localStorage.setItem(`${PREFIX}settings`, JSON.stringify(settings)));
 
+// A tab keeps its own model, and a new tab starts with the one that was chosen last.
+export const loadModel = () => recall("model") ?? parsed(`${PREFIX}model`);
+export const saveModel = (name) => (remember("model", name), attempt(() => localStorage.setItem(`${PREFIX}model`, JSON.stringify(name))));
+
 // These last for the tab, through reloads.
 export const recall = (name) => attempt(() => sessionStorage.getItem(PREFIX + name));
 export const remember = (name, value) => attempt(() => sessionStorage.setItem(PREFIX + name, value));

@@ -2,8 +2,8 @@
 import { element, fromTemplate } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
 
-const PARTS = ["device", "dispatch", "readback", "host", "draft", "disk", "other"];
-const ONLY_IF_USED = ["draft", "disk"];
+const PARTS = ["device", "dispatch", "readback", "host", "draft", "disk", "wait", "other"];
+const ONLY_IF_USED = ["draft", "disk", "wait"];
 
 // `choose(place, selector)` shows another version of the turn, and gives the focus back to that button.
 export function turnView(turn, choose) {
@@ -53,7 +53,8 @@ function drawSplit(split, { timings: given, note, model }) {
       }),
     );
   }
-  if (timings.ttft_ms) rates.push(`first token ${timings.ttft_ms.toFixed(0)} ms`);
+  const load = timings.load_ms ? `, ${timings.load_ms.toFixed(0)} of them for the model to load` : "";
+  if (timings.ttft_ms) rates.push(`first token ${timings.ttft_ms.toFixed(0)} ms${load}`);
   if (timings.draft_tokens) rates.push(`${Math.round(100 * timings.draft_acceptance)}% of drafts accepted`);
   split.querySelector(".rates").textContent = [...rates, note, model].filter(Boolean).join(" · ");
   split.hidden = !split.querySelector(".rates").textContent;
