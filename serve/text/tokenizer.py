@@ -230,8 +230,8 @@ def _read_decoder(path: Path, decoder: Any) -> tuple[Callable[[str, bool], bytes
             case {"type": "Metaspace", "replacement": old, "prepend_scheme": scheme}:
                 replacements.append((old, " "))
                 strip = scheme != "never"
-            case {"type": "WordPiece", "prefix": prefix}:
-                return lambda token, added: f" {token}".removeprefix(f" {prefix}").encode(), True
+            case {"type": "WordPiece"} if isinstance(decoder, tokenizers.decoders.WordPiece):
+                return lambda token, added: decoder.decode(["", token]).encode(), True  # as it reads after another
             case {"type": "Strip", "content": " ", "start": 0 | 1 as start, "stop": 0} if "Fuse" in kinds:
                 strip |= start == 1
             case _:

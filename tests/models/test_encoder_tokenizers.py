@@ -59,7 +59,7 @@ def test_robertas_bytes(tmp_path, weights):
 
 def test_word_pieces_decode_to_words(tmp_path):
     tokenizer = Tokenizer(write_vocab_txt(tmp_path))
-    assert tokenizer.decode(tokenizer.encode("The cat played")) == "the cat played"
+    assert tokenizer.decode(tokenizer.encode("The cat played, sat.")) == "the cat played, sat."
 
 
 def test_sentence_transformers_may_ask_for_lower_case(tmp_path):

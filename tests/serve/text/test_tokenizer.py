@@ -142,7 +142,7 @@ def test_other_decoders_match_the_library(make_folder, decoder):
     assert Tokenizer(folder).decode(ids) == backend.decode(ids)
 
 
-@pytest.mark.parametrize("decoder", [decoders.WordPiece(), decoders.CTC(), decoders.Strip(" ", left=1)], ids=str)
+@pytest.mark.parametrize("decoder", [decoders.CTC(), decoders.Strip(" ", left=1)], ids=str)
 def test_a_decoder_that_cannot_be_followed_is_refused(make_folder, decoder):
     folder = make_folder(tokenizer_class="PreTrainedTokenizerFast")
     edit(folder, lambda backend: setattr(backend, "decoder", decoder))
