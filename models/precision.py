@@ -18,6 +18,7 @@ from .weights import SourceMatrix, WeightSource, weight_specs
 _BITS = {"q5": (5.65, 6.3), "q4": (4.64, 5.55), "q3": (3.9, 5.0)}
 # What each may quantise to.
 WEIGHTS: dict[str, tuple[Format, ...]] = {"exact": (), "bf16": (), "q8": (Q8,), **dict.fromkeys(_BITS, FORMATS)}
+DECODER_WEIGHTS = [name for name in WEIGHTS if name != "bf16"]
 
 
 def main_format(weights: str) -> Format:

@@ -65,6 +65,8 @@ def client_of(block):
 def examples(language, with_client=False):
     """A page's shell blocks run as one script, because later ones read what earlier ones wrote."""
     for page, blocks in BLOCKS.items():
+        if (page.name, language) == ("team.md", "python"):  # it needs four models, so test_team.py runs it
+            continue
         own = [text for kind, text in blocks if kind == language and bool(client_of(text)) == with_client]
         own = ["\n".join(own)] if language == "sh" and own and not with_client else own
         yield from (pytest.param(text, id=f"{page.name}-{language}-{number}") for number, text in enumerate(own))

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...device import RingmillError
 from ...device.arrays import Array
-from ...models.precision import WEIGHTS
+from ...models.precision import DECODER_WEIGHTS
 from ...models.sources.hub import resolve
 from ...serve import Engine
 from ...serve.loading.settings import DEFAULT_MODEL
@@ -61,7 +61,7 @@ def quality(
             report(f"llama.cpp {name}, KV {KV_TYPES[kv_cache]}", logits, peer.weight_bytes)
 
     print(f"{model}, {' + '.join(str(len(each)) for each in texts)} tokens")
-    for weights, kv_cache in [*((each, "f16") for each in (["exact"] if gguf else WEIGHTS)), ("exact", "q8")]:
+    for weights, kv_cache in [*((each, "f16") for each in (["exact"] if gguf else DECODER_WEIGHTS)), ("exact", "q8")]:
         with Engine(model, device=device, weights=weights, kv_cache=kv_cache) as engine:
             report(f"ringmill {engine.model.weights}, KV {kv_cache}", engine.logits, engine.model.weight_bytes)
             threads = engine.model.device.threads

@@ -2,8 +2,9 @@
 
 from ringmill.models.sources.hub import resolve
 
+from .encoders import GRANITE_30M, MINILM, MS_MARCO
 from .models import GRANITE, SMOL_135M, SMOL_360M
 
 if __name__ == "__main__":
-    for model in (SMOL_135M, SMOL_360M, GRANITE):
+    for model in (SMOL_135M, SMOL_360M, GRANITE, MINILM, GRANITE_30M, MS_MARCO):
         resolve(model)

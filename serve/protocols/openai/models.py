@@ -35,7 +35,7 @@ def get_model(models: Models, model: str) -> ModelCard:
         "object": "model",
         "created": models.registry.created,
         "owned_by": "ringmill",
-        "max_model_len": card and card.context,
+        "max_model_len": card.context if card else None,
         "loaded": entry.engine is not None,
         "abilities": sorted(card.abilities if card else ()),
     }
