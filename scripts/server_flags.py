@@ -15,7 +15,8 @@ class ServerFlags:
     host: Annotated[str, option("ADDRESS", "Where to listen; 0.0.0.0 for everywhere, with a key.")] = "127.0.0.1"
     port: Annotated[int, option("PORT", "0 picks a free one.", min=0, max=65535)] = 8000
     api_key: Annotated[
-        list[str] | None, option("KEY", "Clients must send a key. Repeatable; each is a tenant.", "none")
+        list[str] | None,
+        option("KEY", "Clients must send a key. Repeatable; each is a tenant.", "none", envvar="RINGMILL_API_KEY"),
     ] = None
     no_api_key: Annotated[bool, switch("--no-api-key", "Serve beyond loopback with no key, to anyone.")] = False
     allowed_host: Annotated[

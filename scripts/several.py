@@ -19,8 +19,8 @@ from .keys import with_unnamed
 from .server_flags import ServerFlags
 
 _Models = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="MODEL...", help=f"{MODEL_HELP} The first is the default.", show_default=DEFAULT_MODEL),
+    list[str],
+    typer.Argument(metavar="MODEL...", help=f"{MODEL_HELP} The first is the default."),
 ]
 _Names = Annotated[list[str] | None, option("NAME", "The model's name in requests; further ones are aliases.", "MODEL")]
 _ConfigFile = Annotated[Path | None, option("FILE", "TOML: a table for each model, whose keys are its flags.", "none")]
@@ -63,9 +63,9 @@ def loads_models(command: Callable[..., None]) -> Callable[..., None]:
         sources = {name: source.name for name in arguments if (source := context.get_parameter_source(name))}
         file = read_config(config, {**_SERVER, **_OF_A_SERVED_MODEL}) if config else Config()
         arguments |= {name: value for name, value in file.top.items() if sources.get(name) == "DEFAULT"}
-        if config and not (file.models or arguments["model"]):
+        if config and not file.models and sources["model"] == "DEFAULT":
             raise RingmillError(f'{config} names no model; add a table such as [chat], with model = "owner/name"')
-        if file.models and sources["model"] == "COMMANDLINE" and arguments["model"]:
+        if file.models and sources["model"] == "COMMANDLINE":
             raise RingmillError(f"{config} names the models, so give no MODEL; add a table for it there")
         models = _choose({name: arguments.pop(name) for name in of_a_model}, file.models)
         if serves:
@@ -76,12 +76,12 @@ def loads_models(command: Callable[..., None]) -> Callable[..., None]:
         command(models, **arguments)
 
     first = keyword("context", typer.Context), keyword("config", _ConfigFile, None)
-    shared = of_a_model | {"model": keyword("model", _Models, None)}
+    shared = of_a_model | {"model": keyword("model", _Models, [DEFAULT_MODEL])}
     return declare(with_flags, [*first, *own.values(), *(_SERVER.values() if serves else ()), *shared.values()])
 
 
 def _choose(given: dict[str, Any], tables: Mapping[str, Mapping[str, Any]]) -> list[Chosen]:
-    models = given["model"] or [DEFAULT_MODEL]
+    models = given["model"]
     if len(tables or models) > 1 and given["served_model_name"]:
         raise RingmillError("--served-model-name cannot name several models; give each a table in a --config file")
     if len(models) > 1 and _word_follows_a_key():  # it may be a key, which would be listed as a model

@@ -9,6 +9,7 @@ from ringmill.device import RingmillError
 from ringmill.scripts.command import parser
 from ringmill.scripts.environment import read_environment
 from ringmill.scripts.several import loads_models
+from ringmill.serve.loading.settings import DEFAULT_MODEL
 
 CHAT = '[chat]\nmodel = "./chat"\n'
 
@@ -75,6 +76,10 @@ def test_a_file_from_notepad(parse, tmp_path):
 def test_keys_from_flags_are_numbered_and_join_the_tables(parse):
     got = parse("--api-key", "b", "--api-key", "c", config=f'[api-key]\nada = "a"\n{CHAT}')
     assert got.keys == {"ada": "a", "key1": "b", "key2": "c"}
+
+
+def test_with_no_model_named_it_is_the_default(parse):
+    assert [each.settings.model for each in parse().models] == [DEFAULT_MODEL]
 
 
 def test_a_variable_is_one_key_or_one_model(parse):
