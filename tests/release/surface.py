@@ -129,7 +129,8 @@ def _add_command(found, name, command):
     found.setdefault(name, [])
     arguments = [p for p in command.params if p.param_type_name == "argument"]
     for p in command.params:
-        facts = ["required" if p.required else f"default {json.dumps(p.default, default=str)}"]
+        default = p.default[0] if p.nargs == -1 and p.default and len(p.default) == 1 else p.default  # one, or more
+        facts = ["required" if p.required else f"default {json.dumps(default, default=str)}"]
         facts += ["switch" if getattr(p, "is_flag", False) else "value"]
         facts += ["repeats"] * (p.multiple or p.nargs == -1) + [f"env {p.envvar}"] * bool(p.envvar)
         for spelling in [f"<{arguments.index(p) + 1}>"] if p in arguments else [*p.opts, *p.secondary_opts]:
