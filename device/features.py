@@ -29,3 +29,4 @@ class Feature(StrEnum):
     MIXED_HEADS = "head sizes that differ by layer"
     LAYER_NORM = "LayerNorm"
     PACKED_ATTENTION = "attention in both directions"
+    TWO_WAY_SPANS = "attention in both directions within a picture"

@@ -88,12 +88,14 @@ def attention(
     window: int | None = None,
     sinks: Tensor | None = None,
     latent_q: Tensor | None = None,
+    ends: Tensor | None = None,
 ) -> Tensor:
     """Causal grouped-query attention for q [tokens, heads * dim].
 
     Row i sees the last `window` positions up to `positions[i]`, in the pages that `page_table[users[i]]` lists.
     `sinks` gives each head one more score, which takes its share of the softmax and has no value.
     `latent_q` [tokens, heads * value_dim] meets the values, and adds to the scores. Only with it may the dims differ.
+    With `ends`, row i also sees the positions after its own, up to and including `ends[i]`, which must be in the cache.
     """
     _check_cache("attention", cache)
     _, kv_heads, dim, _ = cache.keys.shape
@@ -110,8 +112,11 @@ def attention(
     expect("attention: latent_q", latent_q, [q.shape[0], width], optional=width == q.shape[1])
     if latent_q:
         q.device.require(Feature.LATENT_ATTENTION)
+    expect("attention: ends", ends, q.shape[:1], [INT32], optional=True)
+    if ends:
+        q.device.require(Feature.TWO_WAY_SPANS)
     out = like(latent_q or q).with_live(q.live)
-    rows = {"positions": positions, "users": users, "page_table": page_table}
+    rows = {"positions": positions, "users": users, "page_table": page_table, "ends": ends}
     more = {"sinks": sinks, "latent_q": latent_q, "scale": scale, "window": window or 0}
     launch(ATTENTION, "Attention", q, q=q, **vars(cache), out=out, **rows, **more)
     return out

@@ -14,6 +14,8 @@ def _cost(op: Op, rows: int, values: Values) -> Cost:
     t, (_, kv_heads, dim, _) = op.tensors, op.tensors["keys"].shape
     seen, users = values(t["positions"])[:rows].astype(np.int64) + 1, values(t["users"])[:rows]
     seen = np.minimum(seen, int(op.numbers["window"])) if op.numbers["window"] else seen
+    if "ends" in t:
+        seen = seen + (values(t["ends"])[:rows] - values(t["positions"])[:rows]).clip(0)
     cached = int(seen[np.diff(users, append=-1) != 0].sum())  # a user's rows are together, and its last sees most
     format = KV_Q8 if "key_scales" in t else KV_F16
     read = cached * kv_heads * (format.head_bytes(dim) + format.head_bytes(t["values"].shape[3]))
@@ -37,7 +39,7 @@ ATTENTION = Kind(
     cost=_cost,
     split=_split,
     reads=("q", "latent_q", *_CACHE, "page_table", "sinks"),
-    sizes=("positions", "users"),
+    sizes=("positions", "users", "ends"),
     items=_items,
     shown=("keys", "out"),
 )

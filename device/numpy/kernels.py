@@ -169,10 +169,12 @@ def attention(
     key_scales: Array | None = None,  # [pages, kv_heads, page], of a q8 cache
     value_scales: Array | None = None,
     latent_q: Array | None = None,  # [rows, heads * the values' dim]
+    ends: Array | None = None,
 ) -> None:
     _, kv_heads, dim, page = keys.shape
+    lasts = positions if ends is None else np.maximum(positions, ends)
     for row, (position, user) in enumerate(zip(positions, users, strict=True)):
-        seen = np.arange(max(position - window + 1, 0) if window else 0, position + 1)
+        seen = np.arange(max(position - window + 1, 0) if window else 0, lasts[row] + 1)
         pages, within = page_table[user, seen // page], seen % page
         k, v = keys[pages, :, :, within].astype(FLOAT32), values[pages, :, within].astype(FLOAT32)  # [seen, heads, dim]
         if key_scales is not None and value_scales is not None:

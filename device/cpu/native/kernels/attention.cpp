@@ -9,6 +9,7 @@
 // positions add exact zeros.
 //
 // In latent attention a query has a second part, `latent_q`, which meets the values and adds to the score.
+// With `ends`, a query may also see positions after its own. Its window still counts back from its own.
 #include "kernels/stream.h"
 #include "kernels/panel.h"
 #include "formats/kv.h"
@@ -28,6 +29,7 @@ class Attention final : public Kernel {
         key_scales_(call.optional("key_scales")),
         value_scales_(call.optional("value_scales")),
         positions_(call.tensor("positions")),
+        ends_(call.optional("ends")),
         users_(call.tensor("users")),
         page_table_(call.tensor("page_table")),
         sinks_(call.optional("sinks")),
@@ -55,13 +57,14 @@ class Attention final : public Kernel {
     most_queries_ = 0;
     for (Index row = 0, rows = live_rows(q_.shape[0]); row < rows; ++row) {
       const Index user = std::clamp<Index>(users_.integer(row), 0, page_table_.shape[0] - 1);
-      const Index position = std::clamp<Index>(positions_.integer(row), 0, page_table_.shape[1] * kPage - 1);
+      const Index position = within_table(positions_.integer(row)), last = last_seen(row, position);
       const Tile* open = tiles_.empty() ? nullptr : &tiles_.back();
-      if (!open || open->user != user || open->last() + 1 != position || open->tokens == tile_tokens_) {
-        tiles_.push_back({row, 0, user, position});
+      if (!open || open->user != user || open->position + open->tokens != position || open->tokens == tile_tokens_) {
+        tiles_.push_back({row, 0, user, position, last});
       }
+      tiles_.back().last = std::max(tiles_.back().last, last);
       most_queries_ = std::max(most_queries_, ++tiles_.back().tokens * group_);
-      spans = std::max(spans, position / kSpan + 1);
+      spans = std::max(spans, last / kSpan + 1);
     }
     // A few users have too few KV heads to keep every worker busy, so their spans become items.
     const Index tile_heads = tiles_.size() * kv_heads_;
@@ -80,7 +83,7 @@ class Attention final : public Kernel {
                                                                                 total = part.from(queries);
     const Scores scores{total[queries]};
     const Rows saved = Rows{reinterpret_cast<float*>(context.shared), pitch_}.from(tile_head * split_ * most_queries_);
-    const Index first_span = oldest(tile.position) / kSpan, last_span = tile.last() / kSpan;
+    const Index first_span = oldest(tile.position) / kSpan, last_span = tile.last / kSpan;
 
     if (split_ > 1) {
       const Index span = item % split_;
@@ -113,7 +116,7 @@ class Attention final : public Kernel {
 
   Index streamed_bytes(int, Index item, const Context&) const override {
     const Tile& tile = tiles_[item / split_ % tiles_.size()];
-    const Index seen = tile.last() + 1;
+    const Index seen = tile.last + 1;
     return ((dim_ + value_dim_) * Products::kItemBytes + (key_scales_ ? 2 * sizeof(float) : 0)) *
            (split_ > 1 ? std::clamp<Index>(seen - item % split_ * kSpan, 0, kSpan) : seen);
   }
@@ -125,7 +128,7 @@ class Attention final : public Kernel {
 
   struct Tile {
     Index row, tokens, user, position;
-    Index last() const { return position + tokens - 1; }
+    Index last;  // the furthest position that any of its tokens sees
   };
 
   // A query's partial result, as in online softmax: width_ weighted sums of values, then the highest score, then the
@@ -137,6 +140,10 @@ class Attention final : public Kernel {
     max_score(partial) = -kInfinity;
   }
 
+  Index within_table(Index position) const { return std::clamp<Index>(position, 0, page_table_.shape[1] * kPage - 1); }
+  Index last_seen(Index row, Index position) const {
+    return ends_ ? std::max(position, within_table(ends_.integer(row))) : position;
+  }
   Index oldest(Index position) const { return window_ > 0 ? std::max<Index>(0, position - window_ + 1) : 0; }
 
   float* locate(const View& heads, Index dim, const Tile& tile, Index head, Index query) const {
@@ -162,7 +169,7 @@ class Attention final : public Kernel {
   PageList pages_of(const View& cache, Index tile_head, Index span) const {
     const Tile& tile = tiles_[tile_head % tiles_.size()];
     const Index head = tile_head / tiles_.size(), first = first_seen(tile, span) / kPage;
-    const Index last = std::min((span + 1) * kSpan - 1, tile.last()) / kPage;
+    const Index last = std::min((span + 1) * kSpan - 1, tile.last) / kPage;
     PageList pages{};
     for (Index i = 0; cache && i <= kSpanPages; ++i) {
       const Index page = page_table_.integer(tile.user, std::min(first + i, last));
@@ -173,7 +180,7 @@ class Attention final : public Kernel {
 
   // The keys that this worker will need after this span's, if it takes the next item.
   PageList next_keys(Index tile_head, Index span) const {
-    if (span == tiles_[tile_head % tiles_.size()].last() / kSpan) {
+    if (span == tiles_[tile_head % tiles_.size()].last / kSpan) {
       tile_head = std::min<Index>(tile_head + 1, tiles_.size() * kv_heads_ - 1);
       span = oldest(tiles_[tile_head % tiles_.size()].position) / kSpan - 1;
     }
@@ -184,7 +191,7 @@ class Attention final : public Kernel {
   void attend(Index tile_head, Index number, bool cold, Rows q, Scores scores, Words* panel, Rows out) const {
     const Tile& tile = tiles_[tile_head % tiles_.size()];
     const Index queries = tile.tokens * group_, begin = first_seen(tile, number);
-    const Index count = std::min((number + 1) * kSpan, tile.last() + 1) - begin;
+    const Index count = std::min((number + 1) * kSpan, tile.last + 1) - begin;
     const auto pages = [&](const View& cache) { return pages_of(cache, tile_head, number); };
     const Span span{count,
                     dim_,
@@ -203,12 +210,13 @@ class Attention final : public Kernel {
 
     Products::score_keys(span, queries, q, scores, panel);
     if (latent_q_) Products::score_values(span, queries, q.from(0, latent_at_), scores, panel);
+    const auto seen = [&](Index token) { return last_seen(tile.row + token, tile.position + token) + 1 - begin; };
     for (Index query = 0; query < queries; ++query) {
-      const Index position = tile.position + query / group_;
-      masked_exponentials(scores[query], count, oldest(position) - begin, position - begin, out[query]);
+      const Index token = query / group_;
+      masked_exponentials(scores[query], count, oldest(tile.position + token) - begin, seen(token) - 1, out[query]);
       Products::prepare_weights(span, scores[query]);
     }
-    Products::weigh_values(span, queries, group_, tile.position + 1 - begin, scores, out, panel);
+    Products::weigh_values(span, queries, group_, seen, scores, out, panel);
   }
 
   // Replaces scores[first..last] by 2^(score - their maximum), and the others by zero. The maximum and the sum of the
@@ -248,7 +256,8 @@ class Attention final : public Kernel {
     max_score(total) = highest;
   }
 
-  const View q_, latent_q_, keys_, values_, key_scales_, value_scales_, positions_, users_, page_table_, sinks_, out_;
+  const View q_, latent_q_, keys_, values_, key_scales_, value_scales_, positions_, ends_, users_, page_table_;
+  const View sinks_, out_;
   const float scale_;
   const Index window_, kv_heads_, dim_, value_dim_, group_, tile_tokens_, width_, latent_at_, pitch_;
   std::vector<Tile> tiles_;

@@ -73,7 +73,7 @@ struct ByteProducts {
   }
 
   // A position that a query does not see has a weight of exactly 0, and a byte is never NaN.
-  static void weigh_values(const Span& span, Index queries, Index, Index, Scores weights, Rows out, Words* panel) {
+  static void weigh_values(const Span& span, Index queries, Index, auto, Scores weights, Rows out, Words* panel) {
     SpanPrefetcher prefetcher(span.next_keys.data());
     prefetcher.request(kSpan * span.dim);
     prefetcher.spread_over(ceil_div(span.value_dim, kPanel) * span.pages() * kPageSteps);

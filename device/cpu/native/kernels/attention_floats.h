@@ -41,15 +41,17 @@ struct FloatProducts {
     }
   }
 
-  // out = weights * values. Each `group` of queries sees one more position, and the first sees `seen`.
-  static void weigh_values(const Span& span, Index queries, Index group, Index seen, Scores weights, Rows out, Words*) {
+  // out = weights * values. A token has a `group` of queries, which see the span's first `seen(token)` positions.
+  static void weigh_values(const Span& span, Index queries, Index group, auto seen, Scores weights, Rows out, Words*) {
     // Values past the end are never read: a reused page may hold anything there, and zero times NaN is NaN.
     weigh(span, span.count, queries, weights, out, kSpan * span.dim * kItemBytes);
     // Nor may a NaN in a later token of the tile reach the earlier ones. It may be a drafted token that is rejected.
-    if (seen >= span.count || std::none_of(out[0], out[0] + span.value_dim, [](float sum) { return sum != sum; }))
+    Index fewest = span.count;
+    for (Index token = 0; token * group < queries; ++token) fewest = std::min(fewest, seen(token));
+    if (fewest == span.count || std::none_of(out[0], out[0] + span.value_dim, [](float sum) { return sum != sum; }))
       return;
-    for (Index query = 0; query < queries; query += group, ++seen)
-      weigh(span, std::clamp<Index>(seen, 0, span.count), group, weights.from(query), out.from(query), 0);
+    for (Index query = 0; query < queries; query += group)
+      weigh(span, std::clamp<Index>(seen(query / group), 0, span.count), group, weights.from(query), out.from(query), 0);
   }
 
  private:
