@@ -1,0 +1,89 @@
+"""From a picture file's chunks to upright RGB pixels, with Pillow."""
+
+import io
+import math
+import struct
+
+import numpy as np
+from PIL import GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from .containers import Container, damaged
+
+# A larger picture is first halved, or quartered. That leaves it larger than any model takes it.
+WHOLE_PIXELS = 25_000_000
+_BAND_PIXELS = 1 << 20
+
+# Image.open would offer the file to other plugins too, and warn of its size.
+_PLUGINS = {
+    "PNG": PngImagePlugin.PngImageFile,
+    "JPEG": JpegImagePlugin.JpegImageFile,
+    "WebP": WebPImagePlugin.WebPImageFile,
+    "GIF": GifImagePlugin.GifImageFile,
+}
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_DAMAGE = OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error, Image.DecompressionBombError
+
+
+def check(container: Container) -> None:
+    """Raise whatever `decode` would."""
+    image, _ = _load(container, 8)
+    _on_white(image.crop((0, 0, 1, 1)), container)
+
+
+def decode(container: Container) -> Image.Image:
+    shrink = next(factor for factor in (1, 2, 4) if math.prod(container.size) <= WHOLE_PIXELS * factor**2)
+    image, shrink = _load(container, shrink)
+    if shrink > 1 or image.mode != "RGB" or container.clear:
+        image = _flattened(image, container, shrink)
+    return image.transpose(_TURNS[container.orientation]) if container.orientation in _TURNS else image
+
+
+def _load(container: Container, shrink: int) -> tuple[Image.Image, int]:
+    """The first frame, and by how much it has still to shrink. Only JPEG's decoder can do that itself."""
+    try:
+        image = _PLUGINS[container.format](io.BytesIO(b"".join(container.chunks)))
+        if image.size != container.size:
+            raise ValueError("its headers disagree")
+        if container.format == "JPEG":
+            image.draft(None, (max(1, image.width // shrink), max(1, image.height // shrink)))
+            shrink = 1
+        image.load()
+    except _DAMAGE:
+        raise damaged(container.format) from None
+    return image, shrink
+
+
+def _flattened(image: Image.Image, container: Container, shrink: int) -> Image.Image:
+    """A band at a time, since each conversion makes a copy."""
+    flat = Image.new("RGB", (math.ceil(image.width / shrink), math.ceil(image.height / shrink)))
+    rows = _BAND_PIXELS // image.width // shrink * shrink
+    for top in range(0, image.height, rows):
+        band = _on_white(image.crop((0, top, image.width, min(top + rows, image.height))), container)
+        flat.paste(band.reduce(shrink), (0, top // shrink))
+    return flat
+
+
+def _on_white(band: Image.Image, container: Container) -> Image.Image:
+    if container.clear or band.mode == "I;16":
+        values = np.atleast_3d(np.asarray(band.convert("L") if band.mode == "1" else band))
+        # Pillow would clip 16-bit greys at 255. Of 16-bit colours it keeps the high byte, as here.
+        shown = (values >> 8 if band.mode == "I;16" else values).astype(np.uint8)
+        if container.clear:
+            shown[(values == container.clear).all(axis=2)] = 255
+        return Image.fromarray(shown if shown.shape[2] == 3 else shown[..., 0]).convert("RGB")
+    try:
+        if band.mode == "P" and band.palette is None:
+            raise ValueError("it has no palette")
+        if not band.has_transparency_data:
+            return band.convert("RGB")
+        return Image.alpha_composite(Image.new("RGBA", band.size, "white"), band.convert("RGBA")).convert("RGB")
+    except _DAMAGE:
+        raise damaged(container.format) from None
