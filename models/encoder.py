@@ -28,11 +28,11 @@ class Encoder:
         self.tokens = load.matrices("embedding")[0].values
         self.positions = load.matrices("position_embedding")[0].values if config.learned_positions else None
         self.types = load.matrices("type_embedding")[0].values if config.token_types else None
-        self.embedding_norm = _layer_norm(config, load, "embedding")
+        self.embedding_norm = layer_norm(config, load, "embedding")
         ropes = dict.fromkeys(layer.rope for layer in config.layer_pattern if layer.rope)
         self.frequencies = {rope: load.device.tensor(rope.frequencies()) for rope in ropes}
         self.layers = [EncoderLayer(config, load, index) for index in range(config.layers)]
-        self.final_layer_norm, self.final_norm = _layer_norm(config, load, "final"), load.norm("final_norm")
+        self.final_layer_norm, self.final_norm = layer_norm(config, load, "final"), load.norm("final_norm")
 
     def __call__(self, rows: Rows) -> Tensor:
         """Hidden states, [rows, hidden]."""
@@ -64,7 +64,7 @@ class EncoderLayer:
     def __init__(self, config: EncoderConfig, load: Loader, index: int) -> None:
         window = config.layer(index).window
         self.config, self.reach = config, window - 1 if window else None
-        self.attention_norm, self.mlp_norm = (_layer_norm(config, load, name, index) for name in ("attention", "mlp"))
+        self.attention_norm, self.mlp_norm = (layer_norm(config, load, name, index) for name in ("attention", "mlp"))
         self.qkv = load.linear("attention_norm", "qkv", layer=index)
         self.q_norm, self.k_norm = load.norm("q_norm", index), load.norm("k_norm", index)
         self.out = Output(config, [load.linear(None, "out", layer=index)], load.norm("attention_post_norm", index))
@@ -88,7 +88,7 @@ class EncoderLayer:
         return ops.packed_attention(q, k, v, starts, ends, dim, config.attention_scale, self.reach)
 
 
-def _layer_norm(config: EncoderConfig, load: Loader, name: str, layer: int | None = None) -> Callable[[Tensor], Tensor]:
+def layer_norm(config: EncoderConfig, load: Loader, name: str, layer: int | None = None) -> Callable[[Tensor], Tensor]:
     """It does nothing where the model has no such norm."""
     gain, bias = load.vector(f"{name}_layer_norm", layer), load.vector(f"{name}_layer_norm_bias", layer)
     return lambda x: ops.layer_norm(x, gain, bias, config.norm_eps) if gain else x

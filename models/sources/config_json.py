@@ -14,12 +14,14 @@ _MULTIMODAL = {  # and the type that their text_config has by default
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
+    "idefics3": "llama",
     "kimi_k25": "kimi_k2",
     "mistral3": "mistral",
     "qwen3_vl": "qwen3_vl_text",
     "qwen3_vl_moe": "qwen3_vl_moe_text",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "smolvlm": "llama",
 }
 # Keys that are read without having a default.
 _COMMON = """model_type architectures auto_map *dtype quantization_config num_key_value_heads head_dim rope_scaling

@@ -18,6 +18,8 @@ _SETTINGS = (
     "chat_template.jinja",
     "chat_template.json",
 )
+# Text needs neither, so a model is whole without them, and they are no part of its identity.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _NAMED_TEMPLATES = "additional_chat_templates/"
 
 

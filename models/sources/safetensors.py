@@ -4,6 +4,7 @@ import io
 import json
 import os
 import re
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ _PARTS = {"U8": "u1", "I8": "i1", "I16": "i2", "I32": "i4", "I64": "i8", "F8_E4M
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")  # old files store these tables
 _OTHER_MODELS = (
     *("vision_tower.", "multi_modal_projector.", "mm_projector.", "visual.", "embed_vision.", "vision_embedder."),
-    *("audio_tower.", "embed_audio."),
+    *("vision_model.", "connector.", "audio_tower.", "embed_audio."),
     "mtp.",  # it drafts tokens
 )
 _WITHOUT_A_HEAD = ("embed_tokens", "embeddings.", "layers.", "norm.", "norm_f.", "embedding_norm.", "per_layer_")
@@ -30,19 +31,25 @@ _WITHOUT_A_HEAD = ("embed_tokens", "embeddings.", "layers.", "norm.", "norm_f.",
 
 def open_tensors(folder: Path, files: ExitStack) -> dict[str, Stored]:
     """The language model's tensors in a folder, by `plain_name`. `files` closes the files."""
+    tensors = stored_tensors(folder, files, lambda name: not (name.endswith(_DERIVED) or of_another_model(name)))
+    return _without_drafting_layers({plain_name(name): tensor for name, tensor in tensors.items()})
+
+
+def stored_tensors(folder: Path, files: ExitStack, wanted: Callable[[str], bool]) -> dict[str, Stored]:
+    """By the files' own names."""
     entry = weights_entry([path.name for path in folder.glob("*")], str(folder))
     tensors: dict[str, Stored] = {}
     names = weight_files(folder / entry)
     index = read_json(folder / entry)["weight_map"] if entry == INDEX else {}
     for path in (folder / name for name in names):
         for name, tensor in read_header(files.enter_context(open_file(path))).items():
-            if name.endswith(_DERIVED) or of_another_model(name):
+            if not wanted(name):
                 continue
             if name in tensors and name not in index:
                 raise RingmillError(f"{name!r} is in both {tensors[name].where} and {path}; save the model again")
             if name not in tensors or folder / index[name] == path:  # the index decides
                 tensors[name] = tensor
-    return _without_drafting_layers({plain_name(name): tensor for name, tensor in tensors.items()})
+    return tensors
 
 
 def _without_drafting_layers(tensors: dict[str, Stored]) -> dict[str, Stored]:
@@ -53,7 +60,7 @@ def _without_drafting_layers(tensors: dict[str, Stored]) -> dict[str, Stored]:
 
 def plain_name(name: str) -> str:
     """As in a plain language model. One inside a multimodal model has more prefixes, and one without its head none."""
-    name = re.sub(r"^(model(\.language_model)+|backbone)\.", "model.", name.removeprefix("language_model."))
+    name = re.sub(r"^(model(\.language_model|\.text_model)+|backbone)\.", "model.", name.removeprefix("language_model."))
     return f"model.{name}" if name.startswith(_WITHOUT_A_HEAD) else name
 
 

@@ -74,6 +74,17 @@ class FileTensor(Stored):
         return self.decode(raw) if self.decode else raw.view(self.dtype)
 
 
+class InMemory(Stored):
+    """A small tensor that was worked out from others."""
+
+    def __init__(self, values: Array, where: str) -> None:
+        self._rows = values.reshape(-1, values.shape[-1])
+        self.where, self.shape, self.dtype = where, values.shape, values.dtype
+
+    def read(self, start: int, stop: int) -> Array:
+        return self._rows[start:stop]
+
+
 class Transposed(Stored):
     """Swaps a tensor's last two axes. A read must stay within one matrix, and reads all of that."""
 

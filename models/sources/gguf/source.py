@@ -11,6 +11,8 @@ from ....device import RingmillError
 from ...config import Config
 from ...encoder_config import EncoderConfig
 from ...fields import Fields
+from ...vision.mmproj import gguf_vision
+from ...vision.vision import Vision
 from ..checkpoint import Checkpoint, Layout
 from ..origin import Origin
 from ..pooling import Pooling
@@ -89,6 +91,9 @@ class GgufSource:
                 problem=f"{self.path}: {key} is {kind}; only {_MEAN} (mean) and {_LAST} (last) are supported"
             )
         return Pooling("mean" if kind == _MEAN else "last", self._vocabulary.added_end())
+
+    def vision(self) -> Vision | None:
+        return gguf_vision(self.path, self._metadata, self.config)
 
     def document(self, name: str) -> Fields:
         values: dict[str, Any] = {}

@@ -1,0 +1,5 @@
+"""The families of vision towers."""
+
+from .family import TowerFamily
+
+TOWERS: tuple[TowerFamily, ...] = ()
