@@ -17,7 +17,8 @@ from ..text.tokenizer import Tokenizer
 _ROLES = ("system", "user", "assistant", "tool", "function", "observation")
 # Many marks are added tokens that are not flagged special. So are ordinary words and HTML tags, such as Gemma's.
 _MARK = re.compile(r"<[|\uff5c]|(?=.*[^\W\d_])(?=.*[^\w\s▁])", re.DOTALL)  # <|, or a letter and a sign
-_KNOWN_MARK = re.compile(r"^<[|\uff5c]|think|tool", re.IGNORECASE)  # even if the template lacks it
+# These count even if the template lacks them. The last kinds lay a picture out.
+_KNOWN_MARK = re.compile(r"^<[|\uff5c]|think|tool|^<(.*image|global-img|row_\d+_col_)", re.IGNORECASE)
 
 
 class ControlTokens:

@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...models.vision.vision import Vision
+from ...models.vision.picture import Picture
 from ..errors import RequestError, blamed_on, quoted
 from ..grammar.grammar import Grammar
 from ..text.chat_text import ChatText
@@ -12,6 +14,7 @@ from ..text.tokenizer import Tokenizer
 from .events import ChatReader
 from .history import REASONING_KEYS, Message
 from .messages import normalised
+from .pictures import Album, Sight
 from .probes import with_own_spacing
 from .prompter import Prompter
 from .reasoning.channels import EFFORTS, channel_grammar, plan_channels
@@ -42,6 +45,7 @@ class Conversation:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False  # the answer goes on from the end of the last message
     reasoning_effort: str | None = None  # "none" switches thinking off
+    tenant: str = ""  # a picture that has passed its checks skips them only for the same tenant
 
     def __post_init__(self) -> None:
         for name in ("parallel_tool_calls", "add_generation_prompt", "add_special_tokens", "continue_final_message"):
@@ -66,13 +70,16 @@ class ChatPlan:
     kept_tokens: Collection[int]  # special tokens that must stay in the text, for the reader
     reader: ChatReader
     reasoning: Reasoning | None
+    pictures: list[Picture]  # in the order of their layouts in the prompt
 
 
 class Chat:
     """A model's way of chatting: its template, and how it marks its tool calls and its reasoning."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, tool_format: str | None) -> None:
-        self.template, self._tokenizer = template, tokenizer
+    def __init__(
+        self, template: ChatTemplate, tokenizer: Tokenizer, tool_format: str | None, vision: Vision | None = None
+    ) -> None:
+        self.template, self._tokenizer, self._sight = template, tokenizer, Sight(template, vision)
         self._format = TOOL_FORMATS[tool_format] if tool_format else detect_format(template.tool_source)
         self._channels, tags = self._format.syntax is Syntax.CHANNELS, detect_tags(template.source or "")
         self._tags = tags and with_own_spacing(tags, template)
@@ -89,6 +96,7 @@ class Chat:
         if self.template.problem:
             return set()
         has = {"chat": True, "tools": "tools" in self.template.tool_source, "think": self._tags or self._channels}
+        has["vision"] = not self._sight.problem
         return {name for name, able in has.items() if able}
 
     def render(self, conversation: Conversation) -> ChatText:
@@ -109,7 +117,7 @@ class Chat:
             grammar = use.grammar(tokenizer, grammar)
         elif grammar and self._channels:
             grammar = channel_grammar(tokenizer, {}, grammar, False, grammar.param)
-        prompt, begun = self._render(conversation, tools if use else [])
+        prompt, begun, pictures = self._render(conversation, tools if use else [])
         reasoning: Reasoning | None
         if self._channels:
             reasoning = plan_channels(prompt.removesuffix(begun or ""), calls=use is not None)
@@ -121,18 +129,19 @@ class Chat:
                 reasoning = plan_wrapped(reasoning, switched_on and wraps_answers(prompt), begun)
         marks = [*(use.marks if use else ()), *(reasoning.marks if reasoning else ())]
         kept = [token for token in map(tokenizer.token_id, marks) if token is not None]
-        return ChatPlan(prompt, grammar, kept, ChatReader(use.parser if use else None), reasoning)
+        return ChatPlan(prompt, grammar, kept, ChatReader(use.parser if use else None), reasoning, pictures)
 
-    def _render(self, conversation: Conversation, tools: Sequence[Tool]) -> tuple[ChatText, str | None]:
-        """The prompt, and the text of the message that it leaves open."""
+    def _render(self, conversation: Conversation, tools: Sequence[Tool]) -> tuple[ChatText, str | None, list[Picture]]:
+        """The prompt, the text of the message that it leaves open, and its pictures."""
         generating = conversation.add_generation_prompt and not conversation.continue_final_message
         variables = self._variables(conversation) | {"add_generation_prompt": generating}
+        album = Album(self._sight, conversation.tenant)
         with blamed_on("messages"):
             try:
-                messages = list(map(self._with_reasoning, normalised(conversation.messages)))
-                begun = _leave_open(messages) if conversation.continue_final_message else None
+                messages = list(map(self._with_reasoning, normalised(conversation.messages, album)))
+                begun = _leave_open(messages, album) if conversation.continue_final_message else None
                 messages = list(map(self._with_own_marks, messages))
-                prompt = self._prompter.write(messages, tools, variables)
+                prompt, pictures = album.laid_out(self._prompter.write(messages, tools, variables, album))
             except TypeError as error:  # only a Python caller can send such values
                 raise RequestError(f"tools and tool calls must be JSON values: {error}", "messages") from None
         opener, text_head = self._format.opener, self._format.text_head
@@ -140,7 +149,7 @@ class Chat:
             prompt = prompt.ending_at(len(prompt) - len(opener)) if tools else prompt.ending_at(len(prompt), text_head)
         if begun is not None and _CONTINUE_HERE not in prompt:
             raise RequestError("the chat template changes the last message, so it cannot be continued", "messages")
-        return (prompt, None) if begun is None else (prompt.ending_at(prompt.rindex(_CONTINUE_HERE)), begun)
+        return prompt if begun is None else prompt.ending_at(prompt.rindex(_CONTINUE_HERE)), begun, pictures
 
     def _variables(self, conversation: Conversation) -> dict[str, Any]:
         """For the effort, most templates have only a switch, under one of two names."""
@@ -162,10 +171,12 @@ class Chat:
         return message | {key: self.template.controls.sign(message[key], self._own_marks) for key in keys}
 
 
-def _leave_open(messages: list[Message]) -> str:
+def _leave_open(messages: list[Message], album: Album) -> str:
     """Marks where the last message ends, and returns its text."""
     last = messages[-1]
-    if last["role"] != "assistant" or "tool_calls" in last:
-        raise RequestError("only an assistant's last message with no tool calls can be continued", "messages")
+    if last["role"] != "assistant" or "tool_calls" in last or album.has_picture(last):
+        raise RequestError(
+            "only an assistant's last message with no tool calls or pictures can be continued", "messages"
+        )
     messages[-1] = last | {"content": last["content"] + _CONTINUE_HERE}
     return str(last["content"])

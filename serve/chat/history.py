@@ -62,7 +62,11 @@ def with_null_content(messages: list[Message]) -> list[Message]:
 
 def with_text_parts(messages: list[Message]) -> list[Message]:
     """Some templates of multimodal models take content only as a list of parts."""
-    return [m | {"content": [{"type": "text", "text": m["content"]}]} if m.get("content") else m for m in messages]
+
+    def listed(content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    return [m | {"content": listed(m["content"])} if m.get("content") else m for m in messages]
 
 
 def with_named_results(messages: list[Message]) -> list[Message]:

@@ -11,11 +11,16 @@ from ...device import RingmillError
 from ..errors import quoted
 from ..json_limits import excess
 from .history import REASONING_KEYS
+from .picture_parts import is_picture
+from .pictures import Album
 from .tools.results import with_notes
 
 
-def normalised(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Copies in which content is a string, calls have ids and decoded arguments, and nothing is null."""
+def normalised(messages: Sequence[Mapping[str, Any]], album: Album) -> list[dict[str, Any]]:
+    """Copies in which content is a string, calls have ids and decoded arguments, and nothing is null.
+
+    Pictures go into the album, and leave a mark in the content.
+    """
     listed = isinstance(messages, Sequence) and not isinstance(messages, str)
     if not (listed and all(isinstance(message, Mapping) and "role" in message for message in messages)):
         raise RingmillError(
@@ -26,7 +31,9 @@ def normalised(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     # All at once, because it is their sum that takes the memory.
     if problem := excess(",".join(_encoded_arguments(messages)).encode(errors="replace")):
         raise RingmillError(f"in messages, the JSON of the tool calls' arguments {problem}")
-    turns = [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    contents = (message.get("content") for message in messages)
+    album.check_count(sum(is_picture(part) for content in contents if isinstance(content, list) for part in content))
+    turns = [_turn(message, f"messages[{index}]", album) for index, message in enumerate(messages)]
     unanswered: dict[str, None] = {}
     for turn in turns:  # a result with no id answers the first call that has none yet
         if "tool_calls" in turn:
@@ -57,7 +64,7 @@ def _encoded_arguments(messages: Sequence[Mapping[str, Any]]) -> Iterator[str]:
                     yield text
 
 
-def _turn(message: Mapping[str, Any], where: str) -> dict[str, Any]:
+def _turn(message: Mapping[str, Any], where: str, album: Album) -> dict[str, Any]:
     """Templates look for keys with `in`, so a null must be absent instead."""
     turn = {key: value for key, value in message.items() if value is not None}
     if turn.get("role") == "developer":  # OpenAI's newer name, which open models were not trained on
@@ -71,11 +78,12 @@ def _turn(message: Mapping[str, Any], where: str) -> dict[str, Any]:
     if thought := next((each for each in thoughts if each and isinstance(each, str)), None):
         turn |= dict.fromkeys(REASONING_KEYS, thought)
     if turn["role"] == "tool" and "content" in turn:
-        turn["content"] = with_notes(turn["content"])
+        turn["content"] = with_notes(turn["content"], keep_pictures=album.sees)
     if isinstance(content := turn.get("content", ""), list):
-        turn["content"] = "\n".join(_text(part, f"{where}.content[{i}]") for i, part in enumerate(content))
+        parts = [part if is_picture(part) else _text(part, f"{where}.content[{i}]") for i, part in enumerate(content)]
+        turn["content"] = album.joined(parts, f"{where}.content")
     elif not isinstance(content, str):
-        raise RingmillError(f"{where}.content is {quoted(content)}; send a string or a list of text parts")
+        raise RingmillError(f"{where}.content is {quoted(content)}; send a string or a list of parts")
     if not isinstance(calls := turn.pop("tool_calls", []), list):
         raise RingmillError(f"{where}.tool_calls is {quoted(calls)}; send a list")
     if calls:
@@ -89,9 +97,7 @@ def _text(part: Any, where: str) -> str:
     match part:
         case {"type": "text", "text": str(text)} | str(text):
             return text
-    raise RingmillError(
-        f'{where} is {quoted(part)}; this model reads only parts like {{"type": "text", "text": "..."}}'
-    )
+    raise RingmillError(f'{where} is {quoted(part)}; send pictures, and parts like {{"type": "text", "text": "..."}}')
 
 
 def _tool_call(call: Any, where: str) -> Any:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from ..text.chat_text import ChatText
 from . import history
 from .gemma_prompt import mended_prompt
 from .history import Change, Message
+from .pictures import Album
 from .probes import PROBE_TOOL, RESHAPES, Carrier, Definitions, as_text, changed, first_dropped, marked, probe
 from .template import ChatTemplate, TemplateFailed
 from .tools.formats import Syntax, ToolFormat
@@ -31,21 +33,23 @@ class Prompter:
         self._template, self._format = template, call_format
         self._abilities = probe(template, call_format)
 
-    def write(self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> ChatText:
+    def write(
+        self, messages: list[Message], tools: Sequence[Tool], variables: Mapping[str, Any], album: Album
+    ) -> ChatText:
         """Templates that write schemas in a syntax of their own fail on some. Those tools are listed in a note."""
         messages, carrier = history.in_call_order(messages), self._abilities.carrier
         definitions, variables = [tool.definition for tool in tools], self._abilities.variables | dict(variables)
         if tools and carrier:
-            changes = self._shape(messages, Offer(carrier, [PROBE_TOOL]), variables)
+            changes = self._shape(messages, Offer(carrier, [PROBE_TOOL]), variables, album)
             filled = list(map(_described, definitions)) if self._abilities.needs_descriptions else definitions
             for plainer in False, True:
                 offer = Offer(carrier, _with_text_defaults(filled) if plainer else filled)
                 with suppress(TemplateFailed):
-                    return self._render(messages, changes, offer, variables)
-        changes = self._shape(messages, Offer(None, [PROBE_TOOL] * bool(tools)), variables)
-        return self._render(messages, changes, Offer(None, definitions), variables)
+                    return self._render(messages, changes, offer, variables, album)
+        changes = self._shape(messages, Offer(None, [PROBE_TOOL] * bool(tools)), variables, album)
+        return self._render(messages, changes, Offer(None, definitions), variables, album)
 
-    def _shape(self, messages: list[Message], offer: Offer, variables: Mapping[str, Any]) -> Shape:
+    def _shape(self, messages: list[Message], offer: Offer, variables: Mapping[str, Any], album: Album) -> Shape:
         """Each shape is tried with marks in place of the texts, which shows whether the template prints them all.
 
         A template may reject a plain chat, as for roles that do not alternate, but not for having several system
@@ -56,7 +60,7 @@ class Prompter:
         shapes = product((self._abilities.changes, as_text(self._format, self._template.controls)), RESHAPES)
         for shape in shapes if self._abilities.shows_messages else ():
             try:
-                dropped = first_dropped(self._render(skeleton, shape, offer, variables), marks)
+                dropped = first_dropped(self._render(skeleton, shape, offer, variables, album), marks)
             except RingmillError:
                 if agent or dropped is not None or not shape[1]:
                     continue
@@ -71,7 +75,9 @@ class Prompter:
         # The real texts give the template's error its real words, or may be what it was looking for.
         return self._abilities.changes, ()
 
-    def _render(self, messages: list[Message], shape: Shape, offer: Offer, variables: Mapping[str, Any]) -> ChatText:
+    def _render(
+        self, messages: list[Message], shape: Shape, offer: Offer, variables: Mapping[str, Any], album: Album
+    ) -> ChatText:
         messages = changed(messages, shape[0])
         if offer.definitions and not offer.carrier:
             messages = history.with_note(messages, self._note(offer.definitions))
@@ -79,12 +85,15 @@ class Prompter:
 
         def render(messages: list[Message], definitions: Definitions) -> ChatText:
             messages, carried = offer.carrier(messages, definitions) if offer.carrier else (messages, {})
-            messages = history.with_text_parts(messages) if self._abilities.needs_parts else messages
-            return self._template.render(messages, **{**variables, **carried})
+            return album.render(messages, partial(self._fill_template, variables={**variables, **carried}))
 
         if self._format.syntax is Syntax.GEMMA:
             return mended_prompt(render, messages, offer.definitions, self._format.opener, self._template.controls)
         return render(messages, offer.definitions)
+
+    def _fill_template(self, messages: list[Message], variables: Mapping[str, Any]) -> ChatText:
+        messages = history.with_text_parts(messages) if self._abilities.needs_parts else messages
+        return self._template.render(messages, **variables)
 
     def _note(self, definitions: Definitions) -> str:
         listing = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in definitions)

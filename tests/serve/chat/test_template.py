@@ -6,6 +6,7 @@ from transformers import AutoTokenizer
 
 from ringmill.device.errors import RingmillError
 from ringmill.serve.chat.messages import normalised
+from ringmill.serve.chat.pictures import Album, Sight
 from ringmill.serve.chat.template import ChatTemplate
 from ringmill.serve.text.tokenizer import Tokenizer
 
@@ -23,6 +24,11 @@ TURNS = """{{ bos_token }}
 {% endfor %}
 {% if add_generation_prompt %}[assistant]{% endif %}
 """
+
+
+def rendered(folder, messages):
+    template = template_in(folder)
+    return template.render(normalised(messages, Album(Sight(template, None), "")))
 
 
 def template_in(folder, override=None):
@@ -112,7 +118,7 @@ def test_tool_call_arguments_are_encoded_once(make_folder, arguments):
     folder = make_folder(chat_template=TURNS)
     messages = calling(json.dumps(arguments) if arguments else "")
     sent = copy.deepcopy(messages)
-    text = template_in(folder).render(normalised(messages))
+    text = rendered(folder, messages)
     assert text == theirs(folder, calling(arguments))
     assert json.dumps(arguments, ensure_ascii=False) in text
     assert messages == sent
@@ -121,7 +127,7 @@ def test_tool_call_arguments_are_encoded_once(make_folder, arguments):
 def test_text_parts_are_joined_and_empty_fields_dropped(make_folder):
     folder = make_folder(chat_template=TURNS + "{{ tools is none }}")
     parts = [{"type": "text", "text": "Hello"}, {"type": "text", "text": "world"}]
-    text = template_in(folder).render(normalised([{"role": "user", "content": parts, "tool_calls": []}]))
+    text = rendered(folder, [{"role": "user", "content": parts, "tool_calls": []}])
     assert text == theirs(folder, [{"role": "user", "content": "Hello\nworld"}])
 
 
@@ -130,14 +136,14 @@ def test_text_parts_are_joined_and_empty_fields_dropped(make_folder):
     [
         ([], "messages is empty"),
         ([{"role": "user", "content": 3}], r"messages\[0\].content is 3"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], r"messages\[0\].content\[0\] is .*image_url"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], r"messages\[0\].content\[0\] is a picture, but this is a text model"),
         ([{"role": "assistant", "tool_calls": 3}], r"messages\[0\].tool_calls is 3"),
         ([{"role": "assistant", "tool_calls": [{}]}], r"messages\[0\].tool_calls\[0\] is .*needs a function"),
     ],
 )
-def test_bad_messages_are_named(messages, message):
+def test_bad_messages_are_named(make_folder, messages, message):
     with pytest.raises(RingmillError, match=message):
-        normalised(messages)
+        rendered(make_folder(chat_template=TURNS), messages)
 
 
 @pytest.mark.parametrize(
