@@ -1,7 +1,7 @@
 """The ops that models are wired from. Each checks its arguments, allocates its result and submits one kernel."""
 
 from .attention import PAGE, Heads, Pages, attention, update_cache
-from .formula import add, broadcast, clip, divide, exp, multiply, reduce, sqrt, subtract
+from .formula import add, broadcast, clamp, clip, divide, exp, multiply, reduce, sqrt, subtract
 from .low_rank import Factors, low_rank
 from .matmul import Gating, Norm, head_matmul, matmul, swiglu
 from .moe import Routes, SigmoidRouting, expert_matmul, expert_squared_relu, expert_swiglu, moe_combine, route
@@ -40,6 +40,7 @@ __all__ = [
     "attention",
     "broadcast",
     "causal_conv",
+    "clamp",
     "clip",
     "delta_rule",
     "divide",

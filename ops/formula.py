@@ -67,8 +67,13 @@ def exp(x: Tensor) -> Tensor:
 
 def clip(x: Tensor, limit: float) -> Tensor:
     """To within ±limit."""
+    return clamp(x, -limit, limit)
+
+
+def clamp(x: Tensor, low: float, high: float) -> Tensor:
+    """To between `low` and `high`, which may be infinite. A NaN stays one."""
     x.device.require(Feature.CLIP)
-    return _elementwise("clip", x, limit)
+    return _elementwise("minimum", _elementwise("maximum", x, low), high)
 
 
 def clear(x: Tensor) -> Tensor:

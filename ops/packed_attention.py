@@ -16,11 +16,13 @@ def packed_attention(
     head_dim: int,
     scale: float,
     reach: int | None = None,
+    rounded: bool = False,
 ) -> Tensor:
     """Grouped-query attention in both directions, for q [rows, heads * dim], and k and v [rows, kv_heads * dim].
 
     Row i sees the rows `starts[i] <= j < ends[i]`, which are its sequence. With a `reach`, it sees only those with
     `|i - j| <= reach`. A row that sees nothing gives zeros. A sequence's bits do not depend on where it lies.
+    `rounded` lets a device that is faster for it round q, k, v and the softmax's weights to bf16. Sums stay fp32.
     """
     expect("packed_attention: q", q, [None, None])
     rows, width = q.shape
@@ -38,6 +40,7 @@ def packed_attention(
         raise RingmillError(f"packed_attention: reach is {reach}; it must be 0 or more, or None for no limit")
     q.device.require(Feature.PACKED_ATTENTION)
     out = like(q)
-    numbers = {"head_dim": head_dim, "scale": scale, "reach": rows if reach is None else min(reach, rows)}
+    reach = rows if reach is None else min(reach, rows)
+    numbers = {"head_dim": head_dim, "scale": scale, "reach": reach, "rounded": rounded}
     launch(PACKED_ATTENTION, "PackedAttention", q, q=q, k=k, v=v, starts=starts, ends=ends, out=out, **numbers)
     return out

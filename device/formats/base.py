@@ -24,6 +24,11 @@ class Format(ABC):
     def quantised(self) -> bool:
         return self.bits is not None or self.record is not None
 
+    @property
+    def rounds_inputs(self) -> bool:
+        """Whether its matmul may round activations to bf16, or to fewer bits."""
+        return self.multiply != "float32"
+
     @abstractmethod
     def values(self, rows: Array) -> Array:
         """The definition: the values that rows [outputs, inputs] have once they are stored in this format."""

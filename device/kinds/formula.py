@@ -14,7 +14,7 @@ from ..tensor import Storage, Tensor
 
 FORMULA = Kind("formula", cost=row_by_row, split=whole, reads=("a", "b"))  # for each term: "0.a", "0.b", "0.out"
 REDUCERS = ("sum", "mean", "max", "min")
-FUNCTIONS = ("add", "subtract", "multiply", "divide", "sqrt", "exp", "clip", *REDUCERS)
+FUNCTIONS = ("add", "subtract", "multiply", "divide", "sqrt", "exp", "maximum", "minimum", *REDUCERS)
 _MOST_TERMS = 32  # each takes a row of a worker's cache
 
 

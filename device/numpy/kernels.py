@@ -112,9 +112,7 @@ def formula(terms: Sequence[Term], **tensors: Array) -> None:
         found = (tensors[a] if isinstance(a, str) else results[a] if isinstance(a, int) else a for a in operands)
         values = [np.broadcast_to(np.asarray(value, FLOAT32), shape) for value in found]
         if axis is None:
-            results.append(
-                values[0].clip(-values[1], values[1]) if function == "clip" else getattr(np, function)(*values)
-            )
+            results.append(getattr(np, function)(*values))
         else:
             results.append(getattr(np, function)(values[0].astype(np.float64), axis, keepdims=True).astype(FLOAT32))
         if f"{index}.out" in tensors:
@@ -188,7 +186,16 @@ def attention(
 
 
 def packed_attention(
-    q: Array, k: Array, v: Array, starts: Array, ends: Array, out: Array, head_dim: int, scale: float, reach: int
+    q: Array,
+    k: Array,
+    v: Array,
+    starts: Array,
+    ends: Array,
+    out: Array,
+    head_dim: int,
+    scale: float,
+    reach: int,
+    rounded: bool,  # allows rounding, and does not ask for it
 ) -> None:
     kv_heads = k.shape[1] // head_dim
     k, v = (each[: len(q)].reshape(len(q), kv_heads, head_dim) for each in (k, v))

@@ -84,3 +84,10 @@ def test_head_norms_clipping_and_partial_rope(device, normal):
     cos, sin = angles[:, None, :3], angles[:, None, 3:]
     expected = np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=2).reshape(6, 30)
     assert_close(ops.rope(ops.clip(y, 1), device.tensor(angles), 10), expected)
+
+
+@pytest.mark.parametrize(("low", "high"), [(-0.5, 1.5), (-np.inf, -0.25), (0.0, np.inf)])
+def test_clamp_takes_unequal_bounds_and_keeps_a_nan(device, normal, low, high):
+    x = normal(3, 37)
+    x[1, :3] = np.nan, np.inf, -np.inf
+    np.testing.assert_array_equal(ops.clamp(device.tensor(x), low, high).numpy(), x.clip(low, high))

@@ -16,11 +16,12 @@ def bounds(lengths):
     return np.repeat(ends - lengths, lengths), np.repeat(ends, lengths)
 
 
-def attend(device, x, starts, ends, heads, dim, reach=None, live=None):
+def attend(device, x, starts, ends, heads, dim, reach=None, live=None, rounded=False):
     """x holds q, k and v side by side, as one matmul gives them."""
     x, edge = device.tensor(x).with_live(None if live is None else device.tensor([live])), heads * dim
     middle, rows = (edge + x.shape[1]) // 2, (device.tensor(starts), device.tensor(ends))
-    return ops.packed_attention(x[:, :edge], x[:, edge:middle], x[:, middle:], *rows, dim, dim**-0.5, reach).numpy()
+    q, k, v = x[:, :edge], x[:, edge:middle], x[:, middle:]
+    return ops.packed_attention(q, k, v, *rows, dim, dim**-0.5, reach, rounded).numpy()
 
 
 def expected(x, starts, ends, heads, dim, reach=None):
@@ -40,6 +41,15 @@ def test_each_row_sees_its_own_sequence(device, normal, heads, kv_heads, dim, re
     rows = bounds([1, 17, 64, 7, 131, 33])
     x = normal(len(rows[0]), (heads + 2 * kv_heads) * dim)
     assert_within(attend(device, x, *rows, heads, dim, reach), expected(x, *rows, heads, dim, reach), 1e-5)
+    # A score is off by about 2^-9, and a value or a weight by up to 2^-8 of itself.
+    error = attend(device, x, *rows, heads, dim, reach, rounded=True) - expected(x, *rows, heads, dim, reach)
+    assert abs(error).max() < 2**-7 * abs(x).max() and error.std() < 2**-9
+
+
+def test_rounded_weights_still_add_up_to_one(device, normal):
+    x = normal(301, 3 * 16)
+    x[:, 32:] = 3
+    assert_within(attend(device, x, *bounds([301]), 1, 16, rounded=True), np.full((301, 16), 3.0), 1e-5)
 
 
 def test_scores_that_would_overflow_and_grow_from_block_to_block(device, normal):
@@ -49,14 +59,16 @@ def test_scores_that_would_overflow_and_grow_from_block_to_block(device, normal)
     assert_within(attend(device, x, *rows, 1, 16), expected(x, *rows, 1, 16), 3e-4)  # scores reach 300, ± 3e-5
 
 
-@pytest.mark.parametrize("reach", [None, 20])
+@pytest.mark.parametrize(("reach", "rounded"), [(None, False), (20, False), (None, True), (21, True)])
 @pytest.mark.parametrize(("before", "after"), [(0, 3), (5, 0), (43, 500)])
-def test_same_bits_at_any_offset_among_nans_on_any_threads(one_and_three_threads, normal, before, after, reach):
+def test_same_bits_at_any_offset_among_nans_on_any_threads(
+    one_and_three_threads, normal, before, after, reach, rounded
+):
     one, three = one_and_three_threads
     x = normal(275, 6 * 24)
     packed = np.pad(x, [(before, after), (0, 0)], constant_values=np.nan)
-    among = attend(three, packed, *bounds([before, len(x), after]), 2, 24, reach)
-    assert_same_bits(among[before:][: len(x)], attend(one, x, *bounds([len(x)]), 2, 24, reach))
+    among = attend(three, packed, *bounds([before, len(x), after]), 2, 24, reach, rounded=rounded)
+    assert_same_bits(among[before:][: len(x)], attend(one, x, *bounds([len(x)]), 2, 24, reach, rounded=rounded))
     assert np.isnan(among[:before]).all() and np.isnan(among[before + len(x) :]).all()
 
 

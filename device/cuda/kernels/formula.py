@@ -18,7 +18,7 @@ from ..launch import Launch, Workspace
 from .common import begin, finish, kernel
 from .intrinsics import Block, Pointer, Scalar, exp, widen
 
-_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _SQRT, _EXP, _CLIP, _SUM, _MEAN, _MAX, _MIN = map(
+_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _SQRT, _EXP, _MAXIMUM, _MINIMUM, _SUM, _MEAN, _MAX, _MIN = map(
     tl.constexpr, range(len(FUNCTIONS))
 )
 _FLOAT32, _FLOAT16, _BFLOAT16 = map(tl.constexpr, range(len(FLOATS)))

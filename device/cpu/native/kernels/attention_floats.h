@@ -51,7 +51,8 @@ struct FloatProducts {
     if (fewest == span.count || std::none_of(out[0], out[0] + span.value_dim, [](float sum) { return sum != sum; }))
       return;
     for (Index query = 0; query < queries; query += group)
-      weigh(span, std::clamp<Index>(seen(query / group), 0, span.count), group, weights.from(query), out.from(query), 0);
+      weigh(span, std::clamp<Index>(seen(query / group), 0, span.count), group, weights.from(query), out.from(query),
+            0);
   }
 
  private:

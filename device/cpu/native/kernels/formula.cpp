@@ -40,7 +40,7 @@ class Formula final : public Kernel {
 
  private:
   // In the order of FUNCTIONS in formula.py.
-  enum class Function { kAdd, kSubtract, kMultiply, kDivide, kSqrt, kExp, kClip, kSum, kMean, kMax, kMin };
+  enum class Function { kAdd, kSubtract, kMultiply, kDivide, kSqrt, kExp, kMaximum, kMinimum, kSum, kMean, kMax, kMin };
   static constexpr Index kItemElements = 8192, kSumBlock = 1024;
 
   struct Operand {  // a tensor, or else an earlier term, or else a constant
@@ -108,7 +108,8 @@ class Formula final : public Kernel {
     if (function == Function::kSubtract) return a - b;
     if (function == Function::kMultiply) return a * b;
     if (function == Function::kDivide) return a / b;
-    if (function == Function::kClip) return smaller(b, larger(-b, a));
+    if (function == Function::kMaximum) return larger(b, a);  // a NaN in `a` stays
+    if (function == Function::kMinimum) return smaller(b, a);
     if (function == Function::kExp) {  // `exponential` clamps its input; e^(a/2) squared covers all of float32
       const Floats root = exponential(a * 0.5f);
       return root * root;

@@ -116,6 +116,8 @@ class MatmulOutput {
       if (activation_ == Activation::kNone) return write_plain(block, first, sums, [](Floats x) { return x; });
       if (activation_ == Activation::kGeluErf)
         return write_plain(block, first, sums, [](Floats x) { return gelu_erf(x); });
+      if (activation_ == Activation::kGeluTanh)
+        return write_plain(block, first, sums, [](Floats x) { return gelu_tanh(x); });
     }
     for (Index r = 0; r < block.rows; ++r) {
       const Index row = block.row + r, bias_row = by_expert_ ? block.expert : row;

@@ -6,6 +6,13 @@
 // An item is some queries of one sequence, for one head. It takes the keys a block at a time, and rescales its sums
 // when a block raises the largest score. Blocks and panels are counted from the start of the sequence, and no lane
 // depends on another, so the bits depend neither on where the sequence lies nor on how it is cut into items.
+//
+// `Numbers` is F32, or Bf16Pair for the bf16 dot product, whose words hold two neighbouring terms of a sum: two of a
+// head's dimensions for the scores, and two keys for the values.
+#include "kernels/stream.h"
+#include "kernels/floats.h"
+
+template <class Numbers>
 class PackedAttention final : public Kernel {
  public:
   explicit PackedAttention(const Call& call)
@@ -54,16 +61,22 @@ class PackedAttention final : public Kernel {
     };
     each_panel([&](const QueryPanel& panel) { begin(panel, head); });
     const Index nearest = std::max(run.start, run.row - reach_), stop = std::min(run.end, run.row + run.rows + reach_);
+    const Index prefetched_rows = ceil_div(kKeys, ceil_div(run.rows, kQueries));
     for (Index first = nearest - (nearest - run.start) % kKeys; first < stop; first += kKeys) {
       const Index count = std::min(kKeys, run.end - first);
-      gather(k_, first, count, head / group_, keys);
-      gather(v_, first, count, head / group_, values);
+      gather_keys(first, count, head / group_, keys);
+      gather_values(first, count, head / group_, values);
+      Index ahead = first + kKeys;
       each_panel([&](const QueryPanel& panel) {
+        // The next block's rows lie far apart, which no hardware prefetcher follows. Each panel asks for a few.
+        for (const Index end = std::min({ahead + prefetched_rows, first + 2 * kKeys, stop}); ahead < end; ++ahead) {
+          for (const View* each : {&k_, &v_}) prefetch_floats(each->row(ahead) + head / group_ * dim_, dim_);
+        }
         const Index from = std::max(first, panel.row - reach_), skipped = (from - first) / kRows * kRows;
         const Index to = std::min(first + count, panel.row + panel.rows + reach_);
         if (from >= to) return;
-        const Block block{first + skipped, to - first - skipped, keys + skipped * padded_dim_,
-                          values + skipped * padded_dim_};
+        const Block block{first + skipped, to - first - skipped, keys + skipped * padded_dim_ / kDeep,
+                          values + skipped * padded_dim_ / kDeep};
         panel.rows > kLanes ? attend<2>(panel, block, scores) : attend<1>(panel, block, scores);
       });
     }
@@ -73,8 +86,9 @@ class PackedAttention final : public Kernel {
  private:
   static constexpr int kRows = kAccumulators >= 16 ? 8 : 4;  // of a tile. Both divide every head's width
   static constexpr Index kQueries = 2 * kLanes;              // in a panel
-  static constexpr Index kKeys = 64;  // in a block. With heads of 64, its keys, values and scores fit the L1 cache
-  static constexpr Index kMostQueries = 256;
+  static constexpr int kDeep = Numbers::kInputsPerWord;
+  static constexpr Index kKeys = 64 * kDeep;  // in a block. With heads of 64, its keys and values fit the L1 cache
+  static constexpr Index kMostQueries = 512;
 
   // Consecutive rows that all belong to the sequence from `start` to `end`.
   struct Run {
@@ -83,14 +97,22 @@ class PackedAttention final : public Kernel {
 
   struct QueryPanel {
     Index row, rows;
-    float *q, *sums;         // [dim, kQueries]
+    float *q, *sums;         // [dim / kDeep, kQueries] and [dim, kQueries]
     float *highest, *total;  // [kQueries]: the largest score so far, and the sum of the weights
   };
 
   struct Block {
     Index row, rows;
-    const float *keys, *values;  // [rows, padded_dim]
+    const float *keys, *values;  // [rows, padded_dim / kDeep] and [rows / kDeep, padded_dim]
   };
+
+  // One word from the kDeep terms that `term` gives. With `round` false they are cut off, which is quicker.
+  static RINGMILL_INLINE Floats word(auto term, bool round = true) {
+    if constexpr (kDeep == 1) return term(0);
+    const Floats low = term(0), high = term(1);
+    return (Floats)((Words)(round ? round_to_bf16(low) : low) >> 16 |
+                    ((Words)(round ? round_to_bf16(high) : high) & 0xffff0000));
+  }
 
   void begin(const QueryPanel& panel, Index head) const {
     const View q = q_;
@@ -103,7 +125,8 @@ class PackedAttention final : public Kernel {
         }
         transpose(square);
         RINGMILL_UNROLL for (int i = 0; i < kLanes; ++i) {
-          store(panel.q + (d + i) * kQueries + lane, square[i] * scale_);
+          if (i % kDeep == 0)
+            store(panel.q + (d + i) / kDeep * kQueries + lane, word([&](int j) { return square[i + j] * scale_; }));
           store(panel.sums + (d + i) * kQueries + lane, Floats{});
         }
       }
@@ -114,13 +137,22 @@ class PackedAttention final : public Kernel {
   }
 
   // In place, a head's rows may lie a multiple of 4 KiB apart, and evict each other. The zeros fill the last tile.
-  void gather(const View from, Index first, Index count, Index head, float* to) const {
-    const Index dim = dim_;
-    for (Index row = first; row < first + count; ++row) {
+  void gather_keys(Index first, Index count, Index head, float* to) const {
+    const Index pitch = padded_dim_ / kDeep;
+    for (Index row = first; row < first + count; ++row, to += pitch)
+      Numbers::prepare(k_.row(row) + head * dim_, dim_, to);
+    std::fill_n(to, (round_up(count, kRows) - count) * pitch, 0.0f);
+  }
+
+  void gather_values(Index first, Index count, Index head, float* to) const {
+    const View v = v_;
+    const Index dim = dim_, end = first + count;
+    for (Index row = first; row < end; row += kDeep) {
       for (Index d = 0; d < dim; d += kLanes, to += kLanes)
-        store(to, load_part(from.row(row) + head * dim + d, dim - d));
+        store(to, word([&](int j) {
+                return row + j < end ? load_part(v.row(row + j) + head * dim + d, dim - d) : Floats{};
+              }));
     }
-    std::fill_n(to, (round_up(count, kRows) - count) * padded_dim_, 0.0f);
   }
 
   template <int kVectors>
@@ -128,7 +160,7 @@ class PackedAttention final : public Kernel {
     const Index dim = dim_, pitch = padded_dim_;
     for (Index key = 0; key < block.rows; key += kRows) {
       Floats tile[kRows][kVectors] = {};
-      accumulate(block.keys + key * pitch, pitch, 1, panel.q, dim, tile);
+      accumulate(block.keys + key * pitch / kDeep, pitch / kDeep, 1, panel.q, dim / kDeep, tile);
       put(tile, scores + key * kQueries);
     }
     Floats fade[kVectors];
@@ -139,7 +171,7 @@ class PackedAttention final : public Kernel {
         RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) tile[r][v] =
             load(panel.sums + (d + r) * kQueries + v * kLanes) * fade[v];
       }
-      accumulate(block.values + d, 1, pitch, scores, block.rows, tile);
+      accumulate(block.values + d, 1, pitch, scores, ceil_div(block.rows, kDeep), tile);
       put(tile, panel.sums + d * kQueries);
     }
   }
@@ -160,10 +192,14 @@ class PackedAttention final : public Kernel {
       other = larger(load(scores + std::min(key + 1, block.rows - 1) * kQueries), other);
     }
     highest = larger(highest, other);
-    for (Index key = 0; key < block.rows; ++key) {
-      const Floats weight = two_to_the(load(scores + key * kQueries) - highest);
-      store(scores + key * kQueries, weight);
-      total += weight;
+    // The total is that of the weights as they were cut, so the cutting's bias cancels.
+    if (block.rows % kDeep) store(scores + block.rows * kQueries, splat(-kInfinity));
+    const Floats ones = word([](int) { return splat(1); }, false);
+    for (Index step = 0; step * kDeep < block.rows; ++step) {
+      const auto weight = [&](int j) { return two_to_the(load(scores + (step * kDeep + j) * kQueries) - highest); };
+      const Floats weights = word(weight, false);
+      store(scores + step * kQueries, weights);
+      total = Numbers::accumulate(weights, ones, total);
     }
     const Floats fade = two_to_the(before - highest);
     store(panel.highest + lane, highest);
@@ -196,7 +232,7 @@ class PackedAttention final : public Kernel {
       RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) held[v] = load(panel + v * kLanes);
       RINGMILL_UNROLL for (int r = 0; r < kRows; ++r) {
         const Floats input = splat(x[r * down]);
-        RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) tile[r][v] = mul_add(input, held[v], tile[r][v]);
+        RINGMILL_UNROLL for (int v = 0; v < kVectors; ++v) tile[r][v] = Numbers::accumulate(input, held[v], tile[r][v]);
       }
     }
   }
@@ -223,4 +259,11 @@ class PackedAttention final : public Kernel {
   std::vector<Run> runs_;
 };
 
-constexpr Entry kEntries[] = {{"packed_attention", make<PackedAttention>}};
+std::unique_ptr<Kernel> make_packed_attention(const Call& call) {
+#ifdef RINGMILL_BF16_DOT
+  if (call.real("rounded", 0)) return make<PackedAttention<Bf16Pair>>(call);
+#endif
+  return make<PackedAttention<F32>>(call);
+}
+
+constexpr Entry kEntries[] = {{"packed_attention", make_packed_attention}};
