@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from inspect import Parameter
+from itertools import islice
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, NoReturn, get_args, get_origin
 
 from ..device import RingmillError
 from ..device.registry import NAMES, check_threads
@@ -29,6 +30,14 @@ class Config:
     top: dict[str, Any] = field(default_factory=dict)  # by the flags' names in Python, as are a model's
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
     keys: dict[str, str] = field(default_factory=dict)
+    file: TomlFile | None = None
+
+    def blame(self, table: str, error: RingmillError) -> NoReturn:
+        """For what shows only once a model's files are read: the line of the flag that it names, or of the table."""
+        assert self.file
+        named = (key for key in self.file.values[table] if f"--{key.replace('_', '-')}" in str(error))
+        with self.file.at(table, *islice(named, 1)):
+            raise error
 
 
 def read_config(path: Path, flags: Mapping[str, Parameter]) -> Config:
@@ -39,7 +48,7 @@ def read_config(path: Path, flags: Mapping[str, Parameter]) -> Config:
 class _Reader:
     def __init__(self, file: TomlFile, flags: Mapping[str, Parameter]) -> None:
         self._file, self._flags, self._folder = file, flags, file.path.absolute().parent
-        self._config, self._names = Config(), set[str]()
+        self._config, self._names = Config(file=file), set[str]()
 
     def read(self) -> Config:
         for name, value in self._file.values.items():

@@ -13,6 +13,7 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
+from ..device import RingmillError
 from ..serve.errors import Stopped
 from ..serve.registry.entry import Entry, Spec
 from ..serve.registry.registry import Registry
@@ -70,6 +71,10 @@ def run_batch(
         if plan.left:
             with registry:
                 registry.start(progress=True, preload=False)
+                if problem := next((entry.problem for entry in registry.entries if entry.problem), None):
+                    raise RingmillError(
+                        problem
+                    )  # rows would name the broken files, and be useless once they are mended
                 split = _Split()
                 for entry in registry.entries:
                     entry.listen(split)

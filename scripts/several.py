@@ -12,6 +12,7 @@ import typer
 from ..device import RingmillError
 from ..serve.chat.tools.formats import TOOL_FORMATS
 from ..serve.loading.settings import DEFAULT_MODEL, Settings
+from ..serve.registry.registry import Misconfigured
 from .command import MODEL_FLAGS, declare, keyword, prepare
 from .config import Config, read_config
 from .flags import MODEL_HELP, option
@@ -73,7 +74,12 @@ def loads_models(command: Callable[..., None]) -> Callable[..., None]:
             arguments |= {"flags": flags, "keys": with_unnamed(file.keys, flags.api_key or ())}
         for chosen in models:
             prepare(chosen.settings)
-        command(models, **arguments)
+        try:
+            command(models, **arguments)
+        except Misconfigured as error:
+            if error.entry.name in file.models:
+                file.blame(error.entry.name, error)
+            raise
 
     first = keyword("context", typer.Context), keyword("config", _ConfigFile, None)
     shared = of_a_model | {"model": keyword("model", _Models, [DEFAULT_MODEL])}

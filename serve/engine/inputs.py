@@ -157,7 +157,11 @@ class Inputs:
             raise RequestError(f"{what} has no tokens; give it at least one", param)
         if length > self._context:
             problem = f"{what} has {length} tokens{' or more' * (length > _COUNTED)}"
-            raise ContextExceeded(f"{problem}, and truncate_prompt_tokens asks for no cut", param, self._context)
+            raise ContextExceeded(
+                f"{problem}, and no cut was asked for (truncate_prompt_tokens; truncate in Ollama's API)",
+                param,
+                self._context,
+            )
 
 
 def _check_pairs(query: Any, documents: Any, per_document: Any, instruction: Any) -> None:

@@ -1,6 +1,6 @@
 """How several models share one amount of memory: the size of each KV pool, and who leaves to make room."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..loading.card import Card
@@ -26,7 +26,33 @@ def size(entry: Entry, alone: Card, budget: int, share: int) -> None:
     entry.settings, entry.card = settings, card
 
 
-def victims(entries: Sequence[Entry], lacking: int) -> list[Entry]:
+def spare(entries: Sequence[Entry], budget: int) -> int:
+    return budget - sum(entry.claimed for entry in entries)
+
+
+def make_room(
+    entries: Sequence[Entry], needs: Mapping[Entry, int], budget: int
+) -> tuple[list[Entry], dict[Entry, Entry]]:
+    """Which of the models in `needs` can load now, and which others must leave, each for whom.
+
+    The first that has to wait is promised its memory. Later ones get only what it leaves, so they cannot starve it.
+    """
+    loads, leavers = [], dict[Entry, Entry]()
+    now = later = spare(entries, budget)  # `later` is once the leavers have gone, and the promises have been kept
+    for entry, need in needs.items():
+        if (lacking := need - min(now, later)) <= 0:
+            loads.append(entry)
+            now, later = now - need, later - need
+            continue
+        promised = bool(leavers)
+        chosen = _victims([each for each in entries if each not in leavers and not (promised and _busy(each))], lacking)
+        if (freed := sum(each.claimed for each in chosen)) >= lacking or not promised:
+            leavers |= dict.fromkeys(chosen, entry)
+            later += freed - need
+    return loads, leavers
+
+
+def _victims(entries: Sequence[Entry], lacking: int) -> list[Entry]:
     """The models whose memory makes up what is lacking: idle ones before busy ones, the least recently used first."""
     holders = (entry for entry in entries if entry.claimed)
     chosen: list[Entry] = []

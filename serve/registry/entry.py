@@ -30,6 +30,7 @@ class Entry:
         self.claimed = 0  # bytes of the budget, from the start of a load to the end of the unloading
         self.open: set[Lease] = set()
         self.waiting: list[Lease] = []
+        self.surveyed = False  # its files have been read for the requests that wait now
         self.changing = False  # a thread is loading or unloading it
         self.leaving = False  # it must make room, so new requests wait for its next load
         self.used = time.monotonic()  # when its latest request began or ended

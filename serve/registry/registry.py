@@ -17,6 +17,7 @@ from ..errors import EngineError, Overloaded, Stopped
 from ..housekeeping import release_memory
 from ..loading.card import Card
 from ..loading.memory import NoRoom
+from ..loading.settings import Settings
 from ..tenant import has_its_share
 from . import budget
 from .entry import Entry, Lease, Spec
@@ -24,6 +25,14 @@ from .entry import Entry, Lease, Spec
 log = logging.getLogger("ringmill")
 
 RETRY_SECONDS = 2  # for this long after a load has failed, requests get its error and start no other
+
+
+class Misconfigured(RingmillError):
+    """Only other flags could mend it."""
+
+    def __init__(self, entry: Entry, message: str) -> None:
+        super().__init__(message)
+        self.entry = entry
 
 
 class Registry:
@@ -51,7 +60,7 @@ class Registry:
             entry.keep_seconds = self._idle_seconds
             if entry not in shared:
                 self._loaded(entry, Engine(**vars(entry.settings), progress=progress))
-            elif preload and entry.card and self._lacking(entry) <= 0:
+            elif preload and entry.card and self._claim(entry) <= budget.spare(self.entries, self.budget or 0):
                 self._load(entry, progress)
         if all(entry.problem for entry in self.entries):
             raise RingmillError(self.default.problem)
@@ -62,7 +71,8 @@ class Registry:
     def stopped(self) -> str | None:
         """A lone model that has died is left for a supervisor to restart. One of several is loaded again."""
         engine = None if self.several else self.default.engine
-        return self._closed or (engine and engine.stopped) or None
+        broken = all(entry.problem for entry in self.entries) and self.default.problem
+        return self._closed or (engine and engine.stopped) or broken or None
 
     @property
     def changing(self) -> bool:
@@ -134,21 +144,23 @@ class Registry:
                 self._changed.wait(min(max(soonest, 0), threading.TIMEOUT_MAX))
 
     def _tend(self) -> None:
-        """Loads begin in the order in which they were asked for, so a large model cannot be starved by small ones."""
-        reasons = {
-            each: "it was idle" for each in self.entries if each.expires <= time.monotonic() and not each.waiting
-        }
+        now = time.monotonic()
+        reasons = {each: "it was idle" for each in self.entries if each.expires <= now and not each.waiting}
         reasons |= {each: "it died" for each in self.entries if self._dead(each)}
-        wanted = (entry for entry in self.entries if entry.waiting and not (entry.engine or entry.changing))
+        for entry in self.entries:
+            entry.surveyed &= bool(entry.waiting)
+        wanted = [entry for entry in self.entries if entry.waiting and not (entry.engine or entry.changing)]
+        needs: dict[Entry, int] = {}
         for entry in sorted(wanted, key=lambda each: each.waiting[0].asked):
-            if not entry.card:
+            if self.several and not entry.surveyed:
                 self._begin(entry, self._survey)
-            elif (lacking := self._lacking(entry)) > 0:
-                reasons = dict.fromkeys(budget.victims(self.entries, lacking), f"{entry.name} needs room") | reasons
-                break
             else:
-                entry.claimed = self._claim(entry)
-                self._begin(entry, self._load)
+                needs[entry] = self._claim(entry)
+        loads, leavers = budget.make_room(self.entries, needs, self.budget or 0)
+        reasons = {leaver: f"{entry.name} needs room" for leaver, entry in leavers.items()} | reasons
+        for entry in loads:
+            entry.claimed, entry.surveyed = needs[entry], False
+            self._begin(entry, self._load)
         for entry in self.entries:
             if not entry.engine:
                 continue
@@ -164,9 +176,6 @@ class Registry:
 
     def _claim(self, entry: Entry) -> int:
         return min(entry.card.nbytes, self.budget) if entry.card and self.budget and not entry.fixed else 0
-
-    def _lacking(self, entry: Entry) -> int:
-        return self._claim(entry) + sum(each.claimed for each in self.entries) - (self.budget or 0)
 
     def _begin(self, entry: Entry, work: Callable[..., None], *arguments: object) -> None:
         def run() -> None:
@@ -186,15 +195,17 @@ class Registry:
         try:
             card = Engine.survey(entry.spec.settings, self.budget, progress)
         except NoRoom as error:
-            raise RingmillError(f"{entry.name} could never fit: {error}") from None
+            raise Misconfigured(entry, f"{entry.name} could never fit: {error}") from None
         except RingmillError as error:
+            if _opens_without_flags(entry.spec.settings):
+                raise Misconfigured(entry, f"{entry.name} cannot be loaded: {error}") from None
             self._failed(entry, error)
             return None
         self.budget = self.budget or card.free
         return card
 
     def _survey(self, entry: Entry) -> None:
-        """Before any model leaves for it, so that a broken one costs the others nothing."""
+        """Before any model leaves for it, because its files may have changed or broken since they were last read."""
         try:
             card = Engine.survey(entry.spec.settings, self.budget)
         except Exception as error:
@@ -202,6 +213,7 @@ class Registry:
         with self._changed:
             self.budget = self.budget or card.free
             budget.size(entry, card, self.budget, self._kv_share)
+            entry.surveyed = True
 
     def _load(self, entry: Entry, progress: bool = False) -> None:
         """A load has workers of its own, so the system shares the cores out, and no stream waits for it."""
@@ -246,6 +258,14 @@ class Registry:
         finally:
             with self._changed:
                 entry.claimed, entry.leaving = 0, False
+
+
+def _opens_without_flags(settings: Settings) -> bool:
+    try:
+        Engine.survey(Settings(settings.model, settings.revision, cache=settings.cache))
+    except RingmillError as error:
+        return isinstance(error, NoRoom)
+    return True
 
 
 def _by_name(entries: Sequence[Entry]) -> dict[str, Entry]:

@@ -1,6 +1,8 @@
 """`serve` and `run-batch` with several models."""
 
 import json
+import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -94,10 +96,21 @@ def test_a_batch_reranks(command, tmp_path):
     assert whole == bare and len(whole) == 2
 
 
-def test_a_model_that_cannot_load_fails_only_its_own_lines(command, config, tmp_path):
-    config.write_text(config.read_text() + 'draft = "gone"')
-    lines = [line(model, "/v1/completions", model=model, prompt="a", max_tokens=1) for model in ("one", "two")]
+def test_a_broken_model_stops_a_job_before_any_row_names_its_files(command, config, tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "three")
+    os.truncate(folder / "model.safetensors", 1000)
+    config.write_text(config.read_text() + "[three]")
+    lines = [line(model, "/v1/completions", model=model, prompt="a", max_tokens=1) for model in ("one", "three")]
     (tmp_path / "in").write_text("\n".join(lines))
-    done = command("ringmill", "run-batch", "--config", config, "-i", tmp_path / "in", "-o", tmp_path / "out")
-    assert done.returncode == 3 and "two cannot be loaded" in done.stderr
-    assert [row["response"]["status_code"] for row in rows_of(tmp_path / "out")] == [200, 503]
+    job = "ringmill", "run-batch", "--config", config, "-i", tmp_path / "in", "-o", tmp_path / "out"
+    assert "three cannot be loaded" in command(*job).stderr and not rows_of(tmp_path / "out")
+    shutil.copy(tiny() / "model.safetensors", folder)
+    assert command(*job).returncode == 0 and len(rows_of(tmp_path / "out")) == 2
+
+
+def test_a_flag_that_a_model_cannot_take_is_refused_by_its_line(command, config):
+    config.write_text(config.read_text() + "max-context = 9999")
+    assert (
+        "models.toml, line 9: two cannot be loaded: max_context"
+        in command("ringmill", "serve", "--config", config).stderr
+    )

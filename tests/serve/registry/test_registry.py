@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from ringmill.device import RingmillError
-from ringmill.device.host.procfs import ROOT, read_numbers
+from ringmill.scripts.bench.memory import resident_bytes
 from ringmill.serve import Engine
 from ringmill.serve.errors import Overloaded, Stopped
 from ringmill.serve.registry import registry as module
@@ -102,6 +102,24 @@ def test_a_model_need_not_leave_once_the_waiting_client_has_gone(started):
         assert later.engine.result(PATIENCE_S) is engine and b.loads == 0
 
 
+def test_a_small_model_need_not_wait_behind_a_large_one(tiny, size):
+    pools = {"busy": "20MiB", "idle": "4MiB", "large": "20MiB", "small": "4MiB"}
+    specs = [spec(tiny(), name, kv_memory=pool, memory=size * 5 // 2 + (16 << 20)) for name, pool in pools.items()]
+    with Registry(specs) as registry, using(registry.start(), "busy"):
+        waiting = registry.lease(registry.by_name["large"])
+        wait_until(lambda: registry.default.leaving)
+        assert ask(registry, "small") and loaded(registry) == "busysmall" and not waiting.engine.done()
+
+
+def test_files_that_change_while_a_model_is_unloaded_count_before_it_loads(tiny, tmp_path, size):
+    folder = shutil.copytree(tiny(), tmp_path / "c")
+    specs = [spec(each, name, memory=size * 5 // 2) for each, name in zip([tiny(), tiny(), folder], "abc", strict=True)]
+    with Registry(specs) as registry:
+        registry.start()
+        write_tiny(folder, "llama", "float32", intermediate_size=size // (6 * 72 * 4))
+        assert ask(registry, "c") and loaded(registry) == "c"
+
+
 def test_many_threads_all_get_their_answers_within_the_budget(started):
     registry, answers, peaks = started(2), [], []
 
@@ -129,18 +147,15 @@ def test_idle_models_are_unloaded_and_freed(started):
 
 
 def test_memory_returns_to_the_system(tmp_path):
-    def resident():
-        return read_numbers(ROOT / "proc/self/status")["RssAnon:"] << 10
-
     large = write_tiny(tmp_path, "llama", "float32", hidden_size=576, intermediate_size=8192)
     with Registry([spec(large, "large")]) as registry:
         weights = registry.start().default.engine.model.weight_bytes
         with using(registry, "large") as engine:  # a reply that is still being sent may hold it like this
             engine.generate(random_tokens(100), **GREEDY)
-        before = resident()
+        before = resident_bytes(os.getpid())
         registry.expire(registry.default)
         wait_until(lambda: not (registry.default.engine or registry.changing))
-        assert before - resident() > 0.95 * weights > 90e6
+        assert before - resident_bytes(os.getpid()) > 0.95 * weights > 90e6
 
 
 def test_a_broken_model_fails_only_its_own_requests_and_evicts_nobody(tiny, tmp_path, size, monkeypatch):
@@ -202,6 +217,8 @@ def test_what_is_refused_at_the_start(tiny, tmp_path):
         Registry([spec(tiny(), "a", memory="8MiB"), spec(tiny(), "b", memory="8MiB", kv_memory="9MiB")]).start()
     with pytest.raises(RingmillError, match="a cannot be loaded"):
         Registry([spec(tmp_path, "a"), spec(tmp_path, "b")]).start()
+    with pytest.raises(RingmillError, match=r"b cannot be loaded: .*--max-context"):
+        Registry([spec(tiny(), "a"), spec(tiny(), "b", max_context=9999)]).start()
     with pytest.raises(RingmillError, match="'a' names two models"):
         Registry([spec(tiny(), "a"), spec(tiny(), "b", "a")])
     with pytest.raises(RingmillError, match="cuda serves one model"):
