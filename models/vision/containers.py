@@ -14,8 +14,7 @@ from ...device import RingmillError
 
 # What decodes in about 250 MB. A JPEG can be decoded at a fraction of its size, unless it comes in several scans.
 # WebP's decoder holds four copies.
-MOST_PIXELS = {"JPEG": 210_000_000, "progressive JPEG": 51_000_000, "PNG": 51_000_000, "GIF": 51_000_000}
-MOST_PIXELS["WebP"] = 15_000_000
+MOST_PIXELS = {"JPEG": 210_000_000, "WebP": 15_000_000} | dict.fromkeys(("progressive JPEG", "PNG", "GIF"), 51_000_000)
 MOST_SIDE = 32_768
 _MOST_CHUNKS = 200_000
 _MOST_SCANS = 64  # each is a pass over the whole picture, and encoders write about 10
@@ -46,13 +45,17 @@ class Container:
 
 
 def read_container(data: bytes) -> Container:
-    readers = {rb"\x89PNG\r\n\x1a\n": _png, rb"\xff\xd8\xff": _jpeg, rb"RIFF....WEBP": _webp, rb"GIF8[79]a": _gif}
-    for magic, read in readers.items():
+    for name, magic, read in (
+        ("PNG", rb"\x89PNG", _png),
+        ("JPEG", rb"\xff\xd8\xff", _jpeg),
+        ("WebP", rb"RIFF....WEBP", _webp),
+        ("GIF", rb"GIF8[79]a", _gif),
+    ):
         if re.match(magic, data, re.DOTALL):
             try:
                 return read(memoryview(data))
             except (struct.error, IndexError):
-                raise damaged(read.__name__[1:].upper().replace("WEBP", "WebP")) from None
+                raise damaged(name) from None
     other = next((name for name, magic in _OTHERS.items() if re.match(magic, data[:1024], re.DOTALL)), None)
     problem = f"is in {other} format" if other else "is not in a known format" if data else "is empty"
     raise RingmillError(f"the picture {problem}; send it as PNG, JPEG, WebP or GIF")
@@ -114,12 +117,15 @@ def _png(data: memoryview) -> Container:
             if length == {0: 2, 2: 6}.get(colours):
                 clear = struct.unpack(f">{length // 2}H", body)
         elif kind in (b"PLTE", b"tRNS", b"IDAT", b"IEND") or not step:
-            if struct.unpack_from(">I", data, end - 4)[0] != zlib.crc32(data[at + 4 : end - 4]):
+            too_long = length > {b"PLTE": 3 * 256, b"tRNS": 256}.get(kind, length)
+            if too_long or struct.unpack_from(">I", data, end - 4)[0] != zlib.crc32(data[at + 4 : end - 4]):
                 raise damaged("PNG")
             chunks.append(data[at:end])
         if kind == b"IEND":
             break
         at = end
+    if colours == 3 and not any(chunk[4:8] == b"PLTE" for chunk in chunks):
+        raise damaged("PNG")
     if 0 < depth < 8 or (depth, colours) == (16, 2):
         clear = tuple(value >> 8 if depth == 16 else value * 255 // (2**depth - 1) for value in clear)
     return Container("PNG", size, chunks, _orientation(exif), clear)
@@ -127,6 +133,7 @@ def _png(data: memoryview) -> Container:
 
 def _jpeg(data: memoryview) -> Container:
     chunks, exif, frame, scans, at = [data[:2]], data[:0], data[:0], 0, 2
+    in_first_scan = 0
     for _ in _steps():
         if not (found := _MARKER.search(data, at)):
             raise damaged("JPEG")
@@ -144,13 +151,15 @@ def _jpeg(data: memoryview) -> Container:
             if frame:
                 raise damaged("JPEG")
             frame = data[at:end]
+        if marker == 0xDA and not scans:
+            in_first_scan = data[at + 4]
         if (scans := scans + (marker == 0xDA)) > _MOST_SCANS:
             raise RingmillError(f"the picture is a JPEG file with more than {_MOST_SCANS} scans; save it anew")
         at = end
-    kind, _, depth, height, width = struct.unpack_from(">xBHBHH", frame)
+    kind, _, depth, height, width, channels = struct.unpack_from(">xBHBHHB", frame)
     if depth != 8 or kind not in (0xC0, 0xC1, 0xC2, 0xC9, 0xCA):
         raise RingmillError("the picture is a lossless or 12-bit JPEG file; send it as PNG or as an ordinary JPEG")
-    if scans == 1 and kind not in (0xC2, 0xCA):
+    if in_first_scan == channels and kind not in (0xC2, 0xCA):
         size = _sized("JPEG", width, height)
     else:  # the decoder keeps every sample, and the limit is for the usual 1.5 to a pixel
         samples = [(factors >> 4) * (factors & 15) for factors in frame[11::3]]

@@ -3,6 +3,8 @@
 import io
 import math
 import struct
+import zlib
+from contextlib import suppress
 
 import numpy as np
 from PIL import GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
@@ -33,9 +35,22 @@ _DAMAGE = OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error, 
 
 
 def check(container: Container) -> None:
-    """Raise whatever `decode` would."""
-    image, _ = _load(container, 8)
-    _on_white(image.crop((0, 0, 1, 1)), container)
+    """Raise unless `decode` will give the whole picture."""
+    _load(container, 8)
+    if container.format == "PNG" and not _has_every_row(container):
+        raise damaged("PNG")
+
+
+def _has_every_row(png: Container) -> bool:
+    """Where a PNG's compressed stream ends early, Pillow leaves the remaining rows black."""
+    width, height, depth, colours = struct.unpack_from(">IIBB", png.chunks[1], 8)
+    missing = height * (1 + math.ceil(width * depth * {2: 3, 4: 2, 6: 4}.get(colours, 1) / 8))
+    stream, packed = zlib.decompressobj(), b"".join(chunk[8:-4] for chunk in png.chunks if chunk[4:8] == b"IDAT")
+    with suppress(zlib.error):
+        for at in range(0, len(packed), 4096):  # which inflate to at most 4 MB
+            if (missing := missing - len(stream.decompress(packed[at : at + 4096]))) <= 0 or stream.eof:
+                break
+    return missing <= 0
 
 
 def decode(container: Container) -> Image.Image:
@@ -79,11 +94,6 @@ def _on_white(band: Image.Image, container: Container) -> Image.Image:
         if container.clear:
             shown[(values == container.clear).all(axis=2)] = 255
         return Image.fromarray(shown if shown.shape[2] == 3 else shown[..., 0]).convert("RGB")
-    try:
-        if band.mode == "P" and band.palette is None:
-            raise ValueError("it has no palette")
-        if not band.has_transparency_data:
-            return band.convert("RGB")
-        return Image.alpha_composite(Image.new("RGBA", band.size, "white"), band.convert("RGBA")).convert("RGB")
-    except _DAMAGE:
-        raise damaged(container.format) from None
+    if not band.has_transparency_data:
+        return band.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", band.size, "white"), band.convert("RGBA")).convert("RGB")

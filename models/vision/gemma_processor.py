@@ -8,6 +8,7 @@ from ..fields import Fields
 from .picture import Picture
 from .tiles import BICUBIC, BILINEAR, WAY_OUT, Pixels, Processor, Tile, count_or, read_pixels, read_sizes, require
 
+_CENTRED = Pixels(BILINEAR)
 _UNIT_RANGE = Pixels(BICUBIC, (0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
 
 
@@ -16,7 +17,7 @@ class Gemma3Processor(Processor):
     side: int  # in pixels
     patch: int
     merge: int  # the side of the squares of patches that are averaged
-    pixels: Pixels = Pixels(BILINEAR)
+    pixels: Pixels = _CENTRED
 
     placeholder, token_text = "<start_of_image>", "<image_soft_token>"
 
@@ -76,7 +77,7 @@ class Gemma4Processor(Processor):
 
 def read_gemma3(fields: Fields, prompt: Fields, config: Fields, tower: Fields) -> Gemma3Processor:
     fields.allow_values({"do_pan_and_scan": (False,)}, "set it to false, and a picture is seen whole")
-    pixels = read_pixels(fields, Pixels(BILINEAR), "size pan_and_scan_* image_seq_length")
+    pixels = read_pixels(fields, _CENTRED, "size pan_and_scan_* image_seq_length")
     side, patch = count_or(tower, "image_size", 224), count_or(tower, "patch_size", 16)
     if read_sizes(fields, "size", height=224, width=224) != [side, side]:
         fields.refuse("size", "it does not fit the vision tower in config.json")

@@ -8,6 +8,7 @@ from ..fields import Fields
 from .picture import Picture
 from .tiles import LANCZOS, Pixels, Processor, Tile, count_or, flag_or, read_pixels, read_sizes, require
 
+_CENTRED = Pixels(LANCZOS)
 _AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
 _LONGEST = 4096  # the model's own processor goes no further
 
@@ -18,7 +19,7 @@ class Idefics3Processor(Processor):
     patch: int
     merge: int  # the pixel shuffle's factor
     longest: int  # a picture's longer side is first brought to this
-    pixels: Pixels = Pixels(LANCZOS)
+    pixels: Pixels = _CENTRED
     split: bool = True
 
     placeholder = token_text = "<image>"
@@ -75,7 +76,7 @@ def _other_side(width: int, height: int, longer: int) -> int:
 
 def read_idefics3(fields: Fields, prompt: Fields, config: Fields, tower: Fields) -> Idefics3Processor:
     own = "size max_image_size do_image_splitting do_pad video_sampling"  # tiles are of one size, so none is padded
-    pixels = read_pixels(fields, Pixels(LANCZOS), own)
+    pixels = read_pixels(fields, _CENTRED, own)
     [longest] = read_sizes(fields, "size", longest_edge=4 * 364)
     [side] = read_sizes(fields, "max_image_size", longest_edge=364)
     patch, merge = count_or(tower, "patch_size", 32), count_or(config, "scale_factor", 2)

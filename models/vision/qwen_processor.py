@@ -12,6 +12,7 @@ from .tiles import BICUBIC, Pixels, Processor, Tile, count_or, read_pixels, read
 # The configs allow 16,384 tokens. The tower's attention grows with their square, and would then take hours on a CPU.
 MOST_TOKENS = 1280
 _MOST_ASPECT = 200
+_CENTRED = Pixels(BICUBIC)
 _CLIP = Pixels(BICUBIC, (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 
 
@@ -23,7 +24,7 @@ class QwenProcessor(Processor):
     merge: int
     least_pixels: int = 256 * 256
     most_pixels: int = 4096 * 4096  # MOST_TOKENS may lower it
-    pixels: Pixels = Pixels(BICUBIC)
+    pixels: Pixels = _CENTRED
 
     placeholder = token_text = "<|image_pad|>"
 
