@@ -1,6 +1,7 @@
 """The decoder that every family shares. A family only chooses each layer's properties and a few scalars."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import pairwise
 
 import numpy as np
@@ -60,6 +61,8 @@ class Decoder:
     def hidden_states(self, step: Step, cache: Sequence[ops.Pages]) -> Tensor:
         """[outputs, hidden], before the final norm."""
         x = ops.embedding(step.tokens, self.embedding.values, self.config.embedding_scale)  # [rows, hidden]
+        if step.pictures:
+            step.pictures.enter(x, 0)
         inputs = self.per_layer(step.tokens, x, step.adapters) if self.per_layer else None
         positions = self._positions(step)
         for layer in range(self.config.layers):
@@ -72,6 +75,8 @@ class Decoder:
                 x = feed_forward(x, step.adapters)
             if self.per_layer and inputs:
                 x = self.per_layer.add(layer, inputs, x, step.adapters)
+            if step.pictures:
+                step.pictures.enter(x, layer + 1)
         return x
 
     def logits(self, x: Tensor, step: Step) -> Tensor:
@@ -88,9 +93,16 @@ class Decoder:
         )
 
     def _angles(self, rope: Rope, step: Step) -> Tensor:
-        angles = ops.rope_angles(step.positions, self.frequencies[rope], rope.scale)
+        by_axis = [self._angles_at(positions, rope, step) for positions in step.axes or [step.positions]]
+        if not (masks := step.axis_masks):
+            return by_axis[0]
+        # A text row is at the same place on every axis, and multiplying by 1 and adding 0 keeps its bits.
+        return reduce(ops.add, (ops.multiply(angles, masks[axis : axis + 1]) for axis, angles in enumerate(by_axis)))
+
+    def _angles_at(self, positions: Tensor, rope: Rope, step: Step) -> Tensor:
+        angles = ops.rope_angles(positions, self.frequencies[rope], rope.scale)
         if step.long_rows and rope.long_divisors:
-            long = ops.rope_angles(step.positions, self.long_frequencies[rope], rope.scale)
+            long = ops.rope_angles(positions, self.long_frequencies[rope], rope.scale)
             ops.reshuffle(long, step.long_rows, angles, "replace")
         return angles
 

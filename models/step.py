@@ -1,12 +1,26 @@
 """What a decoder is told about one step. It is all device data, so one trace serves every step that fits it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 from .. import ops
 from ..device import Tensor
 from ..ops.recurrent import StateRows
+
+
+class PictureRows(NamedTuple):
+    """What a vision tower made for some of a step's rows."""
+
+    features: Tensor  # [count, parts * hidden]: the embedding, and then what is added after each of the first layers
+    rows: Tensor  # [count]: the step's row that each is for
+    outputs: Tensor  # [count]: its output row, or -1
+
+    def enter(self, x: Tensor, layers_done: int) -> None:
+        """Change those rows of the residual stream, in place."""
+        hidden = x.shape[1]
+        if (start := layers_done * hidden) < self.features.shape[1]:
+            ops.reshuffle(self.features[:, start : start + hidden], self.rows, x, "sum" if layers_done else "replace")
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,11 @@ class Step:
     # [max_outputs]. Only layers that read another's keys need these, and only if some rows have no output:
     output_positions: Tensor | None = None
     output_users: Tensor | None = None
+    # Only for sequences with pictures:
+    pictures: PictureRows | None = None
+    ends: Mapping[int, Tensor] = field(default_factory=dict)  # by layer, [rows]: a later position that the row sees
+    axes: Sequence[Tensor] = ()  # each [rows]: what rope turns by, in place of `positions`
+    axis_masks: Tensor | None = None  # [axes, angles]: 1 where an angle is that axis's, if there are several
 
     def pick_outputs(self, x: Tensor) -> Tensor:
         return ops.pick_rows(x, self.outputs, self.max_outputs, self.output_count)
@@ -37,4 +56,7 @@ class Step:
     def of_outputs(self) -> Self:
         """The step as layers that write nothing to the cache see it: with only the output rows."""
         positions, users = self.output_positions or self.positions, self.output_users or self.users
-        return replace(self, positions=positions, users=users, adapters=self.output_adapters)
+        pictures = self.pictures._replace(rows=self.pictures.outputs) if self.pictures else None
+        return replace(
+            self, positions=positions, users=users, adapters=self.output_adapters, pictures=pictures, ends={}
+        )

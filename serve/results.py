@@ -28,6 +28,7 @@ class Timings:
     disk_ms: float | None = None
     wait_ms: float | None = None
     load_ms: float = 0
+    picture_ms: float = 0
 
 
 @dataclass(frozen=True)
@@ -77,3 +78,4 @@ class Usage:
     cached_tokens: int
     completion_tokens: int
     reasoning_tokens: int  # a part of those
+    picture_tokens: int = 0  # a part of the prompt's

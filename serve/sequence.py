@@ -1,8 +1,30 @@
 """A sequence as the scheduler sees it, and the part of one that runs in a step."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from ..device.arrays import Array
+from ..models.vision.picture import Picture
+from ..models.vision.processing import Tile
+
+
+class Span(NamedTuple):
+    """The positions that one tile of a picture fills. Their tokens are only placeholders."""
+
+    start: int
+    stop: int
+    key: bytes  # names the tile's rows
+    picture: Picture
+    number: int  # of the tile in its picture
+    tile: Tile
+    origin: int  # where rope has three axes: the place of its first token on each of them
+
+    @property
+    def shift(self) -> int:
+        """With three axes, the text after it goes on from the end of its longer side. This is that less `stop`."""
+        return self.origin + max(self.tile.grid) - self.stop
 
 
 @dataclass(eq=False)
@@ -18,6 +40,8 @@ class Sequence:
     paused: bool = False  # keeps its slot in the batch and its pages, but is left out of steps
     draft: list[int] = field(default_factory=list)  # a guess at the next tokens, which runs if a step has room
     withheld: int = 0  # its last tokens, which may be a stop string that the client never sees
+    spans: tuple[Span, ...] = ()  # of its pictures, in order
+    features: dict[int, Array] = field(default_factory=dict)  # the rows of the next few, by their starts
 
     request: Hashable = field(default_factory=object)  # the same for all the sequences of one request
     tenant: str = ""
@@ -34,9 +58,24 @@ class Sequence:
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def awaits_pictures(self) -> bool:
+        return bool(self.spans) and self.computed < self.spans[-1].stop
+
+    def spans_in(self, start: int, stop: int) -> tuple[Span, ...]:
+        """Those that overlap these positions."""
+        return self.spans[self._spans_before(start) : bisect_left(self.spans, stop, key=lambda span: span.start)]
+
+    def shift_at(self, position: int) -> int:
+        """What the pictures before a text token add to its position, where rope has three axes."""
+        return self.spans[before - 1].shift if (before := self._spans_before(position)) else 0
+
+    def _spans_before(self, position: int) -> int:
+        return bisect_right(self.spans, position, key=lambda span: span.stop)
+
     def shadow(self, long: bool) -> "Sequence":
         """One with the same tokens and prefix keys, which holds no pages yet."""
-        return Sequence(self.tokens, 0, keys=self.keys, long=long, salt=self.salt)
+        return Sequence(self.tokens, 0, keys=self.keys, long=long, spans=self.spans, salt=self.salt)
 
     def span(self, start: int, stop: int) -> list[int]:
         """The tokens at these positions: known ones, then drafted ones, then zeros for a draft model to fill in."""

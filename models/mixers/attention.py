@@ -61,7 +61,8 @@ class AttentionBlock:
         ops.update_cache(pages, k, v, step.slots[group])
         q = ops.multiply(q, positions.query_scales) if positions.query_scales else q
         table, scale = step.page_tables[group], self.config.attention_scale
-        mixed = ops.attention(q, pages, step.positions, step.users, table, scale, self.kind.window, self.sinks)
+        window, ends = self.kind.window, step.ends.get(self.layer)
+        mixed = ops.attention(q, pages, step.positions, step.users, table, scale, window, self.sinks, ends=ends)
         mixed = times_sigmoid(mixed, results[0][:, : self.gates]) if self.gates else mixed
         return self.out([mixed], x, step.adapters)
 

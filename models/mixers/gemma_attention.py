@@ -62,5 +62,6 @@ class GemmaAttentionBlock:
             k, v = ops.rope(normalised(kv[0], self.k_norm), angles), normalised(kv[-1], self.v_norm)
             ops.update_cache(pages, k, v, step.slots[group])
         table, scale = step.page_tables[group], self.config.attention_scale
-        mixed = ops.attention(q, pages, step.positions, step.users, table, scale, self.kind.window)
+        window, ends = self.kind.window, step.ends.get(self.layer)
+        mixed = ops.attention(q, pages, step.positions, step.users, table, scale, window, ends=ends)
         return self.out([mixed], x, step.adapters)

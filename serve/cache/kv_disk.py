@@ -1,4 +1,4 @@
-"""Copies KV pages between the pool and the disk, on threads of its own. No step ever waits for it."""
+"""Copies KV pages and pictures' rows to and from the disk, on threads of its own. No step ever waits for it."""
 
 import threading
 import time
@@ -29,14 +29,19 @@ class _Full(NamedTuple):
     used: int
 
 
+class _Tile(NamedTuple):
+    key: bytes
+    data: Array
+
+
 class KvDisk:
-    def __init__(self, files: PageFiles, namespace: bytes, arrays: list[Array]) -> None:
+    def __init__(self, files: PageFiles, namespace: bytes, arrays: list[Array], most_tile_bytes: int = 0) -> None:
         """`namespace` stands for all that decides a page's bytes, but for its tokens. The arrays are the pool's."""
-        self._files, self._namespace = files, namespace
+        self._files, self._namespace, self._most_tile_bytes = files, namespace, most_tile_bytes
         self._arrays = [array.reshape(len(array), -1).view(np.uint8) for array in arrays]  # [pages, bytes]
         *self._starts, self.page_bytes = accumulate((array.shape[1] for array in self._arrays), initial=0)
         self._offered: WeakKeyDictionary[Sequence, tuple[bool, int, int]] = WeakKeyDictionary()
-        self._queue: SimpleQueue[_Full | None] = SimpleQueue()
+        self._queue: SimpleQueue[_Full | _Tile | None] = SimpleQueue()
         self._readers = ThreadPoolExecutor(_READERS, "ringmill-kv-reader")
         self._writer = threading.Thread(target=self._write_pages, name="ringmill-kv-writer", daemon=True)
         self._writer.start()
@@ -68,6 +73,15 @@ class KvDisk:
         for key, page in pages.items():
             self._queue.put(_Full(key, page, pool, pool.generation(page), used))
 
+    def save_tile(self, key: bytes, rows: Array) -> None:
+        if rows.nbytes <= self._most_tile_bytes:
+            self._queue.put(_Tile(key_of(self._namespace, "tile", key), rows.ravel().view(np.uint8)))
+
+    def read_tile(self, key: bytes, into: Array) -> bool:
+        """On the caller's thread, which must not be the engine's."""
+        name = key_of(self._namespace, "tile", key)
+        return name in self._files and self._files.read(name, into.ravel().view(np.uint8))
+
     def close(self) -> None:
         """Finishes the writes."""
         self._readers.shutdown(cancel_futures=True)
@@ -93,7 +107,10 @@ class KvDisk:
                     return self._files.refresh()
             except Empty:
                 continue
-            if not self._files.touch(key := key_of(self._namespace, full.key), full.used):
+            if isinstance(full, _Tile):
+                if not self._files.touch(full.key, now := time.time_ns()):
+                    self._files.write(full.key, full.data, now)
+            elif not self._files.touch(key := key_of(self._namespace, full.key), full.used):
                 np.concatenate([array[full.page] for array in self._arrays], out=data)
                 # The page is not held meanwhile. If it has been handed out again, the copy may be of anything.
                 if full.pool.generation(full.page) == full.generation:

@@ -44,7 +44,7 @@ class Partings(NamedTuple):
 
 class PageTables:
     def __init__(self, capacity: Capacity) -> None:
-        self.pool, self._step_tokens = PagePool(capacity.pages), capacity.step_tokens
+        self.pool, self._step_tokens = PagePool(capacity.pages), capacity.most_rows
         self._windows, self._groups = capacity.windows, len(capacity.windows)
         self._windowed = [(group, window) for group, window in enumerate(capacity.windows) if window]
         self._partings: WeakKeyDictionary[Sequence, Partings] = WeakKeyDictionary()  # they outlive a preemption

@@ -21,10 +21,13 @@ def page_key(previous: bytes, tokens: list[int]) -> bytes:
 
 
 def prefix_key(sequence: Sequence, page: int) -> bytes:
-    """The key of one of a sequence's full pages."""
+    """The key of one of a sequence's full pages. It takes in each tile of a picture that has tokens there."""
     keys = sequence.keys
     for new in range(len(keys), page + 1):
-        keys.append(page_key(keys[-1] if new else sequence.salt, sequence.tokens[new * PAGE : (new + 1) * PAGE]))
+        key = page_key(keys[-1] if new else sequence.salt, sequence.tokens[new * PAGE : (new + 1) * PAGE])
+        for span in sequence.spans_in(new * PAGE, (new + 1) * PAGE) if sequence.spans else ():
+            key = hashlib.blake2b(b"%b%b%d" % (key, span.key, span.start), digest_size=16, person=b"tile").digest()
+        keys.append(key)
     return keys[page]
 
 

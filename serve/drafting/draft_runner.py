@@ -32,11 +32,12 @@ class DraftRunner:
         passes: int,
         vocab: int,
         trace: bool,
+        shifts: bool = False,
     ) -> None:
         self.capacity, self.passes = capacity, passes
         self._decoder, self._cache, self._vocab = decoder, cache, min(vocab, decoder.config.vocab)
         batch = replace(capacity, users=MOST_SEQUENCES)
-        self._inputs = StepInputs(device, batch, outputs_attend=decoder.outputs_attend)
+        self._inputs = StepInputs(device, batch, outputs_attend=decoder.outputs_attend, shifts=shifts)
         sampled = replace(batch, outputs=MOST_SEQUENCES * passes, context=capacity.context + passes)
         self._sampler = SamplerInputs(device, sampled, self._vocab, always_logprobs=True)
         self._drafted = device.empty((2 * passes, MOST_SEQUENCES), INT32)

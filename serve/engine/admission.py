@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from ...models.vision.picture import Picture
 from ..chat.reasoning.splitter import Reasoning
 from ..decoding.sampling import SamplingParams
 from ..decoding.stops import StopRules, Stops
@@ -11,6 +12,7 @@ from ..errors import ContextExceeded, RequestError, blamed_on, check_tokens
 from ..grammar.compiler import GrammarCompiler
 from ..grammar.grammar import Grammar
 from ..loading.model import LoadedEncoder, LoadedModel
+from ..pictures.spans import find_spans
 from ..tasks.generate import Generate
 from ..tasks.score import Score
 from ..tasks.task import Task
@@ -87,6 +89,17 @@ class Admission:
                 if sibling and sampling.prompt_logprobs is not None:
                     task.share_scores(tasks[-1 - sibling])
         return [adapted(self.model, task) for task in tasks]
+
+    def add_pictures(self, choices: list[Task], pictures: Sequence[Picture]) -> None:
+        """To the answers to one chat prompt. Without this, a picture's placeholder is an ordinary token."""
+        assert self.model.sight, "a chat refuses pictures that its model cannot see"
+        vision, identity = self.model.sight
+        if self.model.capacity.span_tokens and choices[0].sampling.prompt_logprobs is not None:
+            problem = "this model computes a picture's tokens all at once, so it cannot score a prompt that has one"
+            raise RequestError(f"{problem}; leave out prompt_logprobs", "prompt_logprobs")
+        spans = find_spans(choices[0].sequence.tokens, pictures, vision, identity())
+        for choice in choices:
+            choice.sequence.spans = spans
 
     def _check(self, prompts: Sequence[Sequence[int]], sampling: SamplingParams, param: str) -> list[int]:
         """Returns the most tokens that each prompt's answers may have."""

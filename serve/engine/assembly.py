@@ -23,14 +23,14 @@ def assemble(model: LoadedModel | LoadedEncoder, runners: Runners | EncoderRunne
     if isinstance(runners, EncoderRunner):
         return EncoderStepper(model.device, runners, Packer(model.settings.max_step_tokens), model.settings.max_step_ms)
     assert isinstance(model, LoadedModel)
-    settings, prefix_cache, (runner, draft, disk) = model.settings, model.settings.prefix_cache, runners
+    settings, prefix_cache, (runner, draft, disk, pictures) = model.settings, model.settings.prefix_cache, runners
     pacer = Pacer(settings.max_step_ms) if settings.max_step_ms else None
     scheduler = Scheduler(model.capacity, prefix_cache, disk, pacer)
     proposers: list[Proposer] = [PromptLookup(settings.most_drafted)] if settings.most_drafted else []
     if draft:
         pages = DraftPages(scheduler.tables) if settings.drafts_itself else OwnPages(draft.capacity, prefix_cache)
         proposers.append(DraftModel(draft, pages))
-    stepper = Stepper(model.device, runner, scheduler, proposers)
+    stepper = Stepper(model.device, runner, scheduler, proposers, pictures)
     if pacer:
         stepper.duties.append(lambda step: pacer.record(step.rows, step.time.device))
     if disk:

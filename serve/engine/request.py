@@ -58,7 +58,8 @@ class Request(Generic[Event]):
         firsts = self.choices[:: self.choices[0].sampling.n]
         cached = sum(choice.sequence.cache_hits or 0 for choice in firsts)
         thought = min(sum(choice.reasoning_tokens for choice in self.choices), self._tokens_read)
-        return Usage(sum(choice.prompt_length for choice in firsts), cached, self._tokens_read, thought)
+        seen = sum(span.stop - span.start for choice in firsts for span in choice.sequence.spans)
+        return Usage(sum(choice.prompt_length for choice in firsts), cached, self._tokens_read, thought, seen)
 
     def admit(self, tenant: Tenant, load_ns: int) -> None:
         """Say whose it is, and how long it waited for its model to load. Call it before submitting."""

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from ...device import Device
 from ..drafting.drafts import Drafts
 from ..drafting.proposer import Proposer
+from ..pictures.pictures import Pictures
 from ..runner.runner import Runner
 from ..scheduling.scheduler import Scheduler
 from ..sequence import Chunk, Sequence
 from ..tasks.task import Outputs, Task
-from ..telemetry.events import AnswerStep, Listeners, Load, StepEvent
+from ..telemetry.events import AnswerStep, Listener, Listeners, Load, StepEvent
 from ..telemetry.timing import StepClock
 from .masks import Masks
 
@@ -17,8 +18,16 @@ _DISK_WAIT = 0.003  # seconds that an idle engine waits for KV pages, before it 
 
 
 class Stepper:
-    def __init__(self, device: Device, runner: Runner, scheduler: Scheduler, proposers: list[Proposer]) -> None:
+    def __init__(
+        self,
+        device: Device,
+        runner: Runner,
+        scheduler: Scheduler,
+        proposers: list[Proposer],
+        pictures: Pictures | None = None,
+    ) -> None:
         self.device, self.runner, self.scheduler = device, runner, scheduler
+        self.pictures, self._seeing = pictures, False  # whether any sequence has had a picture since the last step
         self._tasks: dict[Sequence, Task] = {}
         self.clock, self._has_newcomer = StepClock(), False
         self.drafts = Drafts(proposers, self.clock)
@@ -30,6 +39,7 @@ class Stepper:
     def add(self, task: Task) -> None:
         self._tasks[task.sequence], self._has_newcomer = task, True
         self.scheduler.add(task.sequence)
+        self._seeing = self._seeing or bool(task.sequence.spans)
         if task.matcher and not task.matcher.ready:  # it left the batch before its mask came
             self._masks.ask(task)
 
@@ -42,14 +52,16 @@ class Stepper:
 
     @property
     def waits(self) -> bool:
-        """For masks or for KV pages. A step that found nothing to run should then be tried again."""
-        return bool(self._masks.waiting or self.scheduler.restorer)
+        """For masks, KV pages or pictures. A step that found nothing to run should then be tried again."""
+        return bool(self._masks.waiting or self.scheduler.restorer or self._awaits_pictures())
 
     def load(self) -> Load:
         scheduler = self.scheduler
         return Load(len(scheduler.running), len(scheduler.waiting), 1 - scheduler.pool.free / scheduler.pool.size)
 
     def close(self) -> None:
+        if self.pictures:
+            self.pictures.close()
         self.device.close()
         self.__dict__.pop("runner", None)  # frees the weights and the cache
         self.drafts.proposers.clear()
@@ -67,6 +79,9 @@ class Stepper:
         clock.begin()
         if self._masks.waiting:  # those whose late masks have come take part again
             self._masks.collect(self._masks.waiting)
+
+        if self._seeing:
+            self._see(listeners, before_launch, deliver)
 
         # Propose. A newcomer's first token should not wait for others' drafts.
         drafted = [] if self._has_newcomer else self.drafts.propose(self.scheduler.running, before_launch)
@@ -107,6 +122,32 @@ class Stepper:
         clock.carry()
         return event
 
+    def _see(
+        self,
+        listeners: tuple[Listener, ...],
+        before_launch: Callable[[], None],
+        deliver: Callable[[Task, AnswerStep], None],
+    ) -> None:
+        """Run a slice of the vision tower, if a sequence needs a tile that nobody has."""
+        assert self.pictures
+        self._seeing = any(sequence.spans for sequence in self._tasks)
+        if not self.pictures.supply(self.scheduler.running, self._tasks):
+            return
+
+        def fail(task: Task, error: Exception) -> None:
+            self.remove(task)
+            deliver(task, AnswerStep(task.sequence, task.prompt_length, task.stopwatch, 0, False, 0, [], error=error))
+
+        before_launch()
+        with self.clock.picturing():
+            ran = self.pictures.advance(any(listener.times_workers for listener in listeners), fail)
+            self.pictures.supply(self.scheduler.running, self._tasks)  # the next tile is prepared during this step
+        if ran:
+            self.listeners.tell(listeners, lambda each: each.on_picture(*ran))
+
+    def _awaits_pictures(self) -> bool:
+        return self._seeing and any(sequence.awaits_pictures for sequence in self.scheduler.running)
+
     def _accept(self, task: Task, chunk: Chunk, outputs: Outputs) -> AnswerStep:
         """Give the task its rows, and tell the scheduler how many of the drafted ones count."""
         sequence, start, first_output, stop = chunk
@@ -132,7 +173,11 @@ class Stepper:
                 answers[task].error = error
 
     def _wait(self, before_waiting: Callable[[], None]) -> None:
-        """Nothing can run. Wait briefly for a mask or for KV pages, if some are on their way."""
+        """Nothing can run. Wait briefly for a picture, a mask or KV pages, if some are on their way."""
+        if self.pictures and self._awaits_pictures():
+            before_waiting()
+            with self.clock.picturing():
+                return self.pictures.wait()
         if self._masks.waiting:
             before_waiting()
             self._masks.receive(self._masks.waiting, first_only=True)

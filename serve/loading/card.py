@@ -20,7 +20,7 @@ _BYTES_PER_TOKEN, _BYTES_PER_INPUT = 768, 128
 @dataclass(frozen=True)
 class Card:
     model_type: str
-    abilities: frozenset[str]  # of generate, chat, tools, think, infill, embed and rerank
+    abilities: frozenset[str]  # of generate, chat, tools, think, vision, infill, embed and rerank
     parameters: int
     hidden: int
     layers: int
@@ -28,7 +28,7 @@ class Card:
     context: int
     weights: str  # what to call their format
     weight_bytes: int  # in memory, a draft model's and adapters' included
-    working_bytes: int  # an estimate of all else but the KV pool
+    working_bytes: int  # an estimate of all else but the KV pool, and that includes a vision tower
     free: int  # the memory that it was planned for
     kv_bytes: int = 0
     kv: KvSizes | None = None  # None for a model that keeps no keys and values
@@ -42,7 +42,13 @@ class Card:
 
 
 def decoder_card(
-    model: Opened, path: os.PathLike[str], plan: Plan, chat: Chat, defaults: Defaults, pooling: Pooling
+    model: Opened,
+    path: os.PathLike[str],
+    plan: Plan,
+    chat: Chat,
+    defaults: Defaults,
+    pooling: Pooling,
+    picture_bytes: int,
 ) -> Card:
     config, checkpoint, capacity = model.config, model.checkpoint, plan.capacity
     abilities = set() if checkpoint.headless else {"generate", *chat.abilities}
@@ -51,6 +57,10 @@ def decoder_card(
     if abilities and is_judge(config.model_type, os.fspath(model.name), model.tokenizer):
         abilities.add("rerank")
     logits = 2 * 4 * capacity.outputs  # of the two largest traces
+    rows = capacity.step_tokens + (capacity.most_rows if model.sees else 0)  # steps with pictures have their own
+    working = (
+        config.vocab * (_BYTES_PER_TOKEN + logits * (2 if model.sees else 1)) + rows * config.hidden * _BYTES_PER_INPUT
+    )
     return Card(
         config.model_type,
         frozenset(abilities if pooling.problem else {*abilities, "embed"}),
@@ -61,7 +71,7 @@ def decoder_card(
         capacity.context,
         ", ".join(checkpoint.file_formats) or model.precision.weights,
         plan.memory.weights,
-        config.vocab * (_BYTES_PER_TOKEN + logits) + capacity.step_tokens * config.hidden * _BYTES_PER_INPUT,
+        working + picture_bytes,
         plan.memory.free,
         capacity.pages * plan.kv.per_page,
         plan.kv,

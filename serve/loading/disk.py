@@ -16,6 +16,7 @@ from ...device.store.entry import checksum, file_bytes, key_of
 from ...device.store.folder import Store, cache_folder
 from ...device.store.pages import PageFiles
 from ...device.store.weights import PackedModel
+from ...models.vision.vision import Vision
 from .. import calibration
 from ..cache.kv_disk import KvDisk
 from ..sizes import format_size
@@ -23,6 +24,7 @@ from .opened import Opened
 from .settings import Settings
 
 _WORTH_CACHING = 500 << 20  # packed bytes; a smaller model is packed in a second or two
+_TILE_SHARE = 4  # a picture's tile is kept only if it takes at most one in this many of --kv-disk's bytes
 
 
 class Disk:
@@ -74,7 +76,13 @@ class Disk:
         ]
         computed_by = model.config, model.precision.checksum, factors, self._settings.kv_cache
         namespace = key_of(*self._identity(model), *computed_by)
-        return KvDisk(PageFiles(self._store, bound), namespace, arrays)
+        return KvDisk(PageFiles(self._store, bound), namespace, arrays, bound // _TILE_SHARE)
+
+    def tower_identity(self, vision: Vision) -> bytes:
+        """What the KV pages' namespace leaves out, so that text never waits for it. Only the disk needs it."""
+        if not self._settings.size("kv_disk"):
+            return b""
+        return key_of(vision.identity(self._digests), vision.processor, vision.config, version("pillow"))
 
     def _identity(self, model: Opened) -> tuple[object, ...]:
         """All that decides the packed weights. It is the same for every copy of the model, under any name."""

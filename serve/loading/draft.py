@@ -61,7 +61,8 @@ def load_draft(
         pool = decoder.allocate_cache(plan.draft.pages, plan.draft.kv_format)
     passes = min(settings.most_drafted, DRAFTING_ROWS - 1, max(plan.capacity.outputs - 1, 1))
     capacity = plan.draft or plan.capacity
-    return DraftRunner(draft.device, decoder, pool, capacity, passes, target.config.vocab, settings.trace)
+    shifts = bool(draft.sees and draft.sees.axes)  # it is the model itself, and reads keys that were shifted
+    return DraftRunner(draft.device, decoder, pool, capacity, passes, target.config.vocab, settings.trace, shifts)
 
 
 def _check_vocabulary(name: str, draft: Tokenizer, target: Tokenizer) -> None:

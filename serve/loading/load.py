@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 from ...device import Device, RingmillError, open_device
 from ...models.decoder import Decoder
@@ -9,7 +10,7 @@ from ...models.encoder_config import EncoderConfig
 from ...models.loader import Loader
 from ...models.precision import WEIGHTS
 from ...models.sources.hub import resolve
-from ...models.sources.source import open_source
+from ...models.sources.source import Source, open_source
 from ..chat.conversation import Chat
 from ..chat.template import ChatTemplate
 from ..decoding.defaults import read_defaults
@@ -25,6 +26,7 @@ from .model import LoadedEncoder, LoadedModel, Runners
 from .opened import Opened, open_model
 from .progress import progress_bars
 from .settings import Settings
+from .sight import open_vision, picture_bytes, pictures_for, sight_of
 
 
 def survey_model(settings: Settings, budget: int | None, progress: bool) -> Card:
@@ -35,12 +37,10 @@ def survey_model(settings: Settings, budget: int | None, progress: bool) -> Card
         source = open_source(resolve(settings.model, revision=settings.revision, progress=progress))
         if isinstance(source.config(), EncoderConfig):
             return survey_encoder(settings, source, device, budget)
-        model = open_model(settings.model, source, device, files, settings.weights, settings.adapters())
+        model = _open(settings, source, device, files)
         plan = _plan(settings, model, open_draft(settings, model, files, progress), disk, budget)
-        chat = Chat(
-            ChatTemplate(source, model.tokenizer, settings.chat_template), model.tokenizer, settings.tool_format
-        )
-        return decoder_card(model, source.path, plan, chat, read_defaults(source), source.pooling())
+        chat, seeing = _chat(settings, source, model), picture_bytes(settings, model)
+        return decoder_card(model, source.path, plan, chat, read_defaults(source), source.pooling(), seeing)
 
 
 def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners] | tuple[LoadedEncoder, EncoderRunner]:
@@ -56,11 +56,11 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners
             on_failure.pop_all()
             return encoder
         with ExitStack() as files, ExitStack() as draft_files:
-            model = open_model(settings.model, source, device, files, settings.weights, settings.adapters())
+            model = _open(settings, source, device, files)
             draft = open_draft(settings, model, draft_files, progress)
             plan = _plan(settings, model, draft, disk)
             defaults, tokenizer, checkpoint = read_defaults(source), model.tokenizer, model.checkpoint
-            chat = Chat(ChatTemplate(source, tokenizer, settings.chat_template), tokenizer, settings.tool_format)
+            chat = _chat(settings, source, model)
             pooling, embedding = source.pooling(), (checkpoint.vector("final_norm"), checkpoint.headless)
             with progress_bars(progress) as bars:
                 before = model, draft
@@ -69,14 +69,24 @@ def load_model(settings: Settings, progress: bool) -> tuple[LoadedModel, Runners
                 plan = plan if before == (model, draft) else _plan(settings, model, draft, disk)  # with the true sizes
                 on_read = bars.weights([model, draft] if draft else [model])
                 runners, weight_bytes, draft_bytes = _load(settings, model, draft, plan, disk, on_read)
-            card = decoder_card(model, source.path, plan, chat, defaults, pooling)
+            card = decoder_card(model, source.path, plan, chat, defaults, pooling, picture_bytes(settings, model))
             if plan.expert_memory:  # an expert that the cache cannot supply is packed again from the checkpoint
                 device.resources.enter_context(files.pop_all())
         device.lead()
         on_failure.pop_all()
     common = settings, model.config, device, weight_bytes, tokenizer, checkpoint.file_formats, pooling, card
     own = plan.capacity, chat, defaults, tuple(model.adapters), *embedding, draft_bytes, plan.expert_memory
-    return LoadedModel(*common, *own), runners
+    return LoadedModel(*common, *own, sight_of(model, disk)), runners
+
+
+def _open(settings: Settings, source: Source, device: Device, files: ExitStack) -> Opened:
+    model = open_model(settings.model, source, device, files, settings.weights, settings.adapters())
+    return replace(model, vision=open_vision(source, device))
+
+
+def _chat(settings: Settings, source: Source, model: Opened) -> Chat:
+    template = ChatTemplate(source, model.tokenizer, settings.chat_template)
+    return Chat(template, model.tokenizer, settings.tool_format, model.vision)
 
 
 def _plan(settings: Settings, model: Opened, draft: Opened | None, disk: Disk, budget: int | None = None) -> Plan:
@@ -91,14 +101,15 @@ def _load(
     adapters, packed = [*model.adapters.values()], disk.weights(model, for_experts=bool(plan.expert_memory))
     loader = Loader(model.device, model.checkpoint, model.precision, adapters, on_read, packed, plan.expert_memory)
     decoder = Decoder(model.config, loader)
-    runner = Runner(model.device, decoder, plan.capacity, settings.trace, bool(adapters))
+    runner = Runner(model.device, decoder, plan.capacity, settings.trace, bool(adapters), model.sees)
     draft_runner, draft_bytes = None, 0
     if draft:
         own = Loader(draft.device, draft.checkpoint, draft.precision, (), on_read, disk.weights(draft))
         draft_runner, draft_bytes = load_draft(settings, draft, own, plan, decoder, runner.cache), own.weight_bytes
     model.checkpoint.origin.check()
     kv_disk = disk.kv_pages(model, runner.cache, plan.capacity.state_pages)
-    return Runners(runner, draft_runner, kv_disk), loader.weight_bytes, draft_bytes
+    pictures = pictures_for(settings, model, plan.capacity.most_rows, kv_disk)
+    return Runners(runner, draft_runner, kv_disk, pictures), loader.weight_bytes, draft_bytes
 
 
 def _check_device(device: Device, weights: str) -> None:

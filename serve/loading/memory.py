@@ -79,9 +79,10 @@ def plan_memory(
     resident, expert_memory = _plan_experts(settings, model, draft, weights, free)
     per_page = bytes_per_page(config, kv_format, device.largest_share(layout.page.count))
     memory = Memory(free, resident, per_page, device.row_bytes, name)
-    needs = _needs(config, kv_format, settings.max_step_tokens)
+    needs = _needs(config, kv_format, settings.max_step_tokens + model.span_tokens)
     if draft is None or settings.drafts_itself:
-        return Plan(plan_capacity(settings, config, memory), expert_memory, memory, KvSizes(needs, per_page))
+        capacity = plan_capacity(settings, config, memory, model.span_tokens)
+        return Plan(capacity, expert_memory, memory, KvSizes(needs, per_page))
 
     # The draft's pool grows with the model's, so that both hold as many of the longest answers that get drafts.
     # A state is as large for a short answer as for a long one, so with states, the same goes for short answers.
@@ -92,17 +93,17 @@ def plan_memory(
     own_needs = _needs(own, KV_F16, _DRAFT_STEP_TOKENS)
     ratio = max(own_needs(each) / needs(each) for each in lengths)
     per_page += math.ceil(ratio * bytes_per_page(own, KV_F16, device.largest_share(layout.page.count)))
-    capacity = plan_capacity(settings, config, memory._replace(per_page=per_page))
+    capacity = plan_capacity(settings, config, memory._replace(per_page=per_page), model.span_tokens)
     pages, context = max(int(capacity.pages * ratio), 1), min(capacity.context, own.max_positions)
     steps = MOST_SEQUENCES, _DRAFT_STEP_TOKENS, MOST_SEQUENCES
     own_capacity = Capacity(pages, context, *steps, layout.windows, KV_F16, own.short_context(), state_pages)
     return Plan(capacity, expert_memory, memory, KvSizes(needs, per_page), own_capacity)
 
 
-def plan_capacity(settings: Settings, config: Config, memory: Memory) -> Capacity:
+def plan_capacity(settings: Settings, config: Config, memory: Memory, span_tokens: int = 0) -> Capacity:
     """By default the KV pool takes half of what the weights leave, and the context is as long as the pool allows."""
     step_tokens, layout, kv_format = settings.max_step_tokens, KvLayout.of(config), KV_FORMATS[settings.kv_cache]
-    needs, state_pages = _needs(config, kv_format, step_tokens), layout.state_pages(kv_format)
+    needs, state_pages = _needs(config, kv_format, step_tokens + span_tokens), layout.state_pages(kv_format)
     state_bytes = _LEAST_STATES * state_pages * memory.per_page
     states = f"{_LEAST_STATES} states, which take {format_size(state_bytes, up=True)}"
     left, least = memory.free - memory.weights, 2 * needs(1) * memory.per_page - state_bytes
@@ -140,7 +141,7 @@ def plan_capacity(settings: Settings, config: Config, memory: Memory) -> Capacit
             f"less than a context of {context}; {_way_out(context, needs, memory.per_page, left)}"
         )
     steps = settings.max_users, step_tokens, outputs
-    return Capacity(pages, context, *steps, layout.windows, kv_format, config.short_context(), state_pages)
+    return Capacity(pages, context, *steps, layout.windows, kv_format, config.short_context(), state_pages, span_tokens)
 
 
 def bytes_per_page(config: Config, format: KvFormat, share: float) -> int:

@@ -13,10 +13,12 @@ from ..cache.kv_disk import KvDisk
 from ..chat.conversation import Chat
 from ..decoding.defaults import Defaults
 from ..drafting.draft_runner import DraftRunner
+from ..pictures.pictures import Pictures
 from ..runner.runner import Runner
 from ..text.tokenizer import Tokenizer
 from .card import Card
 from .settings import Settings
+from .sight import Sight
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ class LoadedModel(Loaded):
     headless: bool  # it can only embed
     draft_bytes: int  # of a draft model's weights; 0 if there is none
     expert_memory: int | None  # if only this many bytes of experts are in memory
+    sight: Sight | None  # if it takes pictures
 
     @property
     def draft(self) -> str | None:
@@ -96,3 +99,4 @@ class Runners(NamedTuple):
     main: Runner
     draft: DraftRunner | None
     kv_disk: KvDisk | None
+    pictures: Pictures | None

@@ -14,6 +14,7 @@ from ...models.precision import Precision
 from ...models.sources.adapter import Adapter, read_adapter
 from ...models.sources.checkpoint import Checkpoint
 from ...models.sources.source import Source
+from ...models.vision.vision import Vision
 from ...models.weights import weight_specs
 from ..text.tokenizer import Tokenizer
 
@@ -28,6 +29,17 @@ class Opened:
     precision: Precision
     adapters: dict[str, Adapter]
     tokenizer: Tokenizer
+    vision: Vision | None = None
+
+    @property
+    def sees(self) -> Vision | None:
+        """Its vision, if that takes pictures."""
+        return None if not self.vision or self.vision.problem else self.vision
+
+    @property
+    def span_tokens(self) -> int:
+        """As in Capacity."""
+        return self.sees.processor.most_tokens if self.sees and self.sees.config.two_way_layers else 0
 
     @property
     def awaits_calibration(self) -> bool:

@@ -12,9 +12,11 @@ from ...device import Device, Tensor
 from ...device.arrays import INT32, Array
 from ...device.workload import Timeline, Workload
 from ...models.decoder import Decoder
+from ...models.vision.vision import Vision
 from ..cache.capacity import Capacity
 from ..sequence import Chunk, Sequence
 from ..tasks.task import Outputs, Task
+from .picture_inputs import PictureInputs
 from .sampler_inputs import SamplerInputs
 from .step_inputs import StepInputs
 
@@ -57,40 +59,63 @@ class Job(NamedTuple):
 
 class Runner:
     def __init__(
-        self, device: Device, decoder: Decoder, capacity: Capacity, trace: bool, adapters: bool = False
+        self,
+        device: Device,
+        decoder: Decoder,
+        capacity: Capacity,
+        trace: bool,
+        adapters: bool = False,
+        vision: Vision | None = None,
     ) -> None:
         self._device, self._decoder, self._capacity = device, decoder, capacity
+        self._vision, self._has_axes, self._trace = vision, bool(vision and vision.axes), trace
+        self._pictures: PictureInputs | None = None
+        self._picture_buckets: dict[int, Bucket] = {}  # each is recorded when a step first needs it
         self.cache = decoder.allocate_cache(capacity.pages, capacity.kv_format)
         self._inputs = StepInputs(device, capacity, adapters, decoder.outputs_attend)
         self._sampler = SamplerInputs(device, capacity, decoder.config.vocab)
         # Kernels skip a bucket's unused rows, so a few widely spaced ones are enough.
         sizes = [size for size in (1, 8, 64, 512) if size < capacity.step_tokens] + [capacity.step_tokens]
         # The largest goes first, so that the others can share its scratch memory.
-        self._buckets = [self._record(size, trace) for size in reversed(sizes)][::-1]
+        self._buckets = [self._record(size) for size in reversed(sizes)][::-1]
 
     def prepare(self, chunks: list[Chunk], task_of: Mapping[Sequence, Task]) -> Job:
         """Chunks that need no tokens go last, so that the head and the sampler can leave their rows out."""
         sampled = [chunk for chunk in chunks if "tokens" in task_of[chunk.sequence].reads]
         if (count := len(sampled)) < len(chunks):
             chunks = sampled + [chunk for chunk in chunks if "tokens" not in task_of[chunk.sequence].reads]
-        tasks, bounds, rows = [], [0], 0
+        tasks, bounds, rows, seeing = [], [0], 0, False
         for sequence, start, first_output, stop in chunks:
             tasks.append(task_of[sequence])
             bounds.append(bounds[-1] + stop - first_output)
             rows += stop - start
+            if sequence.spans:
+                seeing = seeing or self._has_axes or bool(sequence.spans_in(start, stop))
         self._inputs.write_pages(chunks)
         self._sampler.write(sampled, tasks[:count])
-        bucket = next(bucket for bucket in self._buckets if bucket.rows >= rows)
+        bucket = self._with_pictures(chunks, rows) if seeing else next(b for b in self._buckets if b.rows >= rows)
         packed = self._inputs.pack(chunks, bucket.rows, bounds[count], [task.adapter for task in tasks])
         return Job(bucket, np.array(packed, INT32), tasks, chunks, bounds, bounds[count])
 
-    def _record(self, rows: int, trace: bool) -> Bucket:
+    def _with_pictures(self, chunks: list[Chunk], rows: int) -> Bucket:
+        """Write what the pictures add to the step, and choose among the traces that read it."""
+        assert self._vision
+        most = self._capacity.most_rows
+        self._pictures = self._pictures or PictureInputs(self._device, self._vision, most)
+        self._pictures.write(chunks)
+        room = next((bucket.rows for bucket in self._buckets[:-1] if bucket.rows >= rows), most)
+        if room not in self._picture_buckets:
+            self._picture_buckets[room] = self._record(room, self._pictures)
+        return self._picture_buckets[room]
+
+    def _record(self, rows: int, pictures: PictureInputs | None = None) -> Bucket:
         def forward(packed: Tensor) -> tuple[Tensor, ...]:
             step = self._inputs.unpack(packed, self._capacity.outputs)
+            step = pictures.added_to(step) if pictures else step
             hidden = self._decoder.hidden_states(step, self.cache)
             logits = self._decoder.logits(hidden, step)
             return *ops.sample(logits, self._sampler.tensors), logits, hidden
 
         workload = self._device.capture(forward, self._device.empty((self._inputs.size(rows),), INT32))
-        run = self._device.compile(workload).replay if trace else partial(self._device.run, workload)
+        run = self._device.compile(workload).replay if self._trace else partial(self._device.run, workload)
         return Bucket(rows, workload, run, cache(lambda count: workload.outputs[0][:count]))

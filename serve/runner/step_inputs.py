@@ -1,6 +1,7 @@
 """A step's rows on their way to the decoder: packed into integers on the host, and unpacked as views on the device."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,13 +18,21 @@ COUNTS = 3  # of the rows, the outputs and the logits; they follow the fields th
 
 class StepInputs:
     def __init__(
-        self, device: Device, capacity: Capacity, adapters: bool = False, outputs_attend: bool = False
+        self,
+        device: Device,
+        capacity: Capacity,
+        adapters: bool = False,
+        outputs_attend: bool = False,
+        shifts: bool = False,
     ) -> None:
-        self._outputs_attend = outputs_attend
+        """`shifts` moves text after a picture as three axes of rope do. It is for a draft, which has only text rows."""
+        self._outputs_attend, self._shifts = outputs_attend, shifts
         self._device, self._groups, self._adapters = device, len(capacity.windows), adapters
         self._two_ropes = capacity.is_long(capacity.context)
         self._states = StateInputs(device, capacity) if capacity.state_pages else None
-        self._fields = 4 + self._groups + self._two_ropes + 2 * (adapters + bool(self._states) + outputs_attend)
+        self._fields = (
+            4 + self._groups + self._two_ropes + shifts + 2 * (adapters + bool(self._states) + outputs_attend)
+        )
         self._page_tables = [
             device.empty((capacity.users, ceil_div(capacity.context, PAGE)), INT32) for _ in range(self._groups)
         ]
@@ -71,6 +80,8 @@ class StepInputs:
             fields += self._states.pack(chunks)
         if self._outputs_attend:
             fields += ([own[row] for row, output in enumerate(outputs) if output >= 0] for own in (positions, users))
+        if self._shifts:
+            fields.append([at + chunks[user].sequence.shift_at(at) for user, at in zip(users, positions, strict=True)])
         packed: list[int] = []
         for field in fields:  # padding is masked in every op that writes by index
             packed += *field, *(-1,) * (room - len(field))
@@ -82,12 +93,26 @@ class StepInputs:
             packed[field * room : (field + 1) * room].with_live(row_count) for field in range(self._fields)
         )
         most, slots = min(room, most_outputs), rest[: self._groups]
-        more = {"logit_count": packed[-1:], "long_rows": rest[self._groups] if self._two_ropes else None}
+        more: dict[str, Any] = {
+            "logit_count": packed[-1:],
+            "long_rows": rest[self._groups] if self._two_ropes else None,
+        }
+        axes = [rest.pop()] if self._shifts else []
         if self._outputs_attend:
             more |= {name: rest.pop()[:most].with_live(output_count) for name in ("output_users", "output_positions")}
         states = StateRows(self._states.table, rest.pop(-2), rest.pop()) if self._states else None
         if self._adapters:
             more |= {"adapters": rest[-2], "output_adapters": rest[-1][:most].with_live(output_count)}
         return Step(
-            tokens, positions, users, slots, self._page_tables, outputs, output_count, most, states=states, **more
+            tokens,
+            positions,
+            users,
+            slots,
+            self._page_tables,
+            outputs,
+            output_count,
+            most,
+            states=states,
+            axes=axes,
+            **more,
         )

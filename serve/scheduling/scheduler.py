@@ -51,7 +51,7 @@ class Scheduler:
         if sequence.pages:
             self.running.remove(sequence)
             self.tables.release(sequence)
-            sequence.computed = 0
+            sequence.computed, sequence.features = 0, {}
         else:
             self.waiting.discard(sequence)
 
@@ -59,9 +59,8 @@ class Scheduler:
         """The next step. Its tokens count as computed from here on, so it must run before the next call. Drafted
         tokens do not count until `confirm` says how many were right."""
         capacity, preemptions = self._capacity, self.preemptions
-        budget = StepBudget(
-            capacity.step_tokens, capacity.outputs, self._pacer.rows if self._pacer else capacity.step_tokens
-        )
+        prefill_tokens = self._pacer.rows if self._pacer else capacity.step_tokens
+        budget = StepBudget(capacity.step_tokens, capacity.outputs, prefill_tokens, capacity.span_tokens)
         for sequence in list(self.running):
             if not sequence.paused:
                 self._grow(sequence)

@@ -78,6 +78,9 @@ class Listener:
     def on_step(self, step: StepEvent) -> None:
         pass
 
+    def on_picture(self, workload: Workload, timeline: Timeline) -> None:
+        """Some of a vision tower's ops have run. Their time is in the `picture` part of the next step."""
+
     def on_idle(self) -> None:
         """There was nothing to run."""
 

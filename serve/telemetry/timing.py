@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ...device.workload import Timeline, Workload
 from ..results import Timings
 
-PARTS = ("device", "dispatch", "readback", "host", "draft", "disk", "wait")  # the measured fields of StepTime
-OPTIONAL_PARTS = ("draft", "disk", "wait")  # shown only where they took time
+PARTS = ("device", "dispatch", "readback", "host", "draft", "disk", "wait", "picture")  # StepTime's measured fields
+OPTIONAL_PARTS = ("draft", "disk", "wait", "picture")  # shown only where they took time
 
 
 class StepTime(NamedTuple):
@@ -27,11 +27,14 @@ class StepTime(NamedTuple):
     disk: int = 0  # waiting for experts, which `device` leaves out
     returned: int = 0  # when the replay came back to Python, and the readback began
     wait: int = 0  # for other models' steps, just before it began
+    picture: int = 0  # encoding pictures since the last step, and waiting for that with nothing else to run
 
     def since_it_began(self) -> "StepTime":
-        """Without the host, draft and waiting time that it took over from before it began."""
+        """Without the host, draft, picture and waiting time that it took over from before it began."""
         rest = self.ended - self.began - self.device - self.dispatch - self.readback - self.disk
-        return self._replace(host=max(rest - self.draft, 0), draft=min(self.draft, rest), wait=0)
+        draft = min(self.draft, rest)
+        picture = min(self.picture, rest - draft)
+        return self._replace(host=rest - draft - picture, draft=draft, wait=0, picture=picture)
 
 
 class StepClock:
@@ -42,7 +45,7 @@ class StepClock:
 
     def __init__(self) -> None:
         self._began = self._returned = self._read = 0
-        self._host = self._draft = self._wait = 0  # so far, for the next step that runs
+        self._host = self._draft = self._wait = self._picture = 0  # so far, for the next step that runs
         self._billed = 0  # the time up to which those two have been counted
 
     def waited(self, ns: int) -> None:
@@ -57,6 +60,12 @@ class StepClock:
         yield
         self._draft += self._lap()
 
+    @contextmanager
+    def picturing(self) -> Iterator[None]:
+        self._host += self._lap()
+        yield
+        self._picture += self._lap()
+
     def replay_returned(self) -> None:
         """Since the last kernel, this thread has waited for the GIL. That is host time."""
         self._returned = time.monotonic_ns()
@@ -70,7 +79,8 @@ class StepClock:
         host = self._host + before + after
         parts = timeline.device_ns - disk, timeline.dispatch_ns, self._read - self._returned, host
         wait, self._host, self._draft, self._wait, self._billed = self._wait, 0, 0, 0, ended
-        return StepTime(self._began, ended, *parts, workload.collective_ns(timeline), draft, disk, self._returned, wait)
+        collective, picture, self._picture = workload.collective_ns(timeline), self._picture, 0
+        return StepTime(self._began, ended, *parts, collective, draft, disk, self._returned, wait, picture)
 
     def carry(self) -> None:
         """Bill to the next step the work that followed `tokens_made`, or a step that only waited for host work."""
@@ -78,7 +88,7 @@ class StepClock:
 
     def idle(self) -> None:
         """The step had nothing to run, so the time that it took delayed no token."""
-        self._host = self._draft = self._wait = 0
+        self._host = self._draft = self._wait = self._picture = 0
 
     def _lap(self) -> int:
         last, self._billed = self._billed, time.monotonic_ns()
@@ -92,7 +102,7 @@ class Stopwatch:
         self._arrived, self._load_ms = time.monotonic_ns(), 0.0
         self.continuous = False  # each step's last delta gets the timings so far
         self._scheduled: int | None = None
-        self._prefilled = 0
+        self._prefilled = self._picture = 0
         self._first: int | None = None
         self.gap = 0.0  # per token of the latest step
         self._tokens = 0.0
@@ -103,6 +113,12 @@ class Stopwatch:
     def waited_for_load(self, ns: int) -> None:
         """The request arrived that much earlier."""
         self._arrived, self._load_ms = self._arrived - ns, ns / 1e6
+
+    def encoded_picture(self, began: int, ns: int) -> None:
+        """A tile that it needed is ready. That may have been begun for another answer, before this one arrived."""
+        if self._first is None:
+            self._scheduled = self._scheduled or max(began, self._arrived)
+            self._picture += ns
 
     def record(self, step: StepTime, computed: int, tokens: float) -> None:
         """Note a step that computed some of this user's rows and made `tokens` new ones."""
@@ -124,6 +140,7 @@ class Stopwatch:
         fields = {"queue_ms": max(self._scheduled - self._arrived, 0) / 1e6}
         if self._first is not None:
             fields["ttft_ms"] = (self._first - self._arrived) / 1e6
+            fields["picture_ms"] = min(self._picture, self._first - self._scheduled) / 1e6
             fields["prefill_tps"] = self._prefilled * 1e9 / (self._first - self._scheduled)
             if self._steps:
                 fields |= self._per_token(self._last - self._first) | {"tokens_per_step": self._tokens / self._steps}
@@ -134,6 +151,7 @@ class Stopwatch:
     def _per_token(self, elapsed: int) -> dict[str, float]:
         spent = StepTime(*self._counted)
         totals = {part: getattr(spent, part) for part in PARTS}
+        totals["wait"] += totals.pop("picture")  # `picture_ms` is for the answer's own, before its first token
         totals |= {"e2e": elapsed, "other": elapsed - sum(totals.values()), "collective": spent.collective}
         ms = {f"{name}_ms": total / self._tokens / 1e6 for name, total in totals.items()}
         return ms | {

@@ -18,6 +18,7 @@ _OUTSIDE_KERNELS = {
     "readback": "bringing results to the host",
     "host": "scheduling, inputs and text on the host",
     "disk": "waiting for experts from disk",
+    "picture": "encoding pictures between steps",
     "other": "time between steps that no part accounts for",
 }
 LOST_CPU = "lost CPU"
@@ -67,7 +68,7 @@ class Section:
     def __init__(self, dump: Dump, steps: list[Step]) -> None:
         self._dump, self.steps = dump, steps
         self.title, self.decode = steps[0].title, steps[0].phase == "decode"
-        self.unit = "t/s/u" if self.decode else "tokens/s"
+        self.unit = {"decode": "t/s/u", "picture": "slices/s"}.get(steps[0].phase, "tokens/s")
         self.expert_rows = dump.expert_rows.get(self.title)
         self._tokens = np.array([step.tokens for step in steps])
         totals = {part: np.array([step.parts[part] for step in steps]) for part in PARTS}

@@ -115,7 +115,8 @@ def _share(value: Any) -> float:
 
 
 def _step(step: dict[str, Any]) -> Step:
-    step = dict.fromkeys(("draft_ns", "disk_ns", "wait_ns", "drafted", "accepted"), 0) | step  # older dumps lack some
+    later = ("draft_ns", "disk_ns", "wait_ns", "picture_ns", "drafted", "accepted")  # older dumps lack some
+    step = dict.fromkeys(later, 0) | step
     tokens, e2e, parts = (
         float(step["tokens"]),
         _amount(step["e2e_ns"]),

@@ -19,7 +19,7 @@ _CONTENTION_SECONDS = 0.1  # a reading takes some tenths of a millisecond
 @dataclass(frozen=True)
 class Recorded:
     case: str
-    phase: str  # decode, prefill or mixed
+    phase: str  # decode, prefill, mixed, or picture for a slice of a vision tower
     tokens: float  # what its time is spread over: new tokens per user in decode, and rows otherwise
     time: StepTime
     e2e_ns: int
@@ -52,9 +52,7 @@ class Recorder(Listener):
 
     def on_step(self, step: StepEvent) -> None:
         time, workload, timeline, answers, _, experts = step
-        self._room -= len(workload.ops)
-        self.truncated = self._room < 0
-        if self.truncated:
+        if not self._has_room(workload):
             return
         decoding = {answer.decoding for answer in answers}
         phase = "mixed" if len(decoding) == 2 else "decode" if True in decoding else "prefill"
@@ -65,11 +63,7 @@ class Recorder(Listener):
             if self._contention.seconds > 2e-9 * (time.ended - time.began):  # and idle time would dilute the reading
                 self._contention.take()
         e2e = time.ended - (self._waiting_since or time.began)
-        if id(workload) not in self._watched:
-            constants = (tensor for op in workload.ops for tensor in op.named(op.kind.fixed_sizes))
-            self._watched[id(workload)] = _whole(workload.sizes()), _read(_whole(constants))
-        changing, fixed = self._watched[id(workload)]
-        integers = _read(changing), fixed
+        integers = self._integers(workload)
         drafts = sum(answer.drafted for answer in answers), sum(answer.accepted for answer in answers)
         self.steps.append(
             Recorded(
@@ -80,10 +74,32 @@ class Recorder(Listener):
         if self._contention.seconds >= _CONTENTION_SECONDS:
             self._note_lost()
 
+    def on_picture(self, workload: Workload, timeline: Timeline) -> None:
+        """A slice counts as one token, since it makes none."""
+        if self._has_room(workload):
+            began, ended = timeline.submitted, timeline.finished
+            time = StepTime(began, ended, timeline.device_ns, timeline.dispatch_ns, 0, 0, returned=ended)
+            ran = workload, timeline, *self._integers(workload)
+            self.steps.append(
+                Recorded(self.case or "all users", "picture", 1, time, ended - began, *ran, 0, 0, ExpertCounts())
+            )
+
     def on_idle(self) -> None:
         """Nobody is waiting, so the time until the next step is no loss."""
         self._waiting_since = None
         self._note_lost()
+
+    def _has_room(self, workload: Workload) -> bool:
+        self._room -= len(workload.ops)
+        self.truncated = self._room < 0
+        return not self.truncated
+
+    def _integers(self, workload: Workload) -> tuple[dict[Storage, Array], dict[Storage, Array]]:
+        if id(workload) not in self._watched:
+            constants = (tensor for op in workload.ops for tensor in op.named(op.kind.fixed_sizes))
+            self._watched[id(workload)] = _whole(workload.sizes()), _read(_whole(constants))
+        changing, fixed = self._watched[id(workload)]
+        return _read(changing), fixed
 
     def _note_lost(self) -> None:
         """The steps since the last reading share it."""
