@@ -86,8 +86,8 @@ def _steps() -> Iterator[int]:
 
 def _orientation(exif: memoryview) -> int:
     """Viewers show a picture with unreadable EXIF as it is stored."""
-    tiff = exif[6:] if exif[:6] == b"Exif\0\0" else exif
-    order = "<" if tiff[:2] == b"II" else ">"
+    tiff = exif[6:] if bytes(exif[:6]) == b"Exif\0\0" else exif
+    order = "<" if bytes(tiff[:2]) == b"II" else ">"
     try:
         [start] = struct.unpack_from(order + "I", tiff, 4)
         for index in range(struct.unpack_from(order + "H", tiff, start)[0]):
@@ -124,7 +124,7 @@ def _png(data: memoryview) -> Container:
         if kind == b"IEND":
             break
         at = end
-    if colours == 3 and not any(chunk[4:8] == b"PLTE" for chunk in chunks):
+    if colours == 3 and not any(bytes(chunk[4:8]) == b"PLTE" for chunk in chunks):
         raise damaged("PNG")
     if 0 < depth < 8 or (depth, colours) == (16, 2):
         clear = tuple(value >> 8 if depth == 16 else value * 255 // (2**depth - 1) for value in clear)
@@ -143,7 +143,7 @@ def _jpeg(data: memoryview) -> Container:
         if marker == 0xD9:  # what follows is an MPO's other pictures, or a phone's video
             break
         end = at + 2 + max(2, struct.unpack_from(">H", data, at + 2)[0])
-        if marker == 0xE1 and not exif and data[at + 4 : at + 10] == b"Exif\0\0":
+        if marker == 0xE1 and not exif and bytes(data[at + 4 : at + 10]) == b"Exif\0\0":
             exif = data[at + 4 : end]
         elif marker < 0xE1 or marker == 0xEE:  # JFIF's and Adobe's segments say how the colours are stored
             chunks.append(data[at:end])

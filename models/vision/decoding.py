@@ -4,6 +4,7 @@ import io
 import math
 import struct
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -11,12 +12,12 @@ from PIL import GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImag
 
 from .containers import Container, damaged
 
-# A larger picture is first halved, or quartered. That leaves it larger than any model takes it.
+# A larger picture is first shrunk to a half, a third or a quarter, which leaves it over 2.7 million pixels.
 WHOLE_PIXELS = 25_000_000
-_BAND_PIXELS = 1 << 20
+_BAND_PIXELS = 1 << 18
 
 # Image.open would offer the file to other plugins too, and warn of its size.
-_PLUGINS = {
+_PLUGINS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
     "PNG": PngImagePlugin.PngImageFile,
     "JPEG": JpegImagePlugin.JpegImageFile,
     "WebP": WebPImagePlugin.WebPImageFile,
@@ -44,8 +45,9 @@ def check(container: Container) -> None:
 def _has_every_row(png: Container) -> bool:
     """Where a PNG's compressed stream ends early, Pillow leaves the remaining rows black."""
     width, height, depth, colours = struct.unpack_from(">IIBB", png.chunks[1], 8)
-    missing = height * (1 + math.ceil(width * depth * {2: 3, 4: 2, 6: 4}.get(colours, 1) / 8))
-    stream, packed = zlib.decompressobj(), b"".join(chunk[8:-4] for chunk in png.chunks if chunk[4:8] == b"IDAT")
+    missing: int = height * (1 + math.ceil(width * depth * {2: 3, 4: 2, 6: 4}.get(colours, 1) / 8))
+    stream = zlib.decompressobj()
+    packed = b"".join(chunk[8:-4] for chunk in png.chunks if bytes(chunk[4:8]) == b"IDAT")
     with suppress(zlib.error):
         for at in range(0, len(packed), 4096):  # which inflate to at most 4 MB
             if (missing := missing - len(stream.decompress(packed[at : at + 4096]))) <= 0 or stream.eof:
@@ -54,7 +56,9 @@ def _has_every_row(png: Container) -> bool:
 
 
 def decode(container: Container) -> Image.Image:
-    shrink = next(factor for factor in (1, 2, 4) if math.prod(container.size) <= WHOLE_PIXELS * factor**2)
+    # The other formats are decoded whole, which leaves less room for the smaller copy.
+    factors = (1, 2, 4) if container.format == "JPEG" else (1, 3)
+    shrink = next(factor for factor in factors if math.prod(container.size) <= WHOLE_PIXELS * factor**2)
     image, shrink = _load(container, shrink)
     if shrink > 1 or image.mode != "RGB" or container.clear:
         image = _flattened(image, container, shrink)

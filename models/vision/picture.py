@@ -32,7 +32,7 @@ class Picture:
     height: int
 
     def rgb(self) -> "Image":
-        """Upright, and on white. One of more than `decoding.WHOLE_PIXELS` comes at a half or a quarter of its size."""
+        """Upright, and on white. One of more than `decoding.WHOLE_PIXELS` comes smaller than `width` by `height`."""
         from .decoding import decode
 
         return _threads(self.width, self.height).submit(lambda: decode(read_container(self.data))).result()

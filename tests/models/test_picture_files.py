@@ -152,13 +152,13 @@ def test_refusals_say_why(data, said):
         read_picture(data)
 
 
-@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
-def test_a_huge_picture_is_halved(kind, monkeypatch):
+@pytest.mark.parametrize(("kind", "factor"), [("PNG", 3), ("JPEG", 2)])
+def test_a_huge_picture_is_shrunk(kind, factor, monkeypatch):
     monkeypatch.setattr(decoding, "WHOLE_PIXELS", 1000)
     monkeypatch.setattr(decoding, "_BAND_PIXELS", 47 * 7)
     image = COLOURS.convert("L").crop((0, 0, 47, 31))
-    halved = read_picture(saved(image, kind, quality=100)).rgb()
-    assert np.abs(np.asarray(halved, int) - image.convert("RGB").reduce(2)).max() <= (kind == "JPEG") * 2
+    shrunk = read_picture(saved(image, kind, quality=100)).rgb()
+    assert np.abs(np.asarray(shrunk, int) - image.convert("RGB").reduce(factor)).max() <= (kind == "JPEG") * 2
 
 
 def test_a_file_is_checked_once_in_each_scope(monkeypatch):
@@ -189,11 +189,13 @@ def test_large_pictures_take_turns_and_small_ones_pass_them(monkeypatch):
 
 
 MEASURE = """
-import re, sys
+import pathlib, re, sys
 from ringmill.models.vision.processing import read_processor
 from ringmill.models.vision.picture import read_picture
+from ringmill.serve.housekeeping import bound_heaps
+bound_heaps()
 def peak():
-    return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+    return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
 assert "PIL" not in sys.modules
 before = peak()
 read_picture(sys.stdin.buffer.read()).resized((2048, 1536), 1)
@@ -214,4 +216,4 @@ print(peak() - before)
 def test_the_largest_pictures_decode_within_the_promised_memory(kind, mode, size, options):
     data = saved(Image.new(mode, size), kind, **options)
     done = subprocess.run([sys.executable, "-W", "error", "-c", MEASURE], input=data, capture_output=True, check=True)
-    assert int(done.stdout) < 300e6
+    assert int(done.stdout) < 270e6  # which leaves room for the request's body
