@@ -66,6 +66,7 @@ class EncoderLayer:
         self.config, self.reach = config, window - 1 if window else None
         self.attention_norm, self.mlp_norm = (layer_norm(config, load, name, index) for name in ("attention", "mlp"))
         self.qkv = load.linear("attention_norm", "qkv", layer=index)
+        self.rounded = all(each.values.format and each.values.format.rounds_inputs for each in self.qkv.matrices)
         self.q_norm, self.k_norm = load.norm("q_norm", index), load.norm("k_norm", index)
         self.out = Output(config, [load.linear(None, "out", layer=index)], load.norm("attention_post_norm", index))
         self.mlp = Mlp(config, load, index)
@@ -85,7 +86,7 @@ class EncoderLayer:
             q, k = normalised(q, self.q_norm), normalised(k, self.k_norm)
         if angles:
             q, k = ops.rope(q, angles, dim), ops.rope(k, angles, dim)
-        return ops.packed_attention(q, k, v, starts, ends, dim, config.attention_scale, self.reach)
+        return ops.packed_attention(q, k, v, starts, ends, dim, config.attention_scale, self.reach, self.rounded)
 
 
 def layer_norm(config: EncoderConfig, load: Loader, name: str, layer: int | None = None) -> Callable[[Tensor], Tensor]:

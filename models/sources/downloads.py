@@ -19,7 +19,8 @@ from huggingface_hub import (
 from ...device import RingmillError
 from .files import INDEX, WEIGHTS, gguf_parts, weight_files
 from .hub_gguf import ggufs_tagged
-from .manifest import CONFIGS, TOKENIZERS, small_files
+from .manifest import CONFIGS, PROCESSOR_FILES, TOKENIZERS, small_files
+from .mmproj import mmprojs_for
 from .snapshot import Snapshot
 from .source import open_source
 
@@ -105,7 +106,9 @@ def remove(repo_id: str, models: list[Download], leftovers: list[Path]) -> int:
     for path in leftovers:
         path.unlink()
     cache = _only(repo_id)
-    plan = cache.delete_files(*(file for model in models for file in model.files))
+    going, present = {model.path for model in models}, downloads(cache)
+    shared = {file for other in present if other.path not in going for file in other.files}  # such as an mmproj file
+    plan = cache.delete_files(*{file for model in present if model.path in going for file in model.files} - shared)
     [repo] = cache.repos
     outside = {blob for blob in plan.blobs if repo.repo_path not in blob.parents}  # linked in by hand
     freed += plan.expected_freed_size - sum(blob.stat().st_size for blob in outside)
@@ -139,7 +142,9 @@ def _models_in(repo: CachedRepoInfo, revision: CachedRevisionInfo) -> Iterator[D
     files = {str(file.file_path.relative_to(revision.snapshot_path)): file for file in revision.files}
 
     def download(gguf: str | None, needed: list[str], whole: bool = True) -> Download:
-        own, path = frozenset(files[name] for name in needed if name in files), snapshot.folder / (gguf or "")
+        for_pictures = mmprojs_for(gguf, files) if gguf else PROCESSOR_FILES
+        own = frozenset(files[name] for name in (*needed, *for_pictures) if name in files)
+        path = snapshot.folder / (gguf or "")
         name = f"{repo.repo_id}:{_tag(gguf, snapshot)}" if gguf else repo.repo_id
         used = snapshot.last_use(path) or max(file.blob_last_modified for file in own)
         whole = whole and snapshot.has(*needed)

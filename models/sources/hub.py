@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download, model_info, try_to_load_from_cache
@@ -10,8 +11,8 @@ from ...device import RingmillError
 from .config_json import read_config
 from .files import INDEX, WEIGHTS, open_file, read_json, weight_files, weights_entry
 from .hub_errors import HUB_FAULTS, explain, reason
-from .hub_gguf import cached_gguf, fetch_gguf, gguf_header
-from .manifest import CONFIGS, TOKENIZERS, small_files
+from .hub_gguf import cached_gguf, fetch_gguf, fetch_mmproj, gguf_header
+from .manifest import CONFIGS, PROCESSOR_FILES, TOKENIZERS, small_files
 from .pooling import MODULES
 from .snapshot import TIMEOUT_S, NoBar, Snapshot
 
@@ -31,10 +32,14 @@ def resolve(
         repo, _, tag = name.partition(":")
         cached = None if update else Snapshot.cached(repo, revision, progress)
         if cached and (path := cached_gguf(cached, tag) if tag else _cached_model(cached)):
+            if not tag:
+                _add_processor(cached)
             cached.note_use(path)
             return path
         latest = Snapshot.latest(repo, revision, progress)
         path = fetch_gguf(latest, tag) if tag else _fetch_model(latest)
+        if tag:
+            fetch_mmproj(latest, path)
         latest.pin(revision)  # last, so that a download that fails leaves the name's meaning alone
         latest.note_use(path)
         return path
@@ -143,6 +148,17 @@ def _cached_model(snapshot: Snapshot) -> Path | None:
     return snapshot.folder
 
 
+def _add_processor(snapshot: Snapshot) -> None:
+    """A copy may have been made for text alone, and must still start without the hub."""
+    lacking = [name for name in PROCESSOR_FILES if not snapshot.has(name) and name in (snapshot.names or [name])]
+    if snapshot.names is None and len(lacking) < len(PROCESSOR_FILES):  # either may be all that it has
+        return
+    with suppress(RingmillError, *HUB_FAULTS):
+        if lacking and "vision_config" in read_json(snapshot.folder / "config.json"):
+            for name in snapshot.ask(_CHECK_TIMEOUT_S).intersection(lacking):
+                snapshot.fetch(name)
+
+
 def _doubtful_files(snapshot: Snapshot) -> list[str]:
     """What a copy with no listing lacks, of the files that such a model usually has."""
     classes = str(read_json(snapshot.folder / "config.json").get("architectures"))
@@ -174,6 +190,6 @@ def _fetch_model(snapshot: Snapshot) -> Path:
     shards = weight_files(snapshot.fetch(INDEX)) if entry == INDEX else [WEIGHTS]
     if missing := [name for name in shards if name not in names]:
         raise RingmillError(f"{repo} lacks {missing[0]}, which its index names; try another revision or model")
-    for name in (*small_files(names), *shards):
+    for name in (*small_files(names), *filter(names.__contains__, PROCESSOR_FILES), *shards):
         snapshot.fetch(name)
     return snapshot.folder

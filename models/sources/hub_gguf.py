@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from huggingface_hub import errors
 
 from ...device import RingmillError
-from .files import gguf_parts
+from .files import Damaged, gguf_parts
 from .hub_errors import HUB_FAULTS, reason
+from .mmproj import is_mmproj, published_mmproj
 from .snapshot import Snapshot
 
 
@@ -41,6 +43,18 @@ def fetch_gguf(snapshot: Snapshot, tag: str) -> Path:
     return first
 
 
+def fetch_mmproj(snapshot: Snapshot, model: Path) -> None:
+    """The file with the model's vision tower, if the repository has one and such a tower can be run."""
+    if not (found := published_mmproj(str(model.relative_to(snapshot.folder)), snapshot.names or ())):
+        return
+    from ..vision.mmproj import tower_of  # as above
+    from .gguf.header import read_header
+
+    with suppress(Damaged):  # loading says so
+        if tower_of(read_header(model)[0]):
+            snapshot.fetch(found)
+
+
 def _gguf_files(snapshot: Snapshot, tag: str) -> list[str]:
     names = snapshot.names or ()
     if len(found := ggufs_tagged(names, tag)) != 1:
@@ -61,7 +75,7 @@ def ggufs_tagged(names: Iterable[str], tag: str) -> list[str]:
         rf"(^|[-_./]){re.escape(tag.removesuffix('.gguf')) or '.*'}(-00001-of-\d{{5}})?\.gguf$", re.IGNORECASE
     )
     found = sorted(
-        name for name in names if ending.search(name) and gguf_parts(name)[0] == name and "mmproj" not in name
+        name for name in names if ending.search(name) and gguf_parts(name)[0] == name and not is_mmproj(name)
     )
     return [tag] if tag in found else found
 

@@ -1,7 +1,7 @@
 """Which mmproj files may hold a GGUF model's vision tower, going by names alone."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
 _FORMAT = re.compile(r"(?<![a-z\d])(t?i?q\d(_[a-z\d]{1,3})*|b?fp?(16|32)|mxfp4(_moe)?|nvfp4)(?![a-z\d])")
@@ -39,6 +39,17 @@ def mmprojs_for(model: str, names: Iterable[str]) -> list[str]:
 
     near = (name for name in names if is_mmproj(name) and PurePosixPath(name).parent in folders)
     return sorted((name for name in near if model_words(name) <= words), key=rank)
+
+
+def published_mmproj(model: str, names: Collection[str]) -> str | None:
+    """Of a hub repository's files. Where it has several models, only a name can say whose a tower is."""
+    words = model_words(model)
+    models = [model_words(name) for name in names if name.endswith(".gguf") and not is_mmproj(name)]
+    # A draft model or an importance matrix has the model's name and more, or none.
+    others = [each for each in models if not (each >= words or "imatrix" in each)]
+    own = (name for name in mmprojs_for(model, names) if not any(model_words(name) <= each for each in others))
+    exact = (name for name in mmprojs_for(model, names) if model_words(name) == words)
+    return next(exact, None) or next(own, None)
 
 
 def _format(name: str) -> str:

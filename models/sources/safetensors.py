@@ -60,7 +60,9 @@ def _without_drafting_layers(tensors: dict[str, Stored]) -> dict[str, Stored]:
 
 def plain_name(name: str) -> str:
     """As in a plain language model. One inside a multimodal model has more prefixes, and one without its head none."""
-    name = re.sub(r"^(model(\.language_model|\.text_model)+|backbone)\.", "model.", name.removeprefix("language_model."))
+    name = re.sub(
+        r"^(model(\.language_model|\.text_model)+|backbone)\.", "model.", name.removeprefix("language_model.")
+    )
     return f"model.{name}" if name.startswith(_WITHOUT_A_HEAD) else name
 
 

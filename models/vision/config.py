@@ -22,6 +22,7 @@ class TowerConfig(EncoderConfig):
     deep_layers: int = 0  # further outputs; number k is added to the residual stream after decoder layer k
     two_way_layers: frozenset[int] = frozenset()  # the decoder's, in which a tile's tokens see each other both ways
     axes: tuple[int, ...] | None = None  # for each of the decoder's rope pairs: 0 time, 1 row or 2 column
+    pad_token: int = 0  # the token whose per-layer inputs a picture's rows have
 
     @classmethod
     def of(cls, keys: Fields, gated: bool = False, **own: Any) -> Self:

@@ -41,6 +41,7 @@ class Mmproj(NamedTuple):
     metadata: Fields
     shapes: Mapping[str, Shape]  # of its tensors
     text: Fields  # the language model's metadata, without its architecture's prefix
+    token: str  # the one of its family's that the vocabulary has
 
     def keys(self) -> Fields:
         """The layers' sizes, as `TowerConfig.of` takes them."""

@@ -37,8 +37,7 @@ def folder_vision(folder: Path, decoder: Callable[[], Config]) -> Vision | None:
 
 
 def _find(folder: Path, outer: Fields, family: TowerFamily, decoder: Config) -> Found:
-    documents = {name: read_document(folder / name) for name in PROCESSOR_FILES}
-    if not any(each.values for each in documents.values()):
+    if not any((folder / name).exists() for name in PROCESSOR_FILES):
         raise RingmillError(
             f"{folder} has no {' or '.join(PROCESSOR_FILES)}, which says how to prepare pictures; copy in the base "
             "model's, or for a hub model run `ringmill pull`"
@@ -51,16 +50,15 @@ def _find(folder: Path, outer: Fields, family: TowerFamily, decoder: Config) -> 
         outer.refuse(key, f"it must be less than vocab_size, which is {decoder.vocab}")
     entry = folder / weights_entry([path.name for path in folder.glob("*")], str(folder))
     files = [entry, *(folder / name for name in weight_files(entry))]
-    settings = [each.values for each in documents.values()]
-    return Found(family, config, processor, token, files, partial(_open, folder, family, config, outer, settings))
+    return Found(family, config, processor, token, files, partial(_open, folder, family, config, outer))
 
 
-def _open(folder: Path, family: TowerFamily, config: TowerConfig, outer: Fields, settings: object) -> Checkpoint:
+def _open(folder: Path, family: TowerFamily, config: TowerConfig, outer: Fields) -> Checkpoint:
     with ExitStack() as files:
         tensors = stored_tensors(folder, files, lambda name: name.removeprefix("model.").startswith(family.modules))
         if not tensors:
             raise RingmillError(f"{folder} holds only the language model, and no vision tower; use the whole model")
-        origin = Origin(tensors.values(), (outer.values, settings))
+        origin = Origin(tensors.values(), outer.values)
         merger(outer, folder)(tensors)
         own = {name.removeprefix("model."): flattened(tensor) for name, tensor in tensors.items()}
         return Checkpoint(str(folder), family.views(own, config), files, family.layout, config, origin)

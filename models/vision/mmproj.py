@@ -40,8 +40,13 @@ def gguf_vision(path: Path, metadata: Fields, decoder: Callable[[], Config]) -> 
         try:
             container = Container(root / name)
             _check_owner(path, metadata, root / name, container.metadata, names)
-            config, processor = own.configure(_header(container, own, text), decoder())
-            return Vision(Found(family, config, processor, token, [root / name], partial(_open, container, own, config)))
+            _check_kind(container.metadata, own, text)
+            shapes = {name: place.shape for name, place in container.places.items()}
+            header = Mmproj(container.metadata, shapes, text, metadata.items("tokenizer.ggml.tokens")[token])
+            config, processor = own.configure(header, decoder())
+            return Vision(
+                Found(family, config, processor, token, [root / name], partial(_open, container, own, config))
+            )
         except RingmillError as error:
             problems.append(str(error))
     if problems:
@@ -68,13 +73,12 @@ def _check_owner(path: Path, metadata: Fields, mmproj: Path, own: Fields, names:
         raise RingmillError(f"{mmproj} may belong to {owner}, and not to {path.name}; {_way_out(path)}")
 
 
-def _header(container: Container, own: GgufTower, text: Fields) -> Mmproj:
-    metadata, width = container.metadata, text.count("embedding_length")
+def _check_kind(metadata: Fields, own: GgufTower, text: Fields) -> None:
+    width = text.count("embedding_length")
     key = metadata.spelling("clip.vision.projector_type", "clip.projector_type")
     if metadata.values.get(key) not in own.projectors:
         metadata.refuse(key, f"this model takes {' or '.join(own.projectors)}, so use its own mmproj file")
     metadata.allow_values({"clip.vision.projection_dim": (width,)}, "use this model's own mmproj file")
-    return Mmproj(metadata, {name: place.shape for name, place in container.places.items()}, text)
 
 
 def _open(container: Container, own: GgufTower, config: TowerConfig) -> Checkpoint:

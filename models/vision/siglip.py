@@ -1,4 +1,4 @@
-"""SigLIP's tower: patches with learned positions, and plain layers. Its families differ in how patches become tokens."""
+"""SigLIP's tower: patches with learned positions, and plain layers. Families differ in how patches become tokens."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy as np
 
 from ... import ops
 from ...device import Tensor
-from ...device.arrays import FLOAT32, INT32, Array
+from ...device.arrays import INT32, Array
 from ..config import WeightSpec
 from ..encoder import EncoderLayer, layer_norm
 from ..families.encoders.family import modules
@@ -17,8 +17,8 @@ from ..families.family import TensorNames
 from ..fields import Fields
 from ..loader import Loader
 from .config import TowerConfig, unquantised
-from .family import Tensors
-from .processing import Tile
+from .family import Mmproj, Tensors
+from .tiles import Pixels, Tile
 from .tower import Tower, bounds, token_order
 
 DEFAULTS = {
@@ -40,6 +40,8 @@ class SiglipConfig(TowerConfig):
     @classmethod
     def of(cls, keys: Fields, gated: bool = False, **own: Any) -> Self:
         side = keys.count("image_size", least=keys.count("patch_size")) // keys.count("patch_size")
+        if side % own["merge"]:
+            keys.refuse("image_size", f"its {side} patches must make whole tokens of {own['merge']} on a side")
         return super().of(keys, gated, side=side, **own).with_layers(attention_bias=True, mlp_bias=True)
 
     def weights(self) -> Iterator[WeightSpec]:
@@ -77,12 +79,19 @@ class Siglip(Tower):
 
     def inputs(self, tile: Tile, patches: Array) -> list[Array]:
         side, order = self.config.side, token_order(tile, self.config.merge)
-        positions = self.places(tile.rows)[:, None] * side + self.places(tile.columns)
-        return [patches[order].astype(FLOAT32, copy=False), positions.ravel()[order], *bounds(len(order), len(order))]
+        rows, columns = (np.arange(count, dtype=INT32) * side // count for count in (tile.rows, tile.columns))
+        positions = (rows[:, None] * side + columns).ravel()  # the table's cell in which each patch begins
+        return [patches[order], positions[order], *bounds(len(order), len(order))]
 
-    def places(self, count: int) -> Array:
-        """The table's row or column for each of a tile's."""
-        return np.arange(count, dtype=INT32)
+
+def gguf_keys(file: Mmproj) -> Fields:
+    file.metadata.allow_values({"clip.use_gelu": (True,), "clip.use_silu": (False,)}, "use the model's safetensors")
+    return file.keys().updated(image_size=file.metadata.count("clip.vision.image_size"))
+
+
+def gguf_pixels(file: Mmproj, resample: int) -> Pixels:
+    own = file.metadata.under("clip.vision.")
+    return Pixels(resample, own.numbers("image_mean", 3), own.numbers("image_std", 3))
 
 
 def safetensors_names(tower: str) -> TensorNames:

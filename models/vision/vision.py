@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...device import Device, RingmillError
+from ...device.arrays import BFLOAT16
 from ...device.store.digests import Digests
 from ...device.store.weights import PackedModel
 from ..loader import Loader
@@ -68,20 +69,19 @@ class Vision:
         if self.problem:
             return 0
         with self._open() as checkpoint:
-            return self.precision(weights).bytes_for(checkpoint, device)
+            return self._precision(checkpoint, weights).bytes_for(checkpoint, device)
 
     def identity(self, digests: Digests) -> tuple[object, ...]:
         """Of the weights and the preprocessing. It reads whole any file that `digests` has not seen."""
         with self._open() as checkpoint:
-            return checkpoint.origin.identity(digests)
+            return repr(self.processor), *checkpoint.origin.identity(digests)
 
     def load(self, device: Device, weights: str, cache: PackedModel | None = None) -> Tower:
         for feature in self.config.features():
             device.require(feature)
         with self._open() as checkpoint:
-            tower = self._tower.family.tower(
-                self.config, Loader(device, checkpoint, self.precision(weights), cache=cache)
-            )
+            loader = Loader(device, checkpoint, self._precision(checkpoint, weights), cache=cache)
+            tower = self._tower.family.tower(self.config, loader)
         self._check_unchanged()
         return tower
 
@@ -90,6 +90,9 @@ class Vision:
         if not self._found:
             raise RingmillError(self.problem)
         return self._found
+
+    def _precision(self, checkpoint: Checkpoint, weights: str) -> Precision:
+        return self.precision("bf16" if weights == "exact" and _was_bf16(checkpoint) else weights)
 
     def _open(self) -> Checkpoint:
         self._check_unchanged()
@@ -101,6 +104,16 @@ class Vision:
                 raise RingmillError(
                     f"{path} has changed since the model was loaded, so its vision tower may not fit; load it again"
                 )
+
+
+def _was_bf16(checkpoint: Checkpoint) -> bool:
+    """Most mmproj files hold bf16 weights as fp16. Going back loses nothing, and its matmuls are twice as fast."""
+    samples = (
+        matrix.read(0, 0, min(matrix.outputs, 8))
+        for _, layer, matrix in checkpoint.all_matrices()
+        if layer is not None and not matrix.format
+    )
+    return all((rows.astype(BFLOAT16).astype(rows.dtype) == rows).all() for rows in samples)
 
 
 def _stamps(paths: Iterable[Path]) -> dict[Path, tuple[int, ...] | None]:
