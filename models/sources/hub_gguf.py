@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from huggingface_hub import errors
 
 from ...device import RingmillError
-from .files import Damaged, gguf_parts
+from .files import gguf_parts
 from .hub_errors import HUB_FAULTS, reason
 from .mmproj import is_mmproj, published_mmproj
 from .snapshot import Snapshot
@@ -50,9 +49,12 @@ def fetch_mmproj(snapshot: Snapshot, model: Path) -> None:
     from ..vision.mmproj import tower_of  # as above
     from .gguf.header import read_header
 
-    with suppress(Damaged):  # loading says so
-        if tower_of(read_header(model)[0]):
-            snapshot.fetch(found)
+    try:
+        metadata, _ = read_header(model)
+    except RingmillError:  # loading says why
+        return
+    if tower_of(metadata):
+        snapshot.fetch(found)
 
 
 def _gguf_files(snapshot: Snapshot, tag: str) -> list[str]:

@@ -29,12 +29,17 @@ class Found:
     files: list[Path]
     open: Callable[[], Checkpoint]
 
+    def __post_init__(self) -> None:
+        with self.open():  # checks every tensor's name and shape
+            pass
+
 
 class Vision:
     """If there is a `problem`, pictures are refused with it, and what needs the tower raises it. Text is unaffected."""
 
     def __init__(self, found: Found | str) -> None:
-        self.problem, self._found = (found, None) if isinstance(found, str) else (None, found)
+        self.problem = found if isinstance(found, str) else None
+        self._found = None if isinstance(found, str) else found
         self._stamps = _stamps(self._found.files if self._found else ())
 
     @property
@@ -111,7 +116,7 @@ def _was_bf16(checkpoint: Checkpoint) -> bool:
     samples = (
         matrix.read(0, 0, min(matrix.outputs, 8))
         for _, layer, matrix in checkpoint.all_matrices()
-        if layer is not None and not matrix.format
+        if layer is not None and not matrix.format and matrix.dtype != BFLOAT16
     )
     return all((rows.astype(BFLOAT16).astype(rows.dtype) == rows).all() for rows in samples)
 

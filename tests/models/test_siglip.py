@@ -63,7 +63,7 @@ def expected_rows(folder, tile, patches):
     pixels, model = torch.tensor(pixels.reshape(1, 3, tile.rows * side, -1)), reference_vision_model(folder)
     with torch.no_grad():
         rows = model.get_image_features(pixels if model.config.model_type == "gemma3" else pixels[None]).pooler_output
-    return rows.reshape(tile.tokens, -1).numpy()
+    return rows[0].numpy()
 
 
 def error(path, folder, device, weights="exact", data=None):
@@ -146,7 +146,11 @@ def test_a_damaged_mmproj_file_is_named_or_passed_over(folders, model, device):
     model.with_name("mmproj-Q8_0.gguf").write_bytes(b"GGUF")
     vision = open_source(model).vision()
     assert "mmproj-Q8_0.gguf (4 bytes) is cut off" in vision.problem and vision.weight_bytes(device, "exact") == 0
-    write_mmproj(folders["idefics3"], model.with_name("mmproj-F32.gguf"))
+    whole = write_mmproj(folders["idefics3"], model.with_name("whole")).read_bytes()
+    model.with_name("whole").unlink()
+    model.with_name("mmproj-Q8_0.gguf").write_bytes(whole[:-1000])
+    assert "it ends before" in open_source(model).vision().problem
+    model.with_name("mmproj-F32.gguf").write_bytes(whole)
     assert open_source(model).vision().problem is None
 
 

@@ -50,7 +50,7 @@ MODELS = {  # the type, the text model's keys and the tower's
     "qwen3_vl_moe": ("qwen3_vl_moe", _FAST_ROPE, _DEEP),
     "qwen3_5": ("qwen3_5", _PARTIAL_ROPE, QWEN),
     "gemma3": ("gemma3", {}, GEMMA3),
-    "gemma4_small": ("gemma4", {}, GEMMA4 | {"use_clipped_linears": True}),
+    "gemma4_small": ("gemma4", {"pad_token_id": 1}, GEMMA4 | {"use_clipped_linears": True}),
     "gemma4_large": ("gemma4", _LARGE, GEMMA4 | {"standardize": True}),
 }
 START, TOKEN, END = range(VOCAB - 3, VOCAB)
