@@ -42,7 +42,7 @@ _PATCHES = "vision_tower.patch_embedder.input_proj.weight"
 _POSITIONS, _GGUF_POSITIONS = "vision_tower.patch_embedder.position_embedding_table", "v.position_embd.weight"
 
 
-def _config(keys: Fields, decoder: Config, two_way: bool) -> Gemma4Config:
+def _config(keys: Fields, decoder: Config, two_way: bool, pad_token: int = 0) -> Gemma4Config:
     windowed = (index for index in range(decoder.layers) if decoder.layer(index).window)
     return Gemma4Config.of(
         keys,
@@ -52,6 +52,7 @@ def _config(keys: Fields, decoder: Config, two_way: bool) -> Gemma4Config:
         merge=keys.count("pooling_kernel_size"),
         out=decoder.hidden,
         two_way_layers=frozenset(windowed if two_way else ()),
+        pad_token=pad_token,
         side=keys.count("position_embedding_size"),
         rope=grid_rope(keys, keys.count("hidden_size") // keys.count("num_attention_heads"), 100.0),
         clipped=keys.flag("use_clipped_linears"),
@@ -64,9 +65,10 @@ def _from_json(outer: Fields, decoder: Config) -> Gemma4Config:
     keys.allow_values({"hidden_activation": ("gelu_pytorch_tanh",)}, "use a model whose tower has that activation")
     keys = keys.updated(hidden_act="gelu_pytorch_tanh", layer_norm_eps=keys.number("rms_norm_eps"))
     text = Fields(outer.table("text_config"), f"{outer.where}, in text_config")
-    if decoder.per_layer_width:  # a picture's rows get the padding token's
-        text.allow_values({"pad_token_id": (0,)}, "use a model with Gemma's own vocabulary")
-    return _config(keys, decoder, two_way=text.values.get("use_bidirectional_attention") == "vision")
+    pad_token = text.count("pad_token_id", least=0) if text.given("pad_token_id") else 0
+    if pad_token >= decoder.vocab:
+        text.refuse("pad_token_id", f"it must be less than vocab_size, which is {decoder.vocab}")
+    return _config(keys, decoder, text.values.get("use_bidirectional_attention") == "vision", pad_token)
 
 
 def _from_gguf(mmproj: Mmproj, decoder: Config) -> tuple[Gemma4Config, Gemma4Processor]:

@@ -114,7 +114,7 @@ def check_gguf(model, name, folder, write_mmproj):
     assert error(model, path) < CLOSE
     own, expected = (open_source(each).vision() for each in (path, model.folder))
     assert own.token == expected.token
-    assert replace(own.config, norm_eps=expected.config.norm_eps) == expected.config
+    assert replace(own.config, norm_eps=1e-6) == replace(expected.config, pad_token=0)
     assert own.processor.pixels == expected.processor.pixels
 
 
@@ -145,7 +145,7 @@ def test_how_tokens_enter_the_decoder(seeing):
         ("qwen3_vl", "text_config", {"rope_parameters": {"mrope_section": [4, 4]}}, r"mrope_section is \[4, 4\]"),
         ("qwen3_vl", "vision_config", {"deepstack_visual_indexes": [0, 3]}, r"indexes is \[0, 3\]"),
         ("qwen3_vl", "vision_config", {"rope_parameters": {"rope_type": "yarn"}}, 'rope_type is "yarn"'),
-        ("gemma4_small", "text_config", {"pad_token_id": 1}, "pad_token_id is 1"),
+        ("gemma4_small", "text_config", {"pad_token_id": 300}, "pad_token_id is 300"),
         ("gemma4_small", "vision_config", {"hidden_activation": "silu"}, 'hidden_activation is "silu"'),
         ("gemma4_small", "vision_config", {"use_clipped_linears": False}, "put_m.* has no place for"),
         ("gemma4_small", "vision_config", {"position_embedding_size": 99}, r"table of shape \[2, 640, 48\]"),
