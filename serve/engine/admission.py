@@ -4,11 +4,12 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from ...device import RingmillError
 from ...models.vision.picture import Picture
 from ..chat.reasoning.splitter import Reasoning
 from ..decoding.sampling import SamplingParams
 from ..decoding.stops import StopRules, Stops
-from ..errors import ContextExceeded, RequestError, blamed_on, check_tokens
+from ..errors import ContextExceeded, EngineError, RequestError, blamed_on, check_tokens
 from ..grammar.compiler import GrammarCompiler
 from ..grammar.grammar import Grammar
 from ..loading.model import LoadedEncoder, LoadedModel
@@ -97,7 +98,11 @@ class Admission:
         if self.model.capacity.span_tokens and choices[0].sampling.prompt_logprobs is not None:
             problem = "this model computes a picture's tokens all at once, so it cannot score a prompt that has one"
             raise RequestError(f"{problem}; leave out prompt_logprobs", "prompt_logprobs")
-        spans = find_spans(choices[0].sequence.tokens, pictures, vision, identity())
+        try:
+            tower = identity()
+        except RingmillError as error:
+            raise EngineError(f"the vision tower cannot be read: {error}") from error
+        spans = find_spans(choices[0].sequence.tokens, pictures, vision, tower)
         for choice in choices:
             choice.sequence.spans = spans
 

@@ -19,7 +19,7 @@ GRAMMARS: dict[str, Callable[[Any, str], Grammar]] = {
     "grammar": Grammar.of_text,
 }
 SAMPLING = [each.name for each in fields(SamplingParams)]
-CONVERSATION = [each.name for each in fields(Conversation) if each.name not in ("messages", "tenant")]
+CONVERSATION = [each.name for each in fields(Conversation) if each.name not in ("messages", "scope")]
 
 
 def as_batch(prompts: Any) -> list[Any]:

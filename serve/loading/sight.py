@@ -11,8 +11,10 @@ from ...models.sources.source import Source
 from ...models.vision.tower import Tower
 from ...models.vision.vision import Vision
 from ..cache.kv_disk import KvDisk
-from ..pictures.eyes import Eyes, row_width
+from ..pictures.eyes import KEPT_PICTURES, Eyes
 from ..pictures.pictures import Pictures
+from ..pictures.spans import tiles_of
+from ..runner.picture_inputs import row_width
 from ..sizes import format_size
 from .disk import Disk
 from .memory import NoRoom
@@ -20,7 +22,7 @@ from .opened import Opened
 from .settings import Settings
 
 _CACHED_TILES, _MOST_CACHE_BYTES = 256, 256 << 20
-_PATCH_BYTES = 64 << 20  # about what a resized picture takes as float32
+_LARGE_SIDE = 4096  # pixels; a picture of this size has as many patches as any
 
 
 class Sight(NamedTuple):
@@ -43,7 +45,12 @@ def picture_bytes(settings: Settings, model: Opened) -> int:
     """An estimate of what the tower, its traces and the cache of tiles take once pictures have come."""
     if not (vision := model.sees):
         return 0
-    return _tower_bytes(settings, vision, model.device) + _cache_bytes(vision) + _PATCH_BYTES
+    patches = sum(tile.rows * tile.columns for tile in tiles_of(vision, _LARGE_SIDE, _LARGE_SIDE))
+    resized = KEPT_PICTURES * patches * 4 * 3 * vision.config.patch**2
+    try:
+        return _tower_bytes(settings, vision, model.device) + _cache_bytes(vision) + resized
+    except (RingmillError, OSError):  # text does not need the tower, and the first picture will say what is wrong
+        return 0
 
 
 def sight_of(model: Opened, disk: Disk) -> Sight | None:

@@ -15,10 +15,11 @@ from ...models.vision.tower import Tower
 from ...models.vision.vision import Vision
 from ..cache.kv_disk import KvDisk
 from ..runner.lane import Lane
+from ..runner.picture_inputs import row_width
 from ..sequence import Span
 
 _THREADS = 2
-_KEPT_PICTURES = 4  # whose patches are kept, so that a picture is resized once for all its tiles
+KEPT_PICTURES = 4  # whose patches are kept, so that a picture is resized once for all its tiles
 
 # Opens a device for the tower, and loads it there. The stack closes the device.
 LoadTower = Callable[[ExitStack], tuple[Device, Tower]]
@@ -100,10 +101,6 @@ class Eyes:
         with self._patches_lock:
             self._patches[key] = patches
             self._patches.move_to_end(key)
-            if len(self._patches) > _KEPT_PICTURES:
+            if len(self._patches) > KEPT_PICTURES:
                 self._patches.popitem(last=False)
         return patches[span.number]
-
-
-def row_width(vision: Vision) -> int:
-    return (1 + vision.deep_layers) * vision.config.out

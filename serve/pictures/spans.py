@@ -12,7 +12,9 @@ from ..sequence import Span
 
 def find_spans(ids: list[int], pictures: Sequence[Picture], vision: Vision, identity: bytes) -> tuple[Span, ...]:
     """`identity` stands for all that decides a tile's rows, apart from its picture."""
-    tiles = [(picture, *each) for picture in pictures for each in enumerate(_tiles(picture, vision))]
+    tiles = [
+        (picture, *each) for picture in pictures for each in enumerate(tiles_of(vision, picture.width, picture.height))
+    ]
     token, wanted = vision.token, sum(tile.tokens for *_, tile in tiles)
     mismatch = RequestError(
         f"the prompt does not have the {wanted} tokens of its pictures in runs of their own; "
@@ -32,5 +34,5 @@ def find_spans(ids: list[int], pictures: Sequence[Picture], vision: Vision, iden
     return tuple(spans)
 
 
-def _tiles(picture: Picture, vision: Vision) -> list[Tile]:
-    return [part for part in vision.processor.layout(picture.width, picture.height) if isinstance(part, Tile)]
+def tiles_of(vision: Vision, width: int, height: int) -> list[Tile]:
+    return [part for part in vision.processor.layout(width, height) if isinstance(part, Tile)]

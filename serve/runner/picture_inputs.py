@@ -13,13 +13,16 @@ from ..sequence import Chunk
 
 # The first two have a number for each row of features, and the others one for each row of the step.
 _ROWS, _OUTPUTS, _TOKENS, _ENDS, *_AXES = range(_FIELDS := 7)
-_PAD = 0  # the token whose per-layer inputs a picture's row has, in Gemma 4. No other model reads it
+
+
+def row_width(vision: Vision) -> int:
+    return (1 + vision.deep_layers) * vision.config.out
 
 
 class PictureInputs:
     def __init__(self, device: Device, vision: Vision, most_rows: int) -> None:
         self._device, self._vision, self._most = device, vision, most_rows
-        self._features = device.empty((most_rows, (1 + vision.deep_layers) * vision.config.out))
+        self._features = device.empty((most_rows, row_width(vision)))
         self._numbers = device.empty((_FIELDS * most_rows + 1,), INT32)  # the last counts the rows of features
         self._masks = None
         if vision.axes:  # angles are the cosines and then the sines
@@ -39,7 +42,7 @@ class PictureInputs:
                 fields[_ROWS, count : count + last - first] = row + positions - start
                 outputs = np.where(positions >= first_output, output + positions - first_output, -1)
                 fields[_OUTPUTS, count : (count := count + last - first)] = outputs
-                own[_TOKENS, inside], own[_ENDS, inside] = _PAD, span.stop - 1
+                own[_TOKENS, inside], own[_ENDS, inside] = self._vision.config.pad_token, span.stop - 1
                 down, across = np.divmod(positions - span.start, span.tile.grid[1])
                 own[_AXES, inside] = span.origin + np.stack([0 * down, down, across])
                 own[_AXES, last - start :] = np.arange(last, stop) + span.shift

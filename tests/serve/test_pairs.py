@@ -27,19 +27,25 @@ from support.adapters import write_adapter
 from support.disk import least_weight_memory
 from support.drafts import always_draft
 from support.models import is_idle, random_tokens, scheduler_of, slow_down, wait_until
+from support.pictures import noise
+from support.tiles import asking
 from support.tiny import GEMMA4_EXPERTS, write_tiny
+from support.towers import Seeing
 
 FEATURES = (
     *("draft", "lookup", "adapter", "grammar", "tools", "n", "echo", "embeddings"),
     *("kv-disk", "experts-on-disk", "q8", "window", "longrope", "mesh", "preemption", "profile", "states"),
-    *("latent", "gemma4"),
+    *("latent", "gemma4", "pictures"),
 )
-REFUSED = {"experts-on-disk", "mesh"}
+REFUSED = [{"experts-on-disk", "mesh"}, {"pictures", "mesh"}]
 FAMILIES = {"states": "granitemoehybrid", "latent": "deepseek_v3", "gemma4": "gemma4_text"}  # or else Mixtral
+FAMILIES["pictures"] = "qwen3_vl_moe_text"
 NO_SUCH_MODEL = [  # tests/serve/cache/test_states.py simulates the first
     {"states", "window"},
     {"latent", "window"},
     {"gemma4", "longrope"},
+    {"pictures", "window"},  # Gemma's are in test_same_bits.py
+    {"pictures", "longrope"},
     *map(set, combinations(FAMILIES, 2)),
 ]
 
@@ -58,9 +64,9 @@ def covering_array(seed=0):
     """Each run is the one that covers the most new pairs, among some random ones."""
     rng = random.Random(seed)
     drawn = (frozenset(each for each in FEATURES if rng.random() < 0.55) for _ in range(1000))
-    candidates = {run: pairs_in(run) for run in drawn if not any(run >= pair for pair in (REFUSED, *NO_SUCH_MODEL))}
+    candidates = {run: pairs_in(run) for run in drawn if not any(run >= pair for pair in (*REFUSED, *NO_SUCH_MODEL))}
     missing, runs = set().union(*candidates.values()), []
-    assert len(missing) == 4 * len(pairs_in(())) - 1 - len(NO_SUCH_MODEL)  # all but those
+    assert len(missing) == 4 * len(pairs_in(())) - len(REFUSED) - len(NO_SUCH_MODEL)  # all but those
     while missing:
         runs.append(max(candidates, key=lambda run: len(candidates[run] & missing)))
         missing -= candidates[runs[-1]]
@@ -71,6 +77,8 @@ def covering_array(seed=0):
 def models(tmp_path_factory):
     @cache
     def model(window, longrope, family):
+        if family == FAMILIES["pictures"]:
+            return Seeing(tmp_path_factory.mktemp("model"), "qwen3_vl_moe").folder
         keys = {"sliding_window": 40 if window else None, "max_position_embeddings": CONTEXT}
         keys |= {"rope_scaling": LONGROPE | {"original_max_position_embeddings": SHORT_CONTEXT}} if longrope else {}
         keys |= {"position_embedding_type": "rope", "head_dim": 16} if family == FAMILIES["states"] else {}
@@ -82,11 +90,12 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def adapters(models, tmp_path_factory):
+def adapters(models, tiny, tmp_path_factory):
     @cache
     def adapter(family):
         folder, targets = tmp_path_factory.mktemp("adapter"), ["q_proj", "q_b_proj", "o_proj", "in_proj"]
-        write_adapter(models(False, False, family), folder, target_modules=targets)
+        base = tiny(family) if family == FAMILIES["pictures"] else models(False, False, family)
+        write_adapter(base, folder, target_modules=targets)
         return folder
 
     return adapter
@@ -104,22 +113,27 @@ def requests(engine, on):
         results = engine.generate(prompts, **sampling | more)
         return [(r.token_ids, r.text, r.logprobs, r.prompt_logprobs, r.finish_reason) for r in results]
 
-    def call():
-        choice = {"regex": "yes|no"} if "grammar" in on else {"tool_choice": "required"}
-        fields = sampling | choice | {"max_tokens": 48, "tools": TOOLS, "parallel_tool_calls": False}
+    def call(*parts):
+        choice = {"regex": "yes|no"} if "grammar" in on else {"tool_choice": "required"} if "tools" in on else {}
+        tools = {"tools": TOOLS, "parallel_tool_calls": False} if "tools" in on else {}
+        fields = sampling | choice | tools | {"max_tokens": 48}
         answers = {}
-        for delta in engine.stream_chat([{"role": "user", "content": "Hi"}], **fields):
+        for delta in engine.stream_chat(asking(*parts), **fields):
             answers.setdefault(delta.index, []).extend([*delta.prompt_logprobs, *delta.logprobs])
         return answers
 
     calls = [partial(generate, PROMPTS, **grammar), partial(generate, PROMPTS, **repeating)]
-    calls += [call] * ("tools" in on)
+    calls += [partial(call, "Hi")] * ("tools" in on)
+    calls += [partial(call, "Hi", noise(70, 40), "?")] * ("pictures" in on)
     return calls + [lambda: engine.embed(PROMPTS, model=model).tobytes()] * ("embeddings" in on)
 
 
 class Steps(Listener):
     def __init__(self):
-        self.all = []
+        self.all, self.slices = [], 0
+
+    def on_picture(self, *_):
+        self.slices += 1
 
     def on_step(self, step):
         self.all.append(step)
@@ -142,7 +156,7 @@ def audited(engine, on, folder):
     for timings in (delta.timings for delta in deltas if delta.finish_reason):
         assert all(value is None or value >= 0 for value in vars(timings).values()), timings
     if recording:
-        assert recording.write(recording.stop()) == len(steps.all)
+        assert recording.write(recording.stop()) == len(steps.all) + steps.slices
         assert all(sum(step.parts.values()) <= step.e2e for step in read_dump(folder).steps)
 
 
@@ -192,6 +206,7 @@ def test_features_together(models, adapters, on, tmp_path, monkeypatch, caplog):
     assert any(step.preemptions for step in steps) == ("preemption" in on)
     assert any(step.experts and step.experts.read_bytes for step in steps) == ("experts-on-disk" in on)
     assert any(step.time.collective for step in steps) == ("mesh" in on)
+    assert any(step.time.picture for step in steps) == ("pictures" in on)
     assert bool(state_pages) == ("states" in on)
     assert bool(restored) == ("kv-disk" in on)
 

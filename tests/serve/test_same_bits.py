@@ -1,21 +1,29 @@
 """A request's numbers do not depend on what else runs, or on how the work is split."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 from ringmill.device.cpu import CpuDevice
+from ringmill.models.precision import Precision
+from ringmill.models.vision.vision import Vision
 from ringmill.ops import PAGE
 from ringmill.serve import Engine
 from ringmill.serve.drafting.draft_runner import DraftRunner
 from ringmill.serve.drafting.prompt_lookup import NgramSearch
 from ringmill.serve.loading.memory import bytes_per_page
+from ringmill.serve.pictures.tile_cache import TileCache
 from support.devices import NATIVE
 from support.disk import count_packing, least_weight_memory
 from support.drafts import always_draft
 from support.encoders import tiny_encoder
 from support.gguf_files import WIDTHS, write_gguf
 from support.models import SMOL_135M, TINY_PAGE_BYTES, random_tokens, scheduler_of, watch_steps
+from support.pictures import noise
+from support.tiles import SAMPLING, asking, bits, count_tiles
 from support.tiny import BY_TYPE, GEMMA4_EXPERTS, write_tiny
+from support.towers import Seeing
 
 MODELS = ["llama", "mixtral", "granitemoe"]
 HYBRIDS = ["qwen3_5_moe_text", "lfm2", "nemotron_h"]  # one for each recurrent mixer
@@ -377,3 +385,75 @@ def test_an_encoder_in_any_pack(tmp_path, family, weights):
     for split in ({"threads": 3}, {"max_step_tokens": 20, "trace": False}, {"max_step_tokens": 1, "max_step_ms": 1}):
         with Engine(folder, weights=weights, **split) as engine:
             assert np.array_equal(engine.embed(inputs[::-1] * 2), np.tile(alone[::-1], (2, 1))), split
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "qwen3_5",
+        "gemma3",
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("qwen3_vl", "gemma4_small", "gemma4_large")),
+    ],
+)
+def seeing(request, tmp_path_factory):
+    """A model, some chats, and each answer alone. Qwen3.5 has states and three axes, and Gemma two-way spans."""
+    model, files = Seeing(tmp_path_factory.mktemp("model"), request.param).folder, (noise(70, 40), noise(33, 90, 1))
+    chats = [asking("Is ", files[0], " like ", files[1]), asking("Only words"), asking("Is ", files[1], files[1], "?")]
+    with Engine(model, device="cpu", threads=1, speculate=0, prefix_cache=False, max_step_tokens=512) as engine:
+        return model, chats, [bits(engine.chat(chat, **SAMPLING)) for chat in chats]
+
+
+def together(engine, chats):
+    with ThreadPoolExecutor(len(chats)) as threads:
+        return [*threads.map(lambda chat: engine.chat(chat, **SAMPLING), chats)]
+
+
+def test_pictures_in_company_in_chunks_and_with_drafts(seeing, monkeypatch):
+    model, chats, alone = seeing
+    always_draft(monkeypatch)
+    for split in (
+        {"max_step_tokens": 5, "threads": 2},
+        {"max_step_tokens": 37, "max_step_ms": 1, "draft": model, "speculate": 3},
+    ):
+        with Engine(model, **split) as engine:
+            replies = together(engine, chats * 2)
+        assert [*map(bits, replies)] == alone * 2, split
+        assert any(each.timings.draft_ms for each in replies[::3]) == ("draft" in split)
+
+
+def test_pictures_and_a_model_that_drafts_for_itself(seeing, monkeypatch):
+    """The draft has exact weights here, so it is wrong only if it places its rows wrongly."""
+    model, [chat, *_], [alone, *_] = seeing
+    verdicts = always_draft(monkeypatch)
+    monkeypatch.setattr("ringmill.serve.loading.draft.Precision", lambda _, config: Precision("exact", config))
+    monkeypatch.setattr("ringmill.serve.loading.draft._MOST_SHARE", 1)
+    with Engine(model, draft="self", speculate=3) as engine:
+        assert bits(engine.chat(chat, **SAMPLING)) == alone
+    assert verdicts and all(verdicts)
+
+
+def test_pictures_from_the_cache_and_after_a_restart(seeing, tmp_path, monkeypatch):
+    (model, [chat, *_], [alone, *_]), tiles = seeing, count_tiles(monkeypatch)
+    with Engine(model, cache=tmp_path, kv_disk="32MiB") as engine:
+        first, again = engine.chat(chat, **SAMPLING), engine.chat(chat, **SAMPLING)
+    monkeypatch.delattr(Vision, "load")
+    with Engine(model, cache=tmp_path, kv_disk="32MiB") as engine:
+        restored = engine.chat(chat, **SAMPLING)
+    assert len(tiles) == 2 and 0 < again.cached_tokens == restored.cached_tokens < tiles[1].stop
+    assert bits(first) == bits(again) == bits(restored) == alone
+
+
+def test_pictures_preempted_when_their_tiles_are_gone(seeing, monkeypatch):
+    (model, [chat, *_], [alone, *_]), tiles = seeing, count_tiles(monkeypatch)
+    monkeypatch.setattr(TileCache, "put", lambda *_: None)
+    with Engine(model, prefix_cache=False, speculate=0) as engine:
+        scheduler, left = scheduler_of(engine), [3]
+
+        def preempt_after_three_tokens(step):
+            if left and step.answers[0].generated == left[0]:
+                left.pop()
+                scheduler._requeue(step.answers[0].sequence)
+
+        engine._stepper.duties.append(preempt_after_three_tokens)
+        assert bits(engine.chat(chat, **SAMPLING)) == alone
+    assert len(tiles) == 4
