@@ -21,7 +21,7 @@ _PARTS = {
     "host": "scheduling, inputs, text",
     "draft": "the draft model",
     "disk": "waiting for experts",
-    "wait": "other models' steps",
+    "wait": "other models, and pictures",
     "other": "unaccounted for",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -74,6 +74,8 @@ def split_table(timings: Timings, title: str) -> Table:
 
 def split_line(timings: Timings) -> str:
     parts = [] if timings.ttft_ms is None else [f"first token {timings.ttft_ms:.0f} ms"]
+    if timings.picture_ms:
+        parts.append(f"pictures {timings.picture_ms:.0f} ms")
     if timings.e2e_ms is not None:
         split = " + ".join(f"{part} {getattr(timings, f'{part}_ms'):.2f}" for part in _parts(timings))
         parts.append(f"{timings.e2e_tsu:.1f} t/s/u: {timings.e2e_ms:.2f} ms = {split}")

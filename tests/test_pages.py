@@ -15,7 +15,10 @@ from playwright.sync_api import expect, sync_playwright
 from ringmill.serve.http.app import Options
 from ringmill.serve.text.detokenizer import Detokenizer
 from support.adapters import write_adapter
+from support.pictures import data_url, noise, word_picture
+from support.seeing import answers, unsplit
 from support.server import command, held, serving, serving_all, spec, wait_for
+from support.vision import SMOLVLM, write_vision_model
 
 pytestmark = pytest.mark.full
 
@@ -154,7 +157,7 @@ def test_the_next_answer_obeys_the_settings(visit, server):
 
 def test_chats_are_kept_listed_exported_and_deleted(visit, server):
     page = visit(server.url)
-    page.evaluate("localStorage['ringmill.v1.chat.bad'] = '{'; localStorage['ringmill.v2.chat.later'] = '1'")
+    page.evaluate("localStorage['ringmill.v1.chat.bad'] = '{'; localStorage['ringmill.v3.chat.later'] = '1'")
     say(page, HOSTILE)
     answered(page, 1)
     shown = page.locator("#log").inner_text()
@@ -178,7 +181,7 @@ def test_chats_are_kept_listed_exported_and_deleted(visit, server):
         expect(page.locator(".title")).to_have_count(left)
     page.locator(".title").click()
     expect(page.locator(".question")).to_have_text(HOSTILE)
-    assert len(keys := page.evaluate("Object.keys(localStorage)")) == 3 and "ringmill.v2.chat.later" in keys
+    assert len(keys := page.evaluate("Object.keys(localStorage)")) == 3 and "ringmill.v3.chat.later" in keys
 
 
 def test_markdown_is_rendered_and_markup_never_runs(visit, server):
@@ -499,12 +502,13 @@ def test_a_bad_file_is_explained_and_changes_nothing(visit, server):
         (b"", "not JSON"),
         ("é".encode("cp1252"), "UTF-8"),
         (None, "no format_version"),
-        ({"format_version": 2, "chats": [good]}, "format_version is 2, and this page reads 1"),
+        ({"format_version": 3, "chats": [good]}, "format_version is 3, and this page reads 1 and 2"),
         ({"format_version": 1}, '"chats"'),
         ({"format_version": 1, "chats": [good, None]}, 'chat 2 has no "turns"'),
         (with_turn(answer=None), 'turn 1 of chat 2 has no text in "answer"'),
         (with_turn(system=1), '"system" in turn 1 of chat 2'),
         (with_turn(others=[[{}]]), "another version of turn 1 of chat 2"),
+        (with_turn(pictures=["absent"]), '"pictures" in turn 1 of chat 2'),
         (with_turn(place=1), '"place"'),
     ]:
         assert re.match(f"Nothing was imported from mine.json: .*{problem}", imported(page, content))
@@ -641,3 +645,82 @@ def test_the_report(visit, hostile_model, tmp_path):
     expect(page.locator(".changes .bar").first).to_be_visible()
     check_layout(page)
     expect(page.get_by_role("columnheader", name="noise").first).to_be_visible()
+
+
+def give(page, file, how):
+    """Pastes or drops a file."""
+    script = """([bytes, how]) => {
+      const Kind = how === "paste" ? ClipboardEvent : DragEvent;
+      const data = new DataTransfer();
+      data.items.add(new File([new Uint8Array(bytes)], "given.png", { type: "image/png" }));
+      const options = { clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true };
+      document.getElementById("message").dispatchEvent(new Kind(how, options));
+    }"""
+    page.evaluate(script, [list(file), how])
+
+
+def choose(page, file):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_label("Add a picture").click()
+    chooser.value.set_files({"name": "chosen.png", "mimeType": "image/png", "buffer": file})
+
+
+def urls_in(body):
+    return [part["image_url"]["url"] for part in body["messages"][0]["content"][:-1]]
+
+
+def test_pictures_are_attached_sent_kept_and_exported(visit, server, tmp_path):
+    files = [noise(20, 20, seed) for seed in range(3)]
+    page = visit(server.url)
+    expect(page.locator("#model")).to_contain_text("first")
+    give(page, files[0], "drop")
+    expect(page.locator("#attach-problem")).to_have_text("first cannot see pictures.")
+    expect(page.locator("#attach")).to_be_hidden()
+
+    folder = write_vision_model(tmp_path, "gemma3")
+    (folder / "generation_config.json").write_text('{"max_new_tokens": 5, "do_sample": false}')
+    with serving(folder, speculate=0) as seer:
+        page = visit(seer.url)
+        choose(page, noise(2100, 300))
+        give(page, b"no picture", "drop")
+        expect(page.locator("#attach-problem")).to_contain_text("given.png is not a picture")
+        for file, how in zip(files, ("paste", "drop", "paste"), strict=True):
+            give(page, file, how)
+        expect(page.locator("#attached img")).to_have_count(4)
+        page.get_by_label("Remove picture 3").click()
+        page.reload()
+        expect(page.locator("#attached img[src]")).to_have_count(3)
+        urls = urls_in(sent_by(page, lambda: say(page, "What?")))
+        assert urls[0].startswith("data:image/jpeg") and urls[1:] == [data_url(files[0]), data_url(files[2])]
+        answered(page, 1)
+        expect(page.locator(".rates")).to_contain_text(re.compile(r"pictures \d+ ms"))
+        page.reload()
+        expect(page.locator(".turn img[src]")).to_have_count(3)
+        expect(page.locator("#attached")).to_be_hidden()
+        assert urls_in(sent_by(page, lambda: press(page, "Retry"))) == urls
+        answered(page, 1)
+        press(page, "Chats")
+        archive = exported(page)
+        assert archive["format_version"] == 2 and urls_in(archive["chats"][0]) == urls
+
+    page = visit(server.url)  # another address, with storage of its own
+    press(page, "Chats")
+    assert imported(page, archive) == "Imported 1 chat."
+    assert imported(page, archive).startswith("Imported 0 chats.")
+    page.reload()
+    press(page, "Chats")
+    assert exported(page) == archive
+
+
+def test_smolvlm_reads_a_word_on_every_protocol_and_in_the_page(visit, tmp_path):
+    file, question = word_picture("HERON"), "What word is written here?"
+    (folder := unsplit(SMOLVLM, tmp_path)).joinpath("generation_config.json").unlink()
+    (folder / "generation_config.json").write_text('{"max_new_tokens": 12, "do_sample": false, "eos_token_id": 49279}')
+    with serving(folder, threads=2, kv_memory="32MiB", max_context=512, speculate=0) as server:
+        server.sdk.timeout = 60  # the first picture loads the tower
+        found = answers(server, [file], question, 12)
+        assert all("heron" in text.lower() for text, _ in found.values()), found
+        page = visit(server.url)
+        choose(page, file)
+        say(page, question)
+        expect(page.locator(".text")).to_contain_text("heron", ignore_case=True, timeout=30_000)

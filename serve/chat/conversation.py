@@ -1,12 +1,12 @@
 """The one path from a conversation to a prompt, which Python callers, the commands and every protocol share."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...models.vision.vision import Vision
 from ...models.vision.picture import Picture
+from ...models.vision.vision import Vision
 from ..errors import RequestError, blamed_on, quoted
 from ..grammar.grammar import Grammar
 from ..text.chat_text import ChatText
@@ -14,7 +14,7 @@ from ..text.tokenizer import Tokenizer
 from .events import ChatReader
 from .history import REASONING_KEYS, Message
 from .messages import normalised
-from .pictures import Album, Sight
+from .pictures import Album, PictureStyle
 from .probes import with_own_spacing
 from .prompter import Prompter
 from .reasoning.channels import EFFORTS, channel_grammar, plan_channels
@@ -45,7 +45,7 @@ class Conversation:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False  # the answer goes on from the end of the last message
     reasoning_effort: str | None = None  # "none" switches thinking off
-    tenant: str = ""  # a picture that has passed its checks skips them only for the same tenant
+    scope: Hashable = None  # a picture is checked once in each, so its time tells nothing of another's pictures
 
     def __post_init__(self) -> None:
         for name in ("parallel_tool_calls", "add_generation_prompt", "add_special_tokens", "continue_final_message"):
@@ -79,7 +79,7 @@ class Chat:
     def __init__(
         self, template: ChatTemplate, tokenizer: Tokenizer, tool_format: str | None, vision: Vision | None = None
     ) -> None:
-        self.template, self._tokenizer, self._sight = template, tokenizer, Sight(template, vision)
+        self.template, self._tokenizer, self._style = template, tokenizer, PictureStyle(template, vision)
         self._format = TOOL_FORMATS[tool_format] if tool_format else detect_format(template.tool_source)
         self._channels, tags = self._format.syntax is Syntax.CHANNELS, detect_tags(template.source or "")
         self._tags = tags and with_own_spacing(tags, template)
@@ -96,7 +96,7 @@ class Chat:
         if self.template.problem:
             return set()
         has = {"chat": True, "tools": "tools" in self.template.tool_source, "think": self._tags or self._channels}
-        has["vision"] = not self._sight.problem
+        has["vision"] = not self._style.problem
         return {name for name, able in has.items() if able}
 
     def render(self, conversation: Conversation) -> ChatText:
@@ -135,7 +135,7 @@ class Chat:
         """The prompt, the text of the message that it leaves open, and its pictures."""
         generating = conversation.add_generation_prompt and not conversation.continue_final_message
         variables = self._variables(conversation) | {"add_generation_prompt": generating}
-        album = Album(self._sight, conversation.tenant)
+        album = Album(self._style, conversation.scope)
         with blamed_on("messages"):
             try:
                 messages = list(map(self._with_reasoning, normalised(conversation.messages, album)))

@@ -81,7 +81,7 @@ def _turn(message: Mapping[str, Any], where: str, album: Album) -> dict[str, Any
         turn["content"] = with_notes(turn["content"], keep_pictures=album.sees)
     if isinstance(content := turn.get("content", ""), list):
         parts = [part if is_picture(part) else _text(part, f"{where}.content[{i}]") for i, part in enumerate(content)]
-        turn["content"] = album.joined(parts, f"{where}.content")
+        turn["content"] = album.joined(parts)
     elif not isinstance(content, str):
         raise RingmillError(f"{where}.content is {quoted(content)}; send a string or a list of parts")
     if not isinstance(calls := turn.pop("tool_calls", []), list):

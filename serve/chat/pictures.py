@@ -6,13 +6,13 @@ marks become the template's own picture parts at the last moment, and then each 
 
 import re
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ...device import RingmillError
-from ...models.vision.vision import Vision
 from ...models.vision.picture import Picture, read_picture
+from ...models.vision.vision import Vision
 from ..errors import RequestError
 from ..text.chat_text import ChatText
 from .history import Message
@@ -26,7 +26,7 @@ MAX_PICTURE_TOKENS = 1 << 18  # in one conversation, since a small file can stan
 _ROLES_WITH_PARTS = (("user", "assistant", "tool", "system"), ("user", "assistant", "tool"), ("user",))
 
 
-class Sight:
+class PictureStyle:
     """How one model's prompts show a picture. `problem` says why they cannot."""
 
     def __init__(self, template: ChatTemplate, vision: Vision | None) -> None:
@@ -63,8 +63,8 @@ class Sight:
 class Album:
     """The pictures of one conversation."""
 
-    def __init__(self, sight: Sight, tenant: str) -> None:
-        self.sees, self._sight, self._tenant = not sight.problem, sight, tenant
+    def __init__(self, style: PictureStyle, scope: Hashable) -> None:
+        self.sees, self._style, self._scope = not style.problem, style, scope
         self._pictures: list[Picture] = []
         self._layouts: list[str] = []
         self._tokens = 0
@@ -77,14 +77,14 @@ class Album:
         if self.sees and count > MAX_PICTURES:
             raise RingmillError(f"there are {count} pictures; this server takes {MAX_PICTURES}, so leave some out")
 
-    def joined(self, parts: Sequence[str | Mapping[str, Any]], where: str) -> str:
+    def joined(self, parts: Sequence[str | Mapping[str, Any]]) -> str:
         """One text for a message's texts and picture parts."""
         if all(isinstance(part, str) for part in parts):
             return "\n".join(map(str, parts))
         pieces, after_text = [], False
-        for index, part in enumerate(parts):
+        for part in parts:
             if not isinstance(part, str):
-                pieces.append(self._add(part, f"{where}[{index}]"))
+                pieces.append(self._add(part))
                 after_text = False
             elif part:
                 pieces.append(self._break * after_text + part)
@@ -101,7 +101,7 @@ class Album:
             self._as_parts = []
             with suppress(RingmillError):
                 prompt = render([self._with_parts(message, roles) for message in messages])
-                if self._sight.controls.signed(prompt).count(self._sight.placeholder) == len(self._as_parts):
+                if self._style.controls.signed(prompt).count(self._style.placeholder) == len(self._as_parts):
                     return prompt
         self._as_parts = []
         return render(messages)
@@ -110,34 +110,36 @@ class Album:
         """The latest rendering with each picture's layout in its place, and the pictures in that order."""
         if not self._pictures:
             return prompt, []
-        sight, shown = self._sight, []
-        signed, as_parts = sight.controls.signed(prompt), iter(self._as_parts)
-        if signed.count(sight.placeholder) != len(self._as_parts):
+        style, shown = self._style, []
+        signed, as_parts = style.controls.signed(prompt), iter(self._as_parts)
+        if signed.count(style.placeholder) != len(self._as_parts):
             raise RingmillError("the chat template writes a placeholder for no picture; mend it (--chat-template)")
 
         def replaced(found: re.Match[str]) -> str:
             if found[0] == self._break:
                 return "\n"
             shown.append(index := int(found[1]) if found[1] else next(as_parts))
-            return sight.framed.replace(sight.placeholder, self._layouts[index]) if found[1] else self._layouts[index]
+            return style.framed.replace(style.placeholder, self._layouts[index]) if found[1] else self._layouts[index]
 
-        signed = re.sub(f"{self._marks.pattern}|{re.escape(sight.placeholder)}", replaced, signed)
+        signed = re.sub(f"{self._marks.pattern}|{re.escape(style.placeholder)}", replaced, signed)
         if missing := set(range(len(self._pictures))) - set(shown):
             problem = f"the chat template leaves picture {min(missing) + 1} of {len(self._pictures)} out of the prompt"
             raise RingmillError(f"{problem}; send it in a user's message")
-        return sight.controls.read(signed), [self._pictures[index] for index in shown]
+        return style.controls.read(signed), [self._pictures[index] for index in shown]
 
-    def _add(self, part: Mapping[str, Any], where: str) -> str:
+    def _add(self, part: Mapping[str, Any]) -> str:
+        """An error gives the picture's number, since each protocol counts messages in its own way."""
+        number = len(self._pictures) + 1
         if not self.sees:
-            raise RingmillError(f"{where} is a picture, but {self._sight.problem}")
+            raise RingmillError(f"there is a picture, but {self._style.problem}")
         try:
-            picture = read_picture(file_bytes(part), self._tenant)
-            layout, tokens = self._sight.layout(picture)
+            picture = read_picture(file_bytes(part), self._scope)
+            layout, tokens = self._style.layout(picture)
         except RingmillError as error:
-            raise RingmillError(f"the picture in {where} cannot be used: {error}") from None
+            raise RingmillError(f"picture {number} cannot be used: {error}") from None
         self._tokens += tokens
         if self._tokens > MAX_PICTURE_TOKENS:
-            problem = f"the pictures up to {where} make {self._tokens} tokens; this server takes {MAX_PICTURE_TOKENS}"
+            problem = f"the first {number} pictures make {self._tokens} tokens; this server takes {MAX_PICTURE_TOKENS}"
             raise RequestError(f"{problem}, so leave some out", "messages", "context_length_exceeded")
         self._pictures.append(picture)
         self._layouts.append(layout)

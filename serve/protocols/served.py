@@ -1,13 +1,20 @@
 """The one place where a protocol gets its engine, by the name in a request's `model`."""
 
 from concurrent.futures import Future
-from typing import NamedTuple, Self
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
+from ..chat.conversation import Conversation
+from ..chat.events import ChatDelta
 from ..engine.engine import Engine
+from ..engine.limits import SERVER_LIMITS
+from ..engine.request import Request
 from ..errors import NotFound, quoted
+from ..grammar.grammar import Grammar
 from ..registry.entry import Entry, Lease
 from ..registry.registry import Registry
 from ..tenant import ANYONE, Tenant
+from ..text.chat_text import ChatText
 
 
 class Served(NamedTuple):
@@ -16,6 +23,15 @@ class Served(NamedTuple):
     adapter: str | None  # the LoRA adapter that was asked for
     tenant: Tenant
     lease: Lease
+
+    def prepare_chat(
+        self, conversation: Conversation, sampling: dict[str, Any], grammar: Grammar | None
+    ) -> Request[ChatDelta]:
+        scoped = replace(conversation, scope=(self.tenant.name, sampling.get("cache_salt")))
+        return self.engine.prepare_chat(scoped, sampling, grammar, SERVER_LIMITS)
+
+    def render(self, conversation: Conversation) -> ChatText:
+        return self.engine.decoder.chat.render(replace(conversation, scope=self.tenant.name))
 
 
 class Loading(Exception):

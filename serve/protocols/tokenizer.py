@@ -74,12 +74,12 @@ def token_ids(tokenizer: Tokenizer, text: str, param: str, special: bool) -> "ar
 
 def tokenize(models: Models, body: TokenizeRequest) -> Iterator[str]:
     """The token ids of a `prompt`, or of `messages` as the chat route would send them."""
-    model = (engine := models.find(body.model).engine).model
+    model = (served := models.find(body.model)).engine.model
     body.check_supported()
     if (body.prompt is None) == (body.messages is None):
         raise RequestError("give either prompt or messages", "prompt")
     param = "messages" if body.messages else "prompt"
-    text = engine.decoder.chat.render(body.conversation(body.messages)) if body.messages else body.prompt or ""
+    text = served.render(body.conversation(body.messages)) if body.messages else body.prompt or ""
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     ids, context = token_ids(model.tokenizer, text, param, special), model.card.context
     spelled = (token_text(model.tokenizer, token) for token in ids) if body.return_token_strs else None

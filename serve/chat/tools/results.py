@@ -26,7 +26,5 @@ def _readable(part: Any, keep_pictures: bool) -> Any:
     kind = part.get("type") if isinstance(part, Mapping) else None
     if not (isinstance(kind, str) and kind in _MEDIA) or (keep_pictures and kind in PICTURE_TYPES):
         return part
-    return {
-        "type": "text",
-        "text": f"[The tool returned {_MEDIA[kind]}, which this model cannot see: it reads only text.]",
-    }
+    why = ": it reads only text" if kind in PICTURE_TYPES else ""
+    return {"type": "text", "text": f"[The tool returned {_MEDIA[kind]}, which this model cannot see{why}.]"}

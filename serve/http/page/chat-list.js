@@ -1,6 +1,7 @@
 // The dialog that lists, opens, imports, exports and deletes chats.
 import { exportChats, readChats } from "./archive.js";
 import { $, button, element } from "./dom.js";
+import { picturesOf, readPictures } from "./pictures.js";
 import { addChats, countUnsaved, deleteChat, loadChats } from "./store.js";
 
 const counted = (count) => `${count} chat${count === 1 ? "" : "s"}`;
@@ -15,7 +16,7 @@ export function setUpChatList({ current, open, leave }) {
   }
 
   function row(chat) {
-    const title = chat.turns[0].question.slice(0, 100);
+    const title = chat.turns[0].question.slice(0, 100) || "A picture";
     const name = button(title, () => ($("chats").close(), open(chat)), "title");
     name.append(element("small", "", new Date(chat.updated).toLocaleString([], { dateStyle: "short", timeStyle: "short" })));
     name.ariaCurrent = String(chat.id === current().id);
@@ -28,6 +29,7 @@ export function setUpChatList({ current, open, leave }) {
 
   function remove(chat) {
     if (chat.id === current().id) leave();
+    readPictures(picturesOf(chat.turns)); // for Undo, since the next tab to open removes them
     deleteChat(chat);
     deleted.push(chat);
     draw();

@@ -1,12 +1,14 @@
 // The conversation: asking, stopping, retrying and editing. Nothing typed is lost when an answer does not come.
 import { streamChat } from "./api.js";
+import { attached, setAttached, stillReading } from "./attach.js";
 import { setUpChatList } from "./chat-list.js";
 import { $, button, copyButton, element, isTouchScreen, submitOnEnter, written } from "./dom.js";
 import { editedText, editorFor } from "./editor.js";
 import { awaitModel, chosenModel } from "./models.js";
+import { readPictures } from "./pictures.js";
 import { askForKey, noteAccess, resetFigures, watchServer } from "./server.js";
 import { settings } from "./settings.js";
-import { countUnsaved, leaveDraft, loadChat, messagesOf, newChat, onChatChangedElsewhere, recall, remember, saveChat, takeDrafts } from "./store.js";
+import { countUnsaved, leaveDraft, loadChat, messagesOf, newChat, onChatChangedElsewhere, recall, remember, removeUnusedPictures, saveChat, takeDrafts } from "./store.js";
 import { drawAnswer, turnView } from "./turn.js";
 import { withNewVersion, withVersion } from "./versions.js";
 
@@ -81,10 +83,10 @@ function setRunning(answer) {
 }
 
 // With `again`, the new turn is another version of the last one.
-async function ask(question, again = false) {
+async function ask(question, pictures, again = false) {
   const { system, sampling } = settings();
   const earlier = chat.turns;
-  const blank = { system, question, answer: "", reasoning: "", model: "", timings: null, note: "" };
+  const blank = { system, question, answer: "", reasoning: "", model: "", timings: null, note: "", ...(pictures?.length && { pictures }) };
   chat.turns = again ? withNewVersion(earlier, blank) : [...earlier, blank];
   const turn = chat.turns.at(-1);
   closeEditor();
@@ -98,7 +100,10 @@ async function ask(question, again = false) {
   setRunning(own);
   $("message").focus();
   try {
-    const body = { model: chosenModel(), messages: messagesOf(chat.turns, system).slice(0, -1), ...sampling };
+    const { turns } = chat;
+    const urls = await readPictures(turns.flatMap((each) => each.pictures ?? []));
+    if (Object.values(urls).includes(null)) throw new Error("This browser has lost a picture of this chat. New chat starts afresh.");
+    const body = { model: chosenModel(), messages: messagesOf(turns, system, urls).slice(0, -1), ...sampling };
     for await (const event of streamChat(body, own.controller.signal)) {
       if (running !== own) return;
       noteAccess();
@@ -128,6 +133,7 @@ function finish(interruption) {
   setRunning(null);
   if (interruption && !hasBegun(turn)) {
     show(Object.assign(chat, { turns: earlier }));
+    if (!replaced) setAttached([...(turn.pictures ?? []), ...attached()]);
     if (!replaced) $("message").value = joined(turn.question, $("message").value);
     else if (replaced.question !== turn.question) edit(turn.question);
     return;
@@ -145,13 +151,13 @@ function stop() {
 
 function explain(error) {
   if (error instanceof TypeError) return "The server cannot be reached.";
-  return error.code === "context_length_exceeded" ? `${error.message}. New chat starts afresh.` : error.message;
+  return error.status === 413 || error.code === "context_length_exceeded" ? `${error.message}. New chat starts afresh.` : error.message;
 }
 
 function edit(text) {
   if (text === cancelled.get(chat.id)) cancelled.delete(chat.id);
   const editor = editorFor(chat.turns.at(-1).question, text, {
-    submit: (question) => ask(question, true),
+    submit: (question) => ask(question, chat.turns.at(-1).pictures, true),
     cancel(typed) {
       if (typed) cancelled.set(chat.id, typed);
       showActions();
@@ -168,24 +174,31 @@ function unsent() {
   return joined(waiting && running.turn.question, editedText(), $("message").value);
 }
 
+function unsentPictures() {
+  const waiting = running && !hasBegun(running.turn) && !running.replaced;
+  return [...((waiting && running.turn.pictures) || []), ...attached()].join(" ");
+}
+
 // A browser can crash, and a phone drops a hidden tab with no event, so work in progress is saved as it goes.
 function saveProgress() {
   remember("draft", unsent());
+  remember("pictures", unsentPictures());
   if (!running || !hasBegun(running.turn)) return;
   saveChat({ ...chat, updated: Date.now(), turns: [...chat.turns.slice(0, -1), { ...running.turn, note: "unfinished" }] });
 }
 
 // A tab that was only reloaded finds its own draft twice.
 function restoreDrafts() {
-  const drafts = new Set([recall("draft"), ...takeDrafts()]);
+  const drafts = new Set([recall("draft"), ...takeDrafts("text")]);
   drafts.delete(unsent());
   $("message").value = joined(...drafts, $("message").value);
+  setAttached([recall("pictures"), ...takeDrafts("pictures")].join(" ").split(" ").filter(Boolean));
   saveProgress();
 }
 
 actions.append(
   copyButton("Copy answer", () => chat.turns.at(-1).answer),
-  button("Retry", () => ask(chat.turns.at(-1).question, true)),
+  button("Retry", () => ask(chat.turns.at(-1).question, chat.turns.at(-1).pictures, true)),
   button("Edit", () => edit(chat.turns.at(-1).question)),
   resume,
 );
@@ -193,10 +206,12 @@ submitOnEnter($("message"));
 if (isTouchScreen()) $("message").placeholder = "Message";
 $("ask").addEventListener("submit", (event) => {
   event.preventDefault();
-  const question = written($("message"));
-  if (running || !question) return;
+  if (stillReading()) return stillReading().then(() => $("ask").requestSubmit());
+  const [question, pictures] = [written($("message")), attached()];
+  if (running || !(question || pictures.length)) return;
   $("message").value = "";
-  ask(question);
+  setAttached([]);
+  ask(question, pictures);
 });
 // Send and Stop take each other's place, and neither must get the second half of a double click.
 $("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
@@ -206,7 +221,7 @@ document.addEventListener("keydown", (event) => {
 });
 $("clear").addEventListener("click", startNewChat);
 // Leaving cuts the stream, and a browser may report that before or after this event.
-addEventListener("pagehide", () => (stop(), saveProgress(), leaveDraft(unsent())));
+addEventListener("pagehide", () => (stop(), saveProgress(), leaveDraft("text", unsent()), leaveDraft("pictures", unsentPictures())));
 // A page that Back brings out of the browser's cache has missed what other tabs did meanwhile.
 addEventListener("pageshow", ({ persisted }) => persisted && (restoreDrafts(), open(chat)));
 addEventListener("beforeunload", (event) => countUnsaved() && event.preventDefault());
@@ -221,5 +236,6 @@ onChatChangedElsewhere((id) => {
 setUpChatList({ current: () => chat, open, leave: startNewChat });
 
 restoreDrafts();
+removeUnusedPictures(attached());
 show(loadChat(recall("chat")) ?? newChat());
 watchServer();

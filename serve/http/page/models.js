@@ -9,6 +9,8 @@ let awaited = null; // the model whose first token is awaited
 // The default is left out, so that a request also suits a server that has just come back with another model.
 export const chosenModel = () => ($("model").value !== models[0]?.id && $("model").value) || undefined;
 
+export const canSee = () => models.some(({ id, abilities }) => id === $("model").value && abilities.includes("vision"));
+
 export async function showModels() {
   ({ data: models } = await (await call("v1/models", { signal: AbortSignal.timeout(5000) })).json());
   const chatty = models.filter(({ abilities }) => abilities.includes("chat"));
@@ -17,6 +19,7 @@ export async function showModels() {
   if (JSON.stringify(offered) !== JSON.stringify([...$("model").options].map(({ value }) => value))) {
     $("model").replaceChildren(...offered.map((id) => new Option(id, id, false, id === loadModel())));
   }
+  $("attach").hidden = !canSee();
   showLoading();
 }
 
@@ -32,4 +35,4 @@ function showLoading() {
   $("loading").hidden = !loading;
 }
 
-$("model").onchange = () => saveModel($("model").value);
+$("model").onchange = () => (saveModel($("model").value), ($("attach").hidden = !canSee()));

@@ -1,12 +1,14 @@
 // What the page keeps in the browser. Each chat has a key of its own, so tabs do not overwrite each other's.
 //
 // A chat is { id, updated, turns }, and a turn is { system, question, answer, reasoning, model, timings, note }.
-// versions.js adds two more fields to a turn that has been retried or edited.
+// versions.js adds two more fields to a turn that has been retried or edited. A turn may have `pictures`, the ids
+// of pictures.js. Such a chat is of version 2, so that an older page, which would leave them out, does not open it.
 import { $ } from "./dom.js";
+import { picturesOf, removePicturesUnless, storePictures } from "./pictures.js";
 
 const PREFIX = "ringmill.v1.";
-const CHAT = `${PREFIX}chat.`;
-const DRAFT = `${PREFIX}draft.`;
+const CHATS = ["ringmill.v2.chat.", `${PREFIX}chat.`];
+const DRAFTS = { text: `${PREFIX}draft.`, pictures: "ringmill.v2.draft." };
 
 const unsaved = new Map(); // chats that the browser has no room for, by id
 
@@ -23,24 +25,33 @@ const parsed = (key) => attempt(() => JSON.parse(localStorage.getItem(key)));
 const isTurn = (turn) => typeof turn?.question === "string" && typeof turn.answer === "string";
 
 const keysUnder = (prefix) => (attempt(() => Object.keys(localStorage)) ?? []).filter((key) => key.startsWith(prefix));
+const idIn = (key) => key.slice(CHATS[0].length);
 const newId = () => crypto.getRandomValues(new Uint32Array(2)).join("-");
 
 export const newChat = () => ({ id: newId(), updated: 0, turns: [] });
 
 export function loadChat(id) {
-  const chat = unsaved.get(id) ?? parsed(CHAT + id);
+  const chat = unsaved.get(id) ?? parsed(CHATS[0] + id) ?? parsed(CHATS[1] + id);
   return Array.isArray(chat?.turns) && chat.turns.length && chat.turns.every(isTurn) ? chat : null;
 }
 
 export function loadChats() {
-  const ids = new Set([...keysUnder(CHAT).map((key) => key.slice(CHAT.length)), ...unsaved.keys()]);
+  const ids = new Set([...CHATS.flatMap(keysUnder).map(idIn), ...unsaved.keys()]);
   return [...ids].map(loadChat).filter(Boolean);
 }
 
 export function saveChat(chat) {
-  if (attempt(() => localStorage.setItem(CHAT + chat.id, JSON.stringify(chat))) === null) unsaved.set(chat.id, chat);
+  const pictures = picturesOf(chat.turns);
+  const [own, other] = pictures.length ? CHATS : [...CHATS].reverse();
+  const write = () => (localStorage.setItem(own + chat.id, JSON.stringify(chat)), localStorage.removeItem(other + chat.id));
+  if (attempt(write) === null) unsaved.set(chat.id, chat);
   else unsaved.delete(chat.id);
   $("unsaved").hidden = !unsaved.size;
+  storePictures(pictures).then((stored) => {
+    if (stored || !loadChat(chat.id)) return;
+    unsaved.set(chat.id, loadChat(chat.id));
+    $("unsaved").hidden = false;
+  });
 }
 
 // Never overwrites: a chat that differs from the one with its id gets another id. Returns those that were not here yet.
@@ -53,7 +64,7 @@ export function addChats(chats) {
 }
 
 export function deleteChat({ id }) {
-  attempt(() => localStorage.removeItem(CHAT + id));
+  for (const prefix of CHATS) attempt(() => localStorage.removeItem(prefix + id));
   unsaved.delete(id);
   for (const waiting of [...unsaved.values()]) saveChat(waiting);
   $("unsaved").hidden = !unsaved.size;
@@ -61,19 +72,25 @@ export function deleteChat({ id }) {
 
 export const countUnsaved = () => unsaved.size;
 
-// Text that was never sent waits here from the closing of one tab to the opening of the next.
-export const leaveDraft = (text) => text.trim() && attempt(() => localStorage.setItem(DRAFT + newId(), text));
+// Text or pictures that were never sent wait here from the closing of one tab to the opening of the next.
+export const leaveDraft = (kind, text) => text.trim() && attempt(() => localStorage.setItem(DRAFTS[kind] + newId(), text));
 
-export function takeDrafts() {
-  return keysUnder(DRAFT).map((key) => {
+export function takeDrafts(kind) {
+  return keysUnder(DRAFTS[kind]).map((key) => {
     const text = localStorage.getItem(key);
     localStorage.removeItem(key);
     return text;
   });
 }
 
+// It reads the stored text, so it also spares the pictures of a newer page's chats.
+export function removeUnusedPictures(unsent) {
+  const texts = () => [...keysUnder("ringmill.").map((key) => localStorage.getItem(key)), ...unsent];
+  removePicturesUnless((id) => texts().some((text) => text.includes(id)));
+}
+
 export function onChatChangedElsewhere(listener) {
-  addEventListener("storage", ({ key }) => key?.startsWith(CHAT) && listener(key.slice(CHAT.length)));
+  addEventListener("storage", ({ key }) => CHATS.some((prefix) => key?.startsWith(prefix)) && listener(idIn(key)));
 }
 
 export const loadSettings = () => parsed(`${PREFIX}settings`) ?? {};
@@ -87,7 +104,12 @@ export const saveModel = (name) => (remember("model", name), attempt(() => local
 export const recall = (name) => attempt(() => sessionStorage.getItem(PREFIX + name));
 export const remember = (name, value) => attempt(() => sessionStorage.setItem(PREFIX + name, value));
 
-export function messagesOf(turns, system) {
-  const messages = turns.flatMap(({ question, answer }) => [{ role: "user", content: question }, { role: "assistant", content: answer }]);
+// `urls` has the turns' pictures, by their ids.
+export function messagesOf(turns, system, urls) {
+  function asked({ question, pictures = [] }) {
+    const parts = pictures.filter((id) => urls[id]).map((id) => ({ type: "image_url", image_url: { url: urls[id] } }));
+    return parts.length ? [...parts, { type: "text", text: question }] : question;
+  }
+  const messages = turns.flatMap((turn) => [{ role: "user", content: asked(turn) }, { role: "assistant", content: turn.answer }]);
   return system?.trim() ? [{ role: "system", content: system }, ...messages] : messages;
 }

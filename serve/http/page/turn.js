@@ -1,6 +1,7 @@
 // Draws one question, its answer and the answer's time split.
 import { element, fromTemplate } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
+import { thumbnail } from "./pictures.js";
 
 const PARTS = ["device", "dispatch", "readback", "host", "draft", "disk", "wait", "other"];
 const ONLY_IF_USED = ["draft", "disk", "wait"];
@@ -8,6 +9,7 @@ const ONLY_IF_USED = ["draft", "disk", "wait"];
 // `choose(place, selector)` shows another version of the turn, and gives the focus back to that button.
 export function turnView(turn, choose) {
   const view = fromTemplate("turn");
+  view.querySelector(".pictures").append(...(turn.pictures ?? []).map(thumbnail));
   view.querySelector(".question").textContent = turn.question;
   view.querySelector(".answer").ariaBusy = "false";
   drawVersions(view.querySelector(".versions"), turn, choose);
@@ -55,6 +57,7 @@ function drawSplit(split, { timings: given, note, model }) {
   }
   const load = timings.load_ms ? `, ${timings.load_ms.toFixed(0)} of them for the model to load` : "";
   if (timings.ttft_ms) rates.push(`first token ${timings.ttft_ms.toFixed(0)} ms${load}`);
+  if (timings.picture_ms) rates.push(`pictures ${timings.picture_ms.toFixed(0)} ms`);
   if (timings.draft_tokens) rates.push(`${Math.round(100 * timings.draft_acceptance)}% of drafts accepted`);
   split.querySelector(".rates").textContent = [...rates, note, model].filter(Boolean).join(" · ");
   split.hidden = !split.querySelector(".rates").textContent;

@@ -2,7 +2,6 @@
 
 from typing_extensions import TypedDict
 
-from ...engine.limits import SERVER_LIMITS
 from ..encoding import SSE
 from ..endpoint import Endpoint
 from ..failures import ErrorShape
@@ -30,16 +29,16 @@ def create_message(models: Models, body: MessageRequest) -> MessageAnswer:
     """Write the next message, or go on with the assistant's last one."""
     served = models.find(body.model)
     sampling = body.sampling(served.adapter)
-    request = served.engine.prepare_chat(body.conversation(), sampling, body.grammar(), SERVER_LIMITS)
+    request = served.prepare_chat(body.conversation(), sampling, body.grammar())
     return MessageAnswer(served, body, request)
 
 
 def count_tokens(models: Models, body: MessageRequest) -> TokenCount:
     """The length of the prompt that /v1/messages would make, even if it is longer than the context."""
-    model = models.find(body.model).engine.decoder
+    served = models.find(body.model)
     body.check_supported()
-    text = model.chat.render(body.conversation())
-    return {"input_tokens": len(token_ids(model.tokenizer, text, "messages", special=False))}
+    text = served.render(body.conversation())
+    return {"input_tokens": len(token_ids(served.engine.model.tokenizer, text, "messages", special=False))}
 
 
 _ERRORS = ErrorShape(error_body, AnthropicError)

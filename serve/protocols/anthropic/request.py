@@ -8,10 +8,12 @@ from pydantic import Field, field_validator
 
 from ...chat.conversation import THINKING_SWITCHES, Conversation
 from ...chat.history import Message
+from ...chat.picture_parts import base64_part, content_of, is_picture, url_part
 from ...chat.tools.results import with_notes
 from ...errors import RequestError, quoted
 from ...grammar.grammar import Grammar, only_one
 from ..body import Body
+from ..encoding import Json
 from ..foreign_fields import MESSAGING, Neutral
 from ..generation import OneAnswer, Strings, example
 from ..openai.messages import MAX_MESSAGES, MAX_TOOLS
@@ -24,10 +26,11 @@ _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 class ContentBlock(Body):
-    """`text`, `thinking`, `redacted_thinking`, `tool_use` or `tool_result`."""
+    """`text`, `image`, `thinking`, `redacted_thinking`, `tool_use` or `tool_result`."""
 
     type: str
     text: str | None = None
+    source: Any = None
     thinking: str | None = None
     id: str | None = None
     name: str | None = None
@@ -183,17 +186,36 @@ def _assistant(blocks: list[tuple[ContentBlock, str]]) -> Message:
 
 def _results_and_text(role: str, blocks: list[tuple[ContentBlock, str]]) -> Iterator[Message]:
     """Each result is a message of its own, and comes straight after its call."""
-    texts = []
+    own = []
     for block, where in blocks:
-        if block.type != "tool_result":
-            texts.append(_text([block], where))
-            continue
-        content = "" if block.content is None else block.content
-        parts = content if isinstance(content, list) else [content]
-        text = content if isinstance(content, str) else _text(with_notes(list(map(_plain, parts))), where)
-        yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": "Error: " * bool(block.is_error) + text}
-    if texts or not blocks:
-        yield {"role": role, "content": "\n".join(texts)}
+        if block.type == "tool_result":
+            yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": _result(block, where)}
+        else:
+            own.append(_part(vars(block), where))
+    if own or not blocks:
+        yield {"role": role, "content": content_of(own)}
+
+
+def _result(block: ContentBlock, where: str) -> str | list[str | Json]:
+    content = "" if block.content is None else block.content
+    if isinstance(content, str):
+        return "Error: " * bool(block.is_error) + content
+    given = map(_plain, content if isinstance(content, list) else [content])
+    parts = [_part(each, where) for each in with_notes(list(given), keep_pictures=True)]
+    if block.is_error:
+        parts = [f"Error: {parts[0]}", *parts[1:]] if parts and isinstance(parts[0], str) else ["Error: ", *parts]
+    return content_of(parts)
+
+
+def _part(block: Any, where: str) -> str | Json:
+    if not is_picture(block):
+        return _text([block], where)
+    match block.get("source"):
+        case {"data": str(data)}:
+            return base64_part(data)
+        case {"url": url}:
+            return url_part(url)
+    return url_part(None)  # such as a file's id
 
 
 def _plain(part: Any) -> Any:

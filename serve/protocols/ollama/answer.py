@@ -17,8 +17,8 @@ from ..endpoint import Event, StreamableAnswer
 from ..failures import ErrorShape, Failure
 from ..openai.logprobs import chat_token
 from ..served import Served
-from .context import packed
-from .request import GeneratingRequest
+from .context import AFTER_PICTURES, packed
+from .request import GeneratingRequest, OllamaGenerateRequest
 
 NDJSON = "application/x-ndjson"
 
@@ -104,10 +104,12 @@ class ChatAnswer(_Answer[ChatDelta]):
 class GenerateAnswer(_Answer[Delta]):
     NOTHING: ClassVar[Json] = {"response": ""}
 
-    def __init__(self, served: Served, body: GeneratingRequest, request: Request[Delta], texts: Sequence[str]) -> None:
+    def __init__(
+        self, served: Served, body: OllamaGenerateRequest, request: Request[Delta], texts: Sequence[str]
+    ) -> None:
         """`texts` are the conversation so far, if the prompt is one."""
         super().__init__(served, body, request)
-        self._texts = texts
+        self._texts, self._has_pictures = texts, bool(body.images)
         self._parts: list[str] = []
 
     def said(self, event: Delta) -> Json:
@@ -115,8 +117,10 @@ class GenerateAnswer(_Answer[Delta]):
         return {"response": event.text} | _thinking(event)
 
     def ending(self, last: Delta) -> Json:
-        context = {"context": packed([*self._texts, "".join(self._parts)])} if self._texts else {}
-        return super().ending(last) | context
+        if not self._texts:
+            return super().ending(last)
+        context = AFTER_PICTURES if self._has_pictures else packed([*self._texts, "".join(self._parts)])
+        return super().ending(last) | {"context": context}
 
     def is_large(self, event: Delta) -> bool:
         return bool(self._texts and event.finish_reason)

@@ -15,6 +15,7 @@ from ..generation import Strings
 from ..openai.messages import MAX_MESSAGES
 
 _TEXTS = TypeAdapter(Strings)
+AFTER_PICTURES = [0]  # they would take millions of numbers, and going on without them would hide their loss
 
 
 def packed(texts: Sequence[str]) -> list[int]:
@@ -25,6 +26,8 @@ def packed(texts: Sequence[str]) -> list[int]:
 
 def unpacked(context: Sequence[int]) -> list[str]:
     """A system prompt, which may be empty, and then pairs of a prompt and its answer."""
+    if context == AFTER_PICTURES:
+        raise RequestError("context cannot hold the last prompt's pictures; leave it out, or use /api/chat", "context")
     try:
         texts = _TEXTS.validate_json(struct.pack(f"<{len(context)}i", *context))
     except (struct.error, ValidationError):

@@ -21,7 +21,7 @@ def chat(models: Models, body: OllamaChatRequest) -> ChatAnswer | Json:
         return _load_or_unload(models, body) | ChatAnswer.NOTHING
     served = body.served(models)
     conversation, sampling = body.conversation(served), body.sampling(served)
-    return ChatAnswer(served, body, served.engine.prepare_chat(conversation, sampling, body.grammar(), SERVER_LIMITS))
+    return ChatAnswer(served, body, served.prepare_chat(conversation, sampling, body.grammar()))
 
 
 def generate(models: Models, body: OllamaGenerateRequest) -> GenerateAnswer | Json:
@@ -41,7 +41,7 @@ def generate(models: Models, body: OllamaGenerateRequest) -> GenerateAnswer | Js
         request = engine.prepare([body.prompt or ""], sampling, grammar, limits=SERVER_LIMITS)
     else:
         texts = body.texts()
-        request = engine.prepare_chat(body.conversation(served, texts), sampling, grammar, SERVER_LIMITS)
+        request = served.prepare_chat(body.conversation(served, texts), sampling, grammar)
     return GenerateAnswer(served, body, request, texts)
 
 

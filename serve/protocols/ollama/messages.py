@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from ...chat.picture_parts import base64_part
 from ..body import Body
 from ..encoding import Json
 from ..generation import Strings
@@ -43,8 +44,10 @@ def translated(messages: Sequence[Message]) -> list[Json]:
 
 
 def _content(message: Message) -> str | list[Json]:
-    pictures = [{"type": "image_url", "image_url": {"url": f"data:;base64,{data}"}} for data in message.images or ()]
-    return [*pictures, {"type": "text", "text": message.content or ""}] if pictures else message.content or ""
+    pictures = [base64_part(data) for data in message.images or ()]
+    if not pictures:
+        return message.content or ""
+    return [*pictures, {"type": "text", "text": message.content}] if message.content else pictures
 
 
 def _call(call: ToolCall, spare_id: str) -> dict[str, Any]:

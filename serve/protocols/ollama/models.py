@@ -26,6 +26,7 @@ _CAPABILITIES = {
     "tools": "tools",
     "infill": "insert",
     "think": "thinking",
+    "vision": "vision",
     "embed": "embedding",
 }
 _FILLS_IN = "{# This model takes a .Suffix #}"  # Continue looks for that word before it sends one

@@ -8,7 +8,6 @@ from typing_extensions import TypedDict
 from ....ops import MAX_LOGPROBS
 from ...chat import events
 from ...chat.events import ChatDelta
-from ...engine.limits import SERVER_LIMITS
 from ...engine.request import Request
 from ...errors import RequestError
 from ..encoding import SSE, lazy
@@ -82,7 +81,7 @@ def create_chat_completion(models: Models, body: ChatRequest) -> Answer[ChatDelt
     sampling = body.sampling(served.adapter) | {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
     tool_use = body.model_dump(include={"tool_choice", "parallel_tool_calls"}, exclude_none=True)
     conversation = body.conversation(body.messages, **tool_use)
-    request = served.engine.prepare_chat(conversation, sampling, body.grammar(), SERVER_LIMITS)
+    request = served.prepare_chat(conversation, sampling, body.grammar())
     return ChatAnswer(served, body, request)
 
 

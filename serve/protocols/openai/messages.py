@@ -1,10 +1,11 @@
 """The messages and tools in an OpenAI chat request, and the Conversation that they stand for."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from ...chat.conversation import Conversation
+from ...chat.picture_parts import is_picture
 from ...chat.tools.results import with_notes
 from ...chat.tools.tool import TOOL_NAME
 from ...errors import RequestError
@@ -15,9 +16,16 @@ MAX_MESSAGES = 16_384
 MAX_TOOLS = 256
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
+class ContentPart(Body):
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: Any = Field(None, description='A data: URL, or {"url": ...} with one. `detail` has no effect.')
+
+    @model_validator(mode="after")
+    def _has_its_text(self) -> Self:
+        if self.type == "text" and self.text is None:
+            raise ValueError("a text part needs its text")
+        return self
 
 
 class CalledFunction(Body):
@@ -38,7 +46,7 @@ class Message(Body):
     }
 
     role: Literal["system", "developer", "user", "assistant", "tool", "ipython"]
-    content: str | Annotated[list[TextPart], Field(fail_fast=True)] | None = None
+    content: str | Annotated[list[ContentPart], Field(fail_fast=True)] | None = None
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
@@ -46,9 +54,13 @@ class Message(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _results_as_text(cls, given: Any) -> Any:
-        is_result = isinstance(given, dict) and given.get("role") in ("tool", "ipython")
-        return given | {"content": with_notes(given.get("content"))} if is_result else given
+    def _readable_results(cls, given: Any) -> Any:
+        """Agents pass a tool's parts on as they got them, in any protocol's shape."""
+        match given:
+            case {"role": "tool" | "ipython", "content": list(parts)}:
+                parts = [{"type": "image_url", "image_url": p.get("image_url")} if is_picture(p) else p for p in parts]
+                return given | {"content": with_notes(parts, keep_pictures=True)}
+        return given
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]

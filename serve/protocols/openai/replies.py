@@ -8,7 +8,7 @@ import uuid
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -23,6 +23,7 @@ from ..served import Served
 
 class PromptDetails(TypedDict):
     cached_tokens: int
+    image_tokens: NotRequired[int]
 
 
 class CompletionDetails(TypedDict):
@@ -90,10 +91,13 @@ class ChoicesAnswer(StreamableAnswer[Event]):
 
     def _usage(self) -> Usage:
         usage = self.request.usage
+        details: PromptDetails = {"cached_tokens": usage.cached_tokens}
+        if usage.picture_tokens:
+            details["image_tokens"] = usage.picture_tokens
         return {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "prompt_tokens_details": details,
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }

@@ -139,7 +139,8 @@ class ResponseAnswer(StreamableAnswer[ChatDelta]):
             "output": [self._item(block) for block in self._blocks.all],
             "usage": {
                 "input_tokens": usage.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0}
+                | ({"image_tokens": usage.picture_tokens} if usage.picture_tokens else {}),
                 "output_tokens": usage.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,

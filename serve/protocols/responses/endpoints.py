@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ...engine.limits import SERVER_LIMITS
 from ...errors import NotFound, RequestError, quoted
 from ..encoding import SSE
 from ..endpoint import Endpoint
@@ -59,7 +58,7 @@ def response_endpoints() -> list[Endpoint]:
         toolbox = body.toolbox(messages)
         try:
             conversation = body.conversation(messages, toolbox)
-            request = served.engine.prepare_chat(conversation, sampling, body.grammar(), SERVER_LIMITS)
+            request = served.prepare_chat(conversation, sampling, body.grammar())
         except RequestError as error:
             error.param = "input" if error.param == "messages" else error.param
             raise

@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ...chat.history import Message
+from ...chat.picture_parts import content_of, is_picture, url_part
 from ...chat.tools.results import with_notes
 from ...errors import RequestError, quoted
 from ..body import Body
+from ..encoding import Json
 from .tools import SEARCH, TEXT_ARGUMENT, Tools, function_name, leaves
 
 LOADED = "tools"  # the role of a message that only carries tools, which later turns may call
@@ -19,6 +21,7 @@ class Part(Body):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: Any = Field(None, description="For `input_image`: a data: URL. `detail` has no effect.")
 
 
 Parts = Annotated[list[Part], Field(fail_fast=True)]
@@ -65,7 +68,7 @@ def as_messages(items: Iterable[Item], find: Callable[[str], Item | None]) -> li
             case "message" if item.role == "assistant":
                 add("content", _text(item.content, where))
             case "message":
-                messages.append({"role": item.role, "content": _text(item.content, where)})
+                messages.append({"role": item.role, "content": _content(item.content, where)})
             case "reasoning":
                 if text := _text(item.content or item.summary, where):
                     add("reasoning", text)
@@ -78,8 +81,8 @@ def as_messages(items: Iterable[Item], find: Callable[[str], Item | None]) -> li
             case "function_call_output" | "custom_tool_call_output":
                 if not isinstance(item.output, str | list):
                     raise RequestError(f"{where} needs an output", "input")
-                text = _text(with_notes(item.output), where)
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text})
+                content = _content(with_notes(item.output, keep_pictures=True), where)
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
             case "tool_search_output" | "additional_tools":
                 if item.type == "tool_search_output":
                     names = ", ".join(function_name(tool.name or "", space) for tool, space in leaves(item.tools or ()))
@@ -91,6 +94,13 @@ def as_messages(items: Iterable[Item], find: Callable[[str], Item | None]) -> li
     return messages
 
 
+def _content(content: str | list[Any] | None, where: str) -> str | list[str | Json]:
+    if not isinstance(content, list):
+        return content or ""
+    parts = (vars(part) if isinstance(part, Part) else part for part in content)
+    return content_of([url_part(part.get("image_url")) if is_picture(part) else _text([part], where) for part in parts])
+
+
 def _text(content: str | list[Any] | None, where: str) -> str:
     if not isinstance(content, list):
         return content or ""
@@ -98,7 +108,9 @@ def _text(content: str | list[Any] | None, where: str) -> str:
     for part in (vars(part) if isinstance(part, Part) else part for part in content):
         kind = part.get("type") if isinstance(part, dict) else part
         if not (kind in _TEXT_PARTS and isinstance(part, dict)):
-            raise RequestError(f"{where} has a part of type {quoted(kind)}; this model reads only text", "input")
+            raise RequestError(
+                f"{where} has a part of type {quoted(kind)}, which this model cannot read there", "input"
+            )
         if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
             raise RequestError(f"{where} has a part with no text", "input")
         texts.append(text)

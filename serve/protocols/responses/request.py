@@ -107,7 +107,7 @@ class ResponseRequest(OneAnswer):
         messages = [message for message in messages if message["role"] != LOADED]
         if not 0 < len(messages) <= MAX_MESSAGES:
             raise RequestError(f"input makes {len(messages)} messages; give 1 to {MAX_MESSAGES}", "input")
-        count = next((i for i, m in enumerate(messages) if m["role"] not in ("system", "developer")), len(messages))
+        count = next((i for i, message in enumerate(messages) if not _is_system_text(message)), len(messages))
         system = "\n\n".join(filter(None, [self.instructions, *(message["content"] for message in messages[:count])]))
         return Conversation(
             [{"role": "system", "content": system}] * bool(system) + messages[count:],
@@ -117,3 +117,7 @@ class ResponseRequest(OneAnswer):
             chat_template_kwargs=self.chat_template_kwargs or {},
             reasoning_effort=self.reasoning.effort if self.reasoning else None,
         )
+
+
+def _is_system_text(message: Message) -> bool:
+    return message["role"] in ("system", "developer") and isinstance(message["content"], str)

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 from ringmill.device.errors import RingmillError
 from ringmill.serve.chat.messages import normalised
-from ringmill.serve.chat.pictures import Album, Sight
+from ringmill.serve.chat.pictures import Album, PictureStyle
 from ringmill.serve.chat.template import ChatTemplate
 from ringmill.serve.text.tokenizer import Tokenizer
 
@@ -28,7 +28,7 @@ TURNS = """{{ bos_token }}
 
 def rendered(folder, messages):
     template = template_in(folder)
-    return template.render(normalised(messages, Album(Sight(template, None), "")))
+    return template.render(normalised(messages, Album(PictureStyle(template, None), "")))
 
 
 def template_in(folder, override=None):
@@ -136,7 +136,10 @@ def test_text_parts_are_joined_and_empty_fields_dropped(make_folder):
     [
         ([], "messages is empty"),
         ([{"role": "user", "content": 3}], r"messages\[0\].content is 3"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], r"messages\[0\].content\[0\] is a picture, but this is a text model"),
+        (
+            [{"role": "user", "content": [{"type": "image_url"}]}],
+            "there is a picture, but this is a text model",
+        ),
         ([{"role": "assistant", "tool_calls": 3}], r"messages\[0\].tool_calls is 3"),
         ([{"role": "assistant", "tool_calls": [{}]}], r"messages\[0\].tool_calls\[0\] is .*needs a function"),
     ],

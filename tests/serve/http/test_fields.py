@@ -14,7 +14,7 @@ from ringmill.serve.protocols.body import MAX_FIELDS
 from ringmill.serve.protocols.openai.chat import ChatRequest
 from ringmill.serve.protocols.openai.completions import CompletionRequest
 from ringmill.serve.protocols.openai.embeddings import EmbeddingRequest
-from ringmill.serve.protocols.openai.messages import Function, Message, TextPart
+from ringmill.serve.protocols.openai.messages import Function, Message, ContentPart
 from ringmill.serve.protocols.responses import items, tools
 from ringmill.serve.protocols.responses import request as responses
 from support.server import HELLO, refusal
@@ -212,7 +212,7 @@ def test_each_of_transformers_settings_is_read_or_refused_unless_it_cannot_chang
         (EmbeddingRequest, openai, "embedding_create_params.py"),
         (ChatRequest, openai, "chat/completion_create_params.py"),
         (Message, openai, "chat/chat_completion*message*.py"),
-        (TextPart, openai, "chat/chat_completion_content_part_text_param.py"),
+        (ContentPart, openai, "chat/chat_completion_content_part_text_param.py"),
         (Function, openai, "shared_params/function_definition.py"),
         (responses.ResponseRequest, openai, "responses/response_create_params.py"),
         (items.Item, openai, "responses/response_[fcro]*_param.py"),

@@ -153,7 +153,7 @@ def test_forced_calls_and_output_formats(thinker):
         ({"tools": [*TOOLS, SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, 400, SEARCH["type"]),
         ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, 400, SEARCH["type"]),
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, 400, "bash_20250124"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "image"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "text model"),
         ({"messages": []}, 400, "messages"),
         ({"system": "x" * 5000}, 400, "prompt is too long"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, 400, "tool_choice"),

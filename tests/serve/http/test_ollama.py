@@ -188,7 +188,7 @@ def test_a_base_model_continues_the_prompt(tmp_path):
         ({"format": "yaml"}, "format"),
         ({"top_logprobs": 2}, "logprobs"),
         ({"template": "{{ .Prompt }}"}, "template"),
-        ({"images": ["AAAA"]}, "image"),
+        ({"images": ["AAAA"]}, "text model"),
         ({"images": ["AAAA"], "raw": True}, "images"),
         ({"suffix": "x"}, "suffix"),
         ({"context": [1, 2, 3]}, "context"),

@@ -133,7 +133,7 @@ def test_a_failure_in_a_stream_raises_in_the_sdk(thinker):
     [
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools", "beside type"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input", "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input", "text model"),
         ({"input": [{"type": "computer_call"}]}, "input", "computer_call"),
         ({"input": [{"type": "function_call_output", "call_id": "a"}]}, "input", "an output"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input", "msg_1"),
