@@ -66,7 +66,8 @@ class EncoderLayer:
         self.config, self.reach = config, window - 1 if window else None
         self.attention_norm, self.mlp_norm = (layer_norm(config, load, name, index) for name in ("attention", "mlp"))
         self.qkv = load.linear("attention_norm", "qkv", layer=index)
-        self.rounded = all(each.values.format and each.values.format.rounds_inputs for each in self.qkv.matrices)
+        formats = [each.values.format for each in self.qkv.matrices]
+        self.rounded = config.rounds_attention and all(format and format.rounds_inputs for format in formats)
         self.q_norm, self.k_norm = load.norm("q_norm", index), load.norm("k_norm", index)
         self.out = Output(config, [load.linear(None, "out", layer=index)], load.norm("attention_post_norm", index))
         self.mlp = Mlp(config, load, index)

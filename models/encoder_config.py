@@ -22,6 +22,7 @@ class EncoderConfig(Config):
     token_types: int = 0  # they tell the two texts of a pair apart
     classifier: Literal["cls", "mean"] | None = None  # what a cross-encoder's head reads
     classifier_activation: str = "tanh"
+    rounds_attention: bool = False  # to bf16, where the weights' format rounds a matmul's inputs anyway
 
     def features(self) -> Iterator[Feature]:
         yield Feature.PACKED_ATTENTION

@@ -131,6 +131,7 @@ def _cached_model(snapshot: Snapshot) -> Path | None:
             return snapshot.folder
     elif not (missing := [name for name in small_files(snapshot.names) if not snapshot.has(name)]):
         return snapshot.folder
+    missing = [name for name in missing if name != "chat_template.json"]
     try:
         names = snapshot.ask(TIMEOUT_S if missing else _CHECK_TIMEOUT_S)
     except HUB_FAULTS as error:

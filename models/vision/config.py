@@ -30,7 +30,7 @@ class TowerConfig(EncoderConfig):
         keys.allow_values({"num_channels": (3,)}, "use a model that takes RGB pictures")
         plain = plain_encoder(keys.updated(model_type="vision", vocab_size=1, max_position_embeddings=1), gated)
         values = {field.name: getattr(plain, field.name) for field in fields_of(plain)}
-        values |= {"norms": "before", "patch": keys.count("patch_size"), **own}
+        values |= {"norms": "before", "rounds_attention": True, "patch": keys.count("patch_size"), **own}
         return cls(**values)
 
     def weights(self) -> Iterator[WeightSpec]:

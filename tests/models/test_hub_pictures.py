@@ -43,6 +43,8 @@ def test_a_copy_made_for_text_gains_them_or_starts_without(hub):
     without_processor(folder)
     unplug(hub)
     assert resolve(REPO) == folder and [each.whole for each in downloads(scan())] == [True]
+    (folder / "chat_template.json").unlink()
+    assert resolve(REPO) == folder
 
 
 @pytest.mark.parametrize(
