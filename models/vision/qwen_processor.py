@@ -10,7 +10,7 @@ from .picture import Picture
 from .tiles import BICUBIC, Pixels, Processor, Tile, count_or, read_pixels, read_sizes, require
 
 # The configs allow 16,384 tokens. The tower's attention grows with their square, and would then take hours on a CPU.
-MOST_TOKENS = 1280
+MOST_TOKENS = 2304  # a screen of 1,920 by 1,200 keeps every pixel
 _MOST_ASPECT = 200
 _CENTRED = Pixels(BICUBIC)
 _CLIP = Pixels(BICUBIC, (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))

@@ -99,8 +99,9 @@ def test_pixels_and_prompts_are_those_of_the_models_own_processor(case, tmp_path
 
 def test_a_phones_photo_is_bounded_for_qwen():
     processor = QwenProcessor(16, 2)
-    assert (processor.most_tokens, processor.most_patches) == (1280, 5120)
-    assert processor.layout(4032, 3024) == [Tile(60, 82, 1230, (30, 41))]
+    assert (processor.most_tokens, processor.most_patches) == (2304, 9216)
+    assert processor.layout(4032, 3024) == [Tile(82, 110, 2255, (41, 55))]
+    assert processor.layout(1920, 1200) == [Tile(76, 120, 2280, (38, 60))]
 
 
 @pytest.mark.parametrize(("least", "most"), [(1, 4), (16, 16), (64, 100), (64, 16384), (4000, 16384)])
