@@ -168,4 +168,8 @@ def test_derived_fields(tiny):
 def test_one_token_gives_nulls(tiny):
     with Engine(tiny(), device="cpu") as engine:
         [result] = engine.generate("Hi", max_tokens=1)
-    assert {name for name, value in vars(result.timings).items() if value is not None} == FIRST_TOKEN | {"draft_tokens"}
+    assert {name for name, value in vars(result.timings).items() if value is not None} == FIRST_TOKEN | {
+        "draft_tokens",
+        "load_ms",
+        "picture_ms",
+    }
