@@ -67,7 +67,7 @@ class InfillReply(TypedDict):
 
 def infill(models: Models, body: InfillRequest) -> "InfillAnswer":
     """Write the code between a prefix and a suffix."""
-    served = models.find(body.model)
+    served = models.find(body.model, "infill")
     model = served.engine.decoder
     writer, context = infill_of(model.tokenizer, "model"), model.capacity.context
     sampling = writer.sampling(body.sampling(served.adapter))

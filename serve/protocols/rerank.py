@@ -78,7 +78,7 @@ class Ranking(TypedDict):
 
 def rerank(models: Models, body: RerankRequest) -> Answer[Delta]:
     """Each document's relevance to the query, from 0 to 1, best first."""
-    served = models.find(body.model)
+    served = models.find(body.model, "rerank")
     body.check_supported()
     scheduling = {"model": served.adapter, "priority": body.priority, "cache_salt": body.cache_salt}
     texts, options = body.texts(), (body.truncate_prompt_tokens, body.max_tokens_per_doc, body.instruction)

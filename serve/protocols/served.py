@@ -9,12 +9,14 @@ from ..chat.events import ChatDelta
 from ..engine.engine import Engine
 from ..engine.limits import SERVER_LIMITS
 from ..engine.request import Request
-from ..errors import NotFound, quoted
+from ..errors import NotFound, RequestError, quoted
 from ..grammar.grammar import Grammar
 from ..registry.entry import Entry, Lease
 from ..registry.registry import Registry
 from ..tenant import ANYONE, Tenant
 from ..text.chat_text import ChatText
+
+LATEST = ":latest"
 
 
 class Served(NamedTuple):
@@ -51,14 +53,20 @@ class Models:
 
     def entry(self, name: str | None) -> Entry:
         """It loads nothing. Only a name that was configured is known, so no client chooses a path or a download."""
-        if name and name not in (by_name := self.registry.by_name):
+        if (name := self._configured(name)) and name not in (by_name := self.registry.by_name):
             known = ", ".join(repr(each) for each, entry in by_name.items() if each not in entry.spec.names[1:])
             raise NotFound(f"model is {quoted(name, 200)}; this server has {known}", "model", "model_not_found")
         return self.registry.by_name[name] if name else self.registry.default
 
-    def find(self, name: str | None) -> Served:
-        """Call it before anything that must not be done twice, because it may raise Loading."""
-        entry = self.entry(name)
+    def find(self, name: str | None, needs: str | None = None) -> Served:
+        """Call it before anything that must not be done twice, because it may raise Loading.
+
+        A model that lacks the ability that the request `needs` is not loaded for it, since that could unload another.
+        """
+        entry, name = self.entry(name), self._configured(name)
+        if needs and not entry.engine and (card := entry.card) and needs not in card.abilities:
+            has = ", ".join(sorted(card.abilities))
+            raise RequestError(f"this model, {entry.name}, cannot {needs}; its abilities are {has}", "model")
         self.lease = self.lease or self.registry.lease(entry, self.tenant.name)
         assert self.lease.entry is entry, "a request uses one model"
         if not self.lease.engine.done():
@@ -67,6 +75,11 @@ class Models:
         if self._queues:
             engine.check_room(self.tenant.name)
         return Served(engine, adapter or entry.name, adapter, self.tenant, self.lease)
+
+    def _configured(self, name: str | None) -> str | None:
+        """Ollama's clients add and drop its default tag as they please, and then use that name on any route."""
+        spellings = (name, name.removesuffix(LATEST), name + LATEST) if name else ()
+        return next((each for each in spellings if each in self.registry.by_name), name)
 
     def close(self) -> None:
         if self.lease:

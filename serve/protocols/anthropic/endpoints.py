@@ -27,7 +27,7 @@ class AnthropicError(TypedDict):
 
 def create_message(models: Models, body: MessageRequest) -> MessageAnswer:
     """Write the next message, or go on with the assistant's last one."""
-    served = models.find(body.model)
+    served = models.find(body.model, "chat")
     sampling = body.sampling(served.adapter)
     request = served.prepare_chat(body.conversation(), sampling, body.grammar())
     return MessageAnswer(served, body, request)
@@ -35,7 +35,7 @@ def create_message(models: Models, body: MessageRequest) -> MessageAnswer:
 
 def count_tokens(models: Models, body: MessageRequest) -> TokenCount:
     """The length of the prompt that /v1/messages would make, even if it is longer than the context."""
-    served = models.find(body.model)
+    served = models.find(body.model, "chat")
     body.check_supported()
     text = served.render(body.conversation())
     return {"input_tokens": len(token_ids(served.engine.model.tokenizer, text, "messages", special=False))}

@@ -10,18 +10,10 @@ from ...errors import RequestError, quoted
 from ..body import Body
 from ..served import Models, Served
 
-LATEST = ":latest"
-
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
 _PART = re.compile(rf"({_NUMBER})({'|'.join(_UNITS)})")
 _DURATION = re.compile(rf"([-+]?)(?:({_NUMBER})|(?:{_PART.pattern})+)")
-
-
-def configured_name(models: Models, name: str | None) -> str | None:
-    """Clients add and drop the default tag as they please."""
-    spellings = (name, name.removesuffix(LATEST), name + LATEST) if name else ()
-    return next((each for each in spellings if each in models.registry.by_name), name)
 
 
 class ModelRequest(Body):
@@ -36,11 +28,11 @@ class ModelRequest(Body):
         seconds = _seconds(self.keep_alive) if isinstance(self.keep_alive, str) else self.keep_alive
         return math.inf if seconds < 0 else seconds
 
-    def served(self, models: Models) -> Served:
+    def served(self, models: Models, needs: str | None = None) -> Served:
         """It checks first, so that a request with a bad field loads nothing."""
         self.check_supported()
         seconds = self.keep_seconds()
-        served = models.find(configured_name(models, self.model))
+        served = models.find(self.model, needs)
         if seconds is not None:
             served.lease.keep_seconds = seconds
         return served

@@ -48,7 +48,7 @@ class OllamaEmbeddingRequest(ModelRequest):
 
 def embed(models: Models, body: OllamaEmbedRequest) -> Answer[Delta] | Json:
     """A vector of length 1 for each input. With no input, it only loads the model."""
-    served = body.served(models)
+    served = body.served(models, "embed")
     name, inputs = body.model or served.name, [body.input] if isinstance(body.input, str) else body.input
     if not (body.input and inputs):
         return {"model": name, "embeddings": []}
@@ -61,7 +61,7 @@ def embed(models: Models, body: OllamaEmbedRequest) -> Answer[Delta] | Json:
 
 def embed_one(models: Models, body: OllamaEmbeddingRequest) -> Answer[Delta] | Json:
     """The vector of one text, which is never cut."""
-    served = body.served(models)
+    served = body.served(models, "embed")
     return _Vector(served, _prepared(served, [body.prompt], None, None)) if body.prompt else {"embedding": []}
 
 

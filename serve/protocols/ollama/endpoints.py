@@ -9,7 +9,7 @@ from ..encoding import Json
 from ..endpoint import Endpoint
 from ..served import Models
 from .answer import ERRORS, NDJSON, ChatAnswer, GenerateAnswer, heading
-from .body import ModelRequest, configured_name
+from .body import ModelRequest
 from .embed import OllamaEmbeddingRequest, OllamaEmbedRequest, embed, embed_one
 from .models import OllamaShowRequest, get_version, list_loaded, list_tags, show_model
 from .request import OllamaChatRequest, OllamaGenerateRequest
@@ -19,7 +19,7 @@ def chat(models: Models, body: OllamaChatRequest) -> ChatAnswer | Json:
     """Write the next message. With no messages, it only loads the model, or unloads it if `keep_alive` is 0."""
     if not body.messages:
         return _load_or_unload(models, body) | ChatAnswer.NOTHING
-    served = body.served(models)
+    served = body.served(models, "chat")
     conversation, sampling = body.conversation(served), body.sampling(served)
     return ChatAnswer(served, body, served.prepare_chat(conversation, sampling, body.grammar()))
 
@@ -28,7 +28,7 @@ def generate(models: Models, body: OllamaGenerateRequest) -> GenerateAnswer | Js
     """Answer a prompt. With none, it only loads the model, or unloads it if `keep_alive` is 0."""
     if not (body.prompt or body.suffix or body.images):
         return _load_or_unload(models, body) | GenerateAnswer.NOTHING
-    served = body.served(models)
+    served = body.served(models, "generate")
     engine, sampling, grammar = served.engine, body.sampling(served), body.grammar()
     texts: list[str] = []
     if body.suffix:
@@ -47,7 +47,7 @@ def generate(models: Models, body: OllamaGenerateRequest) -> GenerateAnswer | Js
 
 def _load_or_unload(models: Models, body: ModelRequest) -> Json:
     body.check_supported()
-    entry, unloading = models.entry(configured_name(models, body.model)), body.keep_seconds() == 0
+    entry, unloading = models.entry(body.model), body.keep_seconds() == 0
     if not unloading:
         body.served(models)
     elif entry.fixed:

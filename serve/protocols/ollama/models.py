@@ -15,8 +15,7 @@ from ...registry.entry import Entry
 from ..body import Body
 from ..encoding import Json
 from ..generation import example
-from ..served import Models
-from .body import LATEST, configured_name
+from ..served import LATEST, Models
 
 API_VERSION = "0.12.11"  # clients choose features by it. This release of Ollama added logprobs
 _VERSION = version("ringmill")
@@ -53,7 +52,7 @@ def list_loaded(models: Models) -> Json:
 def show_model(models: Models, body: OllamaShowRequest) -> Json:
     """A model's sizes, capabilities, chat template and default options."""
     body.check_supported()
-    entry = models.entry(configured_name(models, body.model or body.name))
+    entry = models.entry(body.model or body.name)
     if not (card := entry.card):
         raise Stopped(entry.problem)
     options = {"num_ctx": card.context, **(card.sampling or {})}

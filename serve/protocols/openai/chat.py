@@ -75,7 +75,7 @@ class ChatCompletion(Envelope):
 
 def create_chat_completion(models: Models, body: ChatRequest) -> Answer[ChatDelta]:
     """Write the next message of a conversation."""
-    served = models.find(body.model)
+    served = models.find(body.model, "chat")
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     sampling = body.sampling(served.adapter) | {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}

@@ -68,7 +68,7 @@ class Completion(Envelope):
 
 def create_completion(models: Models, body: CompletionRequest) -> Answer[Delta]:
     """Continue one prompt or a batch, given as text or as token ids."""
-    served = models.find(body.model)
+    served = models.find(body.model, "generate")
     logprobs = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
     sampling = body.sampling(served.adapter) | logprobs | {"default_max_tokens": _DEFAULT_MAX_TOKENS}
     prompts, special, model = body.prompts(), body.add_special_tokens is not False, served.engine.decoder

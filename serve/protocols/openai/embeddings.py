@@ -72,7 +72,7 @@ class EmbeddingList(TypedDict):
 
 def create_embeddings(models: Models, body: EmbeddingRequest) -> Answer[Delta]:
     """A vector of length 1 for each input, given as text or as token ids."""
-    served = models.find(body.model)
+    served = models.find(body.model, "embed")
     body.check_supported()
     scheduling = {"model": served.adapter, "priority": body.priority, "cache_salt": body.cache_salt}
     options = SERVER_LIMITS, body.truncate_prompt_tokens, body.prompt()

@@ -47,7 +47,7 @@ def response_endpoints() -> list[Endpoint]:
 
     def create_response(models: Models, body: ResponseRequest) -> ResponseAnswer:
         """Answer some input, which may follow an earlier response."""
-        served, store = models.find(body.model), store_of(models)
+        served, store = models.find(body.model, "chat"), store_of(models)
         sampling, messages = body.sampling(served.adapter), []
         if (id := body.previous_response_id) is not None:
             if (previous := store.get(id)) is None:

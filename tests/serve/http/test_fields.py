@@ -14,7 +14,7 @@ from ringmill.serve.protocols.body import MAX_FIELDS
 from ringmill.serve.protocols.openai.chat import ChatRequest
 from ringmill.serve.protocols.openai.completions import CompletionRequest
 from ringmill.serve.protocols.openai.embeddings import EmbeddingRequest
-from ringmill.serve.protocols.openai.messages import Function, Message, ContentPart
+from ringmill.serve.protocols.openai.messages import ContentPart, Function, Message
 from ringmill.serve.protocols.responses import items, tools
 from ringmill.serve.protocols.responses import request as responses
 from support.server import HELLO, refusal

@@ -57,6 +57,12 @@ def test_listing_loads_nothing_and_a_request_says_how_long_its_load_took(team):
     assert team.http.get("/tokenizer_info?model=sparse").json()["model_max_length"] == listed["sparse"].max_model_len
 
 
+def test_a_model_is_not_loaded_for_what_it_cannot_do(team):
+    unload(team, "sparse")
+    asked = post(team, "ana", "/v1/rerank", model="sparse:latest", query="a", documents=["b"])
+    assert "sparse, cannot rerank" in refusal(asked)["message"] and not team.registry.by_name["sparse"].engine
+
+
 def test_more_requests_than_threads_wait_for_a_load_while_others_are_served(team, monkeypatch):
     unload(team, "sparse")
     entry, load, go = team.registry.by_name["sparse"], team.registry._load, threading.Event()
