@@ -10,7 +10,7 @@ from huggingface_hub import errors
 from ...device import RingmillError
 from .files import gguf_parts
 from .hub_errors import HUB_FAULTS, reason
-from .mmproj import is_mmproj, published_mmproj
+from .mmproj import is_mmproj, placeholder_of, published_mmproj
 from .snapshot import Snapshot
 
 
@@ -46,14 +46,13 @@ def fetch_mmproj(snapshot: Snapshot, model: Path) -> None:
     """The file with the model's vision tower, if the repository has one and such a tower can be run."""
     if not (found := published_mmproj(str(model.relative_to(snapshot.folder)), snapshot.names or ())):
         return
-    from ..vision.mmproj import tower_of  # as above
-    from .gguf.header import read_header
+    from .gguf.header import read_header  # as above
 
     try:
         metadata, _ = read_header(model)
     except RingmillError:  # loading says why
         return
-    if tower_of(metadata):
+    if placeholder_of(metadata) is not None:
         snapshot.fetch(found)
 
 

@@ -1,13 +1,29 @@
-"""Which mmproj files may hold a GGUF model's vision tower, going by names alone."""
+"""Which mmproj files may hold a GGUF model's vision tower, going by names alone, and which models can use one."""
 
 import re
 from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
+from ..fields import Fields
+
 _FORMAT = re.compile(r"(?<![a-z\d])(t?i?q\d(_[a-z\d]{1,3})*|b?fp?(16|32)|mxfp4(_moe)?|nvfp4)(?![a-z\d])")
 _PART = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
 _NO_NAME = {"mmproj", "model", "ggml", "ud", "i1", "imat"}
 _FLOATS = ("bf16", "f16", "f32")  # the quickest first
+# By architecture: the token that holds the place of a picture's is the first of these that the vocabulary has.
+_PLACEHOLDERS = {
+    "llama": ("<image>",),
+    "gemma3": ("<image_soft_token>", "<pad>"),
+    "gemma4": ("<|image|>",),
+    **dict.fromkeys(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), ("<|image_pad|>",)),
+}
+
+
+def placeholder_of(metadata: Fields) -> int | None:
+    """None for a language model that none of the towers here goes with."""
+    architecture, tokens = (metadata.values.get(key) for key in ("general.architecture", "tokenizer.ggml.tokens"))
+    known = _PLACEHOLDERS.get(str(architecture), ()) if isinstance(tokens, list) else ()
+    return next((tokens.index(each) for each in known if tokens and each in tokens), None)
 
 
 def is_mmproj(name: str) -> bool:

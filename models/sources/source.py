@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import tokenizers
 
@@ -23,9 +23,6 @@ from .safetensors import open_tensors
 from .sentence_transformers import INPUTS, read_modules
 from .tiktoken import read_tiktoken_model
 
-if TYPE_CHECKING:
-    from ..vision.vision import Vision
-
 
 class Source(Protocol):
     path: Path
@@ -34,9 +31,6 @@ class Source(Protocol):
     def checkpoint(self, config: Config) -> Checkpoint: ...
     def tokenizer(self) -> tokenizers.Tokenizer: ...
     def pooling(self) -> Pooling: ...
-
-    def vision(self) -> "Vision | None":
-        """None for a model that was not made to see. It reads only configs and headers."""
 
     def document(self, name: str) -> Fields:
         """What a JSON file of a Hugging Face model says, such as generation_config.json. Empty if there is none."""
@@ -78,11 +72,6 @@ class Folder:
             return encoder_pooling(self.path, config) if isinstance(config, EncoderConfig) else read_modules(self.path)
         except RingmillError as error:
             return Pooling(problem=str(error))
-
-    def vision(self) -> "Vision | None":
-        from ..vision.folder import folder_vision  # the towers are built on the sources
-
-        return folder_vision(self.path, self.config)
 
     def document(self, name: str) -> Fields:
         return read_document(self.path / name)

@@ -60,8 +60,7 @@ class Mmproj(NamedTuple):
 @dataclass(frozen=True)
 class GgufTower:
     projectors: tuple[str, ...]  # what its mmproj files give as clip.projector_type
-    architectures: tuple[str, ...]  # of the language models that it goes with
-    tokens: tuple[str, ...]  # the placeholder is the first of these that the vocabulary has
+    architectures: tuple[str, ...]  # of the language models that it goes with; sources/mmproj.py lists them too
     configure: Callable[[Mmproj, Config], tuple[TowerConfig, Processor]]
     layout: Layout
     views: Callable[[Tensors, Any], Tensors] = lambda tensors, config: tensors

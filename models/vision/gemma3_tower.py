@@ -88,7 +88,6 @@ GEMMA3 = TowerFamily(
     GgufTower(
         ("gemma3",),
         ("gemma3",),
-        (Gemma3Processor.token_text, _WithPad.token_text),
         _from_gguf,
         Layout(_GGUF_NAMES, GGUF_LAYER, "its metadata"),
         lambda tensors, config: _turned(with_up_first(tensors, config), _GGUF_MATRIX),

@@ -156,7 +156,6 @@ GEMMA4 = TowerFamily(
     GgufTower(
         ("gemma4v",),
         ("gemma4",),
-        (Gemma4Processor.token_text,),
         _from_gguf,
         Layout(_GGUF_NAMES, GGUF_LAYER, "its metadata"),
         lambda tensors, config: _with_one_table(tensors, config, _GGUF_POSITIONS),

@@ -56,6 +56,6 @@ IDEFICS3 = TowerFamily(
     _configure,
     ("vision_model.", "connector."),
     Layout(_NAMES, "vision_model.encoder.layers.{}.", "config.json"),
-    GgufTower(("idefics3",), ("llama",), ("<image>",), _from_gguf, _GGUF_LAYOUT, with_up_first),
+    GgufTower(("idefics3",), ("llama",), _from_gguf, _GGUF_LAYOUT, with_up_first),
     token=128257,
 )

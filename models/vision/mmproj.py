@@ -11,29 +11,20 @@ from ..config import Config
 from ..fields import Fields
 from ..sources.checkpoint import Checkpoint
 from ..sources.gguf.container import Container
-from ..sources.mmproj import is_mmproj, is_named_after_a_format, mmprojs_for, model_words
+from ..sources.mmproj import is_mmproj, is_named_after_a_format, mmprojs_for, model_words, placeholder_of
 from ..sources.origin import Origin
 from .config import TowerConfig
-from .family import GgufTower, Mmproj, TowerFamily, flattened
+from .family import GgufTower, Mmproj, flattened
 from .towers import TOWERS
 from .vision import Found, Vision
 
 
-def tower_of(metadata: Fields) -> tuple[TowerFamily, GgufTower, int] | None:
-    """The kind of tower that a language model can have, and the id of its placeholder."""
-    architecture, tokens = (metadata.values.get(key) for key in ("general.architecture", "tokenizer.ggml.tokens"))
-    for family in TOWERS:
-        if (own := family.gguf) and architecture in own.architectures and isinstance(tokens, list):
-            for token in filter(tokens.__contains__, own.tokens):
-                return family, own, tokens.index(token)
-    return None
-
-
 def gguf_vision(path: Path, metadata: Fields, decoder: Callable[[], Config]) -> Vision | None:
-    if not (kind := tower_of(metadata)):
+    if (token := placeholder_of(metadata)) is None:
         return None
-    (family, own, token), problems = kind, []
-    text = metadata.under(f"{metadata.text('general.architecture')}.")
+    architecture, problems = metadata.text("general.architecture"), []
+    family, own = next((each, each.gguf) for each in TOWERS if each.gguf and architecture in each.gguf.architectures)
+    text = metadata.under(f"{architecture}.")
     root = path.parent.parent if is_named_after_a_format(path.parent.name) else path.parent
     names = [str(each.relative_to(root)) for folder in {root, path.parent} for each in folder.glob("*.gguf")]
     for name in mmprojs_for(str(path.relative_to(root)), names):

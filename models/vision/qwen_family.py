@@ -140,7 +140,6 @@ QWEN = TowerFamily(
     GgufTower(
         ("qwen3vl_merger",),
         ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"),
-        (QwenProcessor.token_text,),
         _from_gguf,
         Layout(_GGUF_NAMES, GGUF_LAYER, "its metadata"),
         _gguf_views,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ...device import Device, RingmillError, open_device
 from ...device.features import Feature
 from ...models.sources.source import Source
+from ...models.vision.find import find_vision
 from ...models.vision.tower import Tower
 from ...models.vision.vision import Vision
 from ..cache.kv_disk import KvDisk
@@ -32,7 +33,7 @@ class Sight(NamedTuple):
 
 def open_vision(source: Source, device: Device) -> Vision | None:
     """A device that cannot run the tower refuses pictures, and still serves text."""
-    if not (vision := source.vision()) or vision.problem:
+    if not (vision := find_vision(source)) or vision.problem:
         return vision
     needs = {*vision.config.features(), Feature.PACKED_ATTENTION}
     needs |= {Feature.TWO_WAY_SPANS} if vision.config.two_way_layers else set()

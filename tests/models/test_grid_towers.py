@@ -11,6 +11,7 @@ import pytest
 from ringmill.device import RingmillError, open_device
 from ringmill.models.sources.source import open_source
 from ringmill.models.vision import gemma4_tower, qwen_tower
+from ringmill.models.vision.find import find_vision
 from ringmill.models.vision.grid_rope import grid_angles
 from ringmill.models.vision.picture import read_picture
 from ringmill.serve.runner.lane import Lane
@@ -47,8 +48,8 @@ def features(vision, files, device="cpu", weights="exact", processor=None):
 
 
 def error(model, path=None, sizes=SIZES[:1], **options):
-    files, own = [noise(*size) for size in sizes], open_source(model.folder).vision()
-    found = features(open_source(path).vision() if path else own, files, processor=own.processor, **options)
+    files, own = [noise(*size) for size in sizes], find_vision(open_source(model.folder))
+    found = features(find_vision(open_source(path)) if path else own, files, processor=own.processor, **options)
     return max(relative_errors(each, model.features(file)).max() for each, file in zip(found, files, strict=True))
 
 
@@ -61,7 +62,7 @@ def test_pictures_of_several_shapes_share_lanes(seeing, name):
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma4_small"])
 def test_a_lane_keeps_nothing_of_the_picture_before(seeing, name):
     files = [noise(40, 56), noise(64, 64), noise(40, 56)]
-    first, _, again = features(open_source(seeing(name).folder).vision(), files)
+    first, _, again = features(find_vision(open_source(seeing(name).folder)), files)
     assert np.array_equal(first, again)
 
 
@@ -112,7 +113,7 @@ def check_gguf(model, name, folder, write_mmproj):
     path = write_gguf(text, folder / "a.gguf", change=change)
     write_mmproj(folder / "mmproj-a.gguf")
     assert error(model, path) < CLOSE
-    own, expected = (open_source(each).vision() for each in (path, model.folder))
+    own, expected = (find_vision(open_source(each)) for each in (path, model.folder))
     assert own.token == expected.token
     assert replace(own.config, norm_eps=1e-6) == replace(expected.config, pad_token=0)
     assert own.processor.pixels == expected.processor.pixels
@@ -131,7 +132,7 @@ def test_an_mmproj_file_from_llama_cpps_converter(seeing, tmp_path, name):
 
 
 def test_how_tokens_enter_the_decoder(seeing):
-    whole, partial, small, large = (open_source(seeing(name).folder).vision() for name in NAMES)
+    whole, partial, small, large = (find_vision(open_source(seeing(name).folder)) for name in NAMES)
     assert (whole.axes, whole.deep_layers) == ((0, 1, 2, 0, 1, 2, 0, 0), 2)
     assert (partial.axes, partial.deep_layers) == ((0, 1, 2, 0), 0)
     assert [large.two_way(layer) for layer in range(4)] == [True, False, True, False]
@@ -156,7 +157,7 @@ def test_a_tower_that_would_be_wrong_is_refused(seeing, tmp_path, name, part, ke
     config = json.loads(path.read_text())
     path.write_text(json.dumps(config | {part: config[part] | keys}))
     with pytest.raises(RingmillError, match=words):
-        next(features(open_source(path.parent).vision(), [noise(8, 8)]))
+        next(features(find_vision(open_source(path.parent)), [noise(8, 8)]))
 
 
 def test_a_picture_wider_than_the_table_of_positions(tmp_path):

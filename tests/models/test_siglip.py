@@ -13,6 +13,7 @@ from ringmill.device.arrays import BFLOAT16
 from ringmill.device.store.digests import Digests
 from ringmill.models.sources.hub import resolve
 from ringmill.models.sources.source import open_source
+from ringmill.models.vision.find import find_vision
 from ringmill.models.vision.picture import read_picture
 from ringmill.models.vision.processing import Tile
 from support.gguf_files import setting, write_gguf
@@ -67,7 +68,7 @@ def expected_rows(folder, tile, patches):
 
 
 def error(path, folder, device, weights="exact", data=None):
-    vision = open_source(path).vision()
+    vision = find_vision(open_source(path))
     assert vision.problem is None
     tile, patches = last_tile(vision, data)
     rows, expected = encode(vision.load(device, weights), device, tile, patches), expected_rows(folder, tile, patches)
@@ -81,7 +82,7 @@ def test_a_tile_matches_transformers(folders, device, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_fewer_bits_give_the_tower_eight(folders, device, family):
-    vision = open_source(folders[family]).vision()
+    vision = find_vision(open_source(folders[family]))
     assert vision.weight_bytes(device, "q4") == vision.weight_bytes(device, "q8") < vision.weight_bytes(device, "exact")
     assert FLOAT32_ERROR < error(folders[family], folders[family], device, "q4") < EIGHT_BIT_ERROR
 
@@ -101,7 +102,7 @@ def test_the_text_model_matches_transformers(folders, family):
 
 
 def test_who_sees_both_ways(folders):
-    assert [open_source(folders[family]).vision().two_way(1) for family in FAMILIES] == [False, True]
+    assert [find_vision(open_source(folders[family])).two_way(1) for family in FAMILIES] == [False, True]
 
 
 @pytest.mark.parametrize("swapped", [False, True])
@@ -110,14 +111,14 @@ def test_an_mmproj_file(folders, text_files, tmp_path, device, family, swapped):
     shutil.copy(text_files[family], tmp_path / "m-Q8_0.gguf")
     write_mmproj(folders[family], tmp_path / "mmproj-model-f32.gguf", swapped=swapped)
     assert error(tmp_path / "m-Q8_0.gguf", folders[family], device) < FLOAT32_ERROR
-    visions = [open_source(path).vision() for path in (tmp_path / "m-Q8_0.gguf", folders[family])]
+    visions = [find_vision(open_source(path)) for path in (tmp_path / "m-Q8_0.gguf", folders[family])]
     assert len({(each.token, each.processor) for each in visions}) == 1
 
 
 @pytest.mark.parametrize(("via", "format"), [(BFLOAT16, "bfloat16"), (np.float16, "float16")])
 def test_fp16_weights_go_back_to_bf16_only_if_they_were(folders, model, device, via, format):
     write_mmproj(folders["idefics3"], model.with_name("mmproj.gguf"), stored=lambda w: w.astype(via).astype(np.float16))
-    tower = open_source(model).vision().load(device, "exact")
+    tower = find_vision(open_source(model)).load(device, "exact")
     assert tower.layers[0].qkv.matrices[0].values.format.name == format
 
 
@@ -138,44 +139,47 @@ def test_fp16_weights_go_back_to_bf16_only_if_they_were(folders, model, device, 
 def test_only_the_models_own_mmproj_file_is_taken(folders, model, name, keys, other, problem):
     write_mmproj(folders["idefics3"], model.with_name(name), keys)
     model.with_name(other).touch()
-    found = open_source(model).vision().problem
+    found = find_vision(open_source(model)).problem
     assert problem in found if problem else found is None
 
 
 def test_a_damaged_mmproj_file_is_named_or_passed_over(folders, model, device):
     model.with_name("mmproj-Q8_0.gguf").write_bytes(b"GGUF")
-    vision = open_source(model).vision()
+    vision = find_vision(open_source(model))
     assert "mmproj-Q8_0.gguf (4 bytes) is cut off" in vision.problem and vision.weight_bytes(device, "exact") == 0
     whole = write_mmproj(folders["idefics3"], model.with_name("whole")).read_bytes()
     model.with_name("whole").unlink()
     model.with_name("mmproj-Q8_0.gguf").write_bytes(whole[:-1000])
-    assert "it ends before" in open_source(model).vision().problem
+    assert "it ends before" in find_vision(open_source(model)).problem
     model.with_name("mmproj-F32.gguf").write_bytes(whole)
-    assert open_source(model).vision().problem is None
+    assert find_vision(open_source(model)).problem is None
 
 
 def test_a_model_for_text_has_no_vision(tmp_path):
     folder = write_tiny(tmp_path)
-    assert open_source(folder).vision() is None and open_source(write_gguf(folder, folder / "m.gguf")).vision() is None
+    assert (
+        find_vision(open_source(folder)) is None
+        and find_vision(open_source(write_gguf(folder, folder / "m.gguf"))) is None
+    )
 
 
 def test_without_the_processors_files_only_pictures_are_refused(folders, tmp_path):
     folder = shutil.copytree(folders["gemma3"], tmp_path / "copy", ignore=shutil.ignore_patterns("*processor*"))
-    assert "has no preprocessor_config.json" in open_source(folder).vision().problem
+    assert "has no preprocessor_config.json" in find_vision(open_source(folder)).problem
     assert logits(folder, [5, 6]).shape[0] == 2
 
 
 def test_a_file_that_changed_since_the_load_is_refused(folders, tmp_path, device):
     folder = shutil.copytree(folders["idefics3"], tmp_path / "copy")
-    vision, digests = open_source(folder).vision(), Digests(None)
+    vision, digests = find_vision(open_source(folder)), Digests(None)
     first = vision.identity(digests)
-    assert first == open_source(folders["idefics3"]).vision().identity(digests)
+    assert first == find_vision(open_source(folders["idefics3"])).identity(digests)
     tensors = load_file(folder / "model.safetensors")
     save_file({name: -values for name, values in tensors.items()}, tmp_path / "new")
     os.replace(tmp_path / "new", folder / "model.safetensors")
     with pytest.raises(RingmillError, match=r"model\.safetensors has changed since"):
         vision.load(device, "exact")
-    assert open_source(folder).vision().identity(digests) != first
+    assert find_vision(open_source(folder)).identity(digests) != first
 
 
 @pytest.mark.full

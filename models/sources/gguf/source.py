@@ -11,8 +11,6 @@ from ....device import RingmillError
 from ...config import Config
 from ...encoder_config import EncoderConfig
 from ...fields import Fields
-from ...vision.mmproj import gguf_vision
-from ...vision.vision import Vision
 from ..checkpoint import Checkpoint, Layout
 from ..origin import Origin
 from ..pooling import Pooling
@@ -40,14 +38,14 @@ _IDLE_SAMPLING = ("sequence", "penalty_last_n", "xtc_threshold", "mirostat_tau",
 class GgufSource:
     def __init__(self, path: Path) -> None:
         self.path, self._container = path, Container(path)
-        self._metadata = respelled(self._container.metadata, self._container.places)
-        family = ARCHITECTURES.get(str(self._metadata.values.get("general.architecture")))
-        self._encoder = GgufEncoder(self._container, self._metadata, family) if family else None
+        self.metadata = respelled(self._container.metadata, self._container.places)
+        family = ARCHITECTURES.get(str(self.metadata.values.get("general.architecture")))
+        self._encoder = GgufEncoder(self._container, self.metadata, family) if family else None
 
     def config(self) -> Config:
         if self._encoder:
             return self._encoder.config()
-        family = family_of(self._metadata)
+        family = family_of(self.metadata)
         with ExitStack() as files:
             tensors = self._container.open(files)
 
@@ -58,17 +56,17 @@ class GgufSource:
 
             if not ((embedding := tensors.get("token_embd.weight")) and embedding.shape):
                 raise RingmillError(f"{self.path} has no tensor token_embd.weight; name a whole language model")
-            return read_config(self._metadata, family, embedding.shape[0], tensors, vector)
+            return read_config(self.metadata, family, embedding.shape[0], tensors, vector)
 
     def checkpoint(self, config: Config) -> Checkpoint:
         if self._encoder and isinstance(config, EncoderConfig):
             return self._encoder.checkpoint(config)
-        own = family_of(self._metadata).gguf
+        own = family_of(self.metadata).gguf
         assert own
         layout = Layout({**TENSOR_NAMES, **own.tensors}, "blk.{}.", "its metadata", paired_rope=own.paired_rope)
         with ExitStack() as files:
             opened = self._container.open(files)
-            drafting = (f"blk.{block}." for block in drafting_blocks(self._metadata)[: len(opened)])
+            drafting = (f"blk.{block}." for block in drafting_blocks(self.metadata)[: len(opened)])
             others = (*ROPE_TENSORS, *MEDIA_TENSORS, MTP_TENSORS, *drafting)
             others += (_YES_AND_NO,) * (self._labels() == ["yes", "no"])
             tensors: dict[str, Stored] = {
@@ -85,15 +83,12 @@ class GgufSource:
     def pooling(self) -> Pooling:
         if self._encoder:
             return self._encoder.pooling()
-        key = f"{self._metadata.values.get('general.architecture')}.pooling_type"
-        if (kind := self._metadata.values.get(key, _UNSET)) not in (_UNSET, _MEAN, _LAST):
+        key = f"{self.metadata.values.get('general.architecture')}.pooling_type"
+        if (kind := self.metadata.values.get(key, _UNSET)) not in (_UNSET, _MEAN, _LAST):
             return Pooling(
                 problem=f"{self.path}: {key} is {kind}; only {_MEAN} (mean) and {_LAST} (last) are supported"
             )
         return Pooling("mean" if kind == _MEAN else "last", self._vocabulary.added_end())
-
-    def vision(self) -> Vision | None:
-        return gguf_vision(self.path, self._metadata, self.config)
 
     def document(self, name: str) -> Fields:
         values: dict[str, Any] = {}
@@ -106,21 +101,21 @@ class GgufSource:
         return Fields(values, str(self.path))
 
     def _labels(self) -> object:
-        return self._metadata.values.get(f"{self._metadata.text('general.architecture')}.classifier.output_labels")
+        return self.metadata.values.get(f"{self.metadata.text('general.architecture')}.classifier.output_labels")
 
     def _sampling(self) -> dict[str, Any]:
-        given = self._metadata.under("general.sampling.")
+        given = self.metadata.under("general.sampling.")
         if given.values.get("penalty_repeat", 1) != 1:
             given.allow_values({"penalty_last_n": (-1,)}, WAY_OUT)  # a penalty counts the whole context here
         given.allow_keys(*_SAMPLING.values(), *_IDLE_SAMPLING, way_out=WAY_OUT)
         values = {key: given.values.get(own) for key, own in _SAMPLING.items()}
         # Undoes their rounding to float32.
         values = {key: round(value, 6) if isinstance(value, float) else value for key, value in values.items()}
-        return values | {"suppress_tokens": self._metadata.values.get("tokenizer.ggml.suppress_tokens")}
+        return values | {"suppress_tokens": self.metadata.values.get("tokenizer.ggml.suppress_tokens")}
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         embedding = self._container.places.get("token_embd.weight")
         return Vocabulary(
-            self._metadata, embedding.shape[0] if embedding and embedding.shape else None, bool(self._encoder)
+            self.metadata, embedding.shape[0] if embedding and embedding.shape else None, bool(self._encoder)
         )

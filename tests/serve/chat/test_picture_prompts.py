@@ -10,6 +10,7 @@ from PIL import Image
 
 from ringmill.models.sources.hub import resolve
 from ringmill.models.sources.source import open_source
+from ringmill.models.vision.find import find_vision
 from ringmill.serve.chat import pictures
 from ringmill.serve.chat.conversation import Chat, Conversation
 from ringmill.serve.chat.template import ChatTemplate
@@ -70,7 +71,7 @@ def folder(tmp_path_factory):
 def planned(folder, messages, source=None, **options):
     """The ids and the plan."""
     tokenizer = Tokenizer(folder)
-    chat = Chat(ChatTemplate(folder, tokenizer, source), tokenizer, None, open_source(folder).vision())
+    chat = Chat(ChatTemplate(folder, tokenizer, source), tokenizer, None, find_vision(open_source(folder)))
     plan = chat.plan(Conversation(messages, **options), None)
     return [id for part in encode_prompt(tokenizer, plan.prompt, False) for id in part], plan
 
