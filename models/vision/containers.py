@@ -14,7 +14,7 @@ from ...device import RingmillError
 
 # What decodes in about 250 MB. A JPEG can be decoded at a fraction of its size, unless it comes in several scans.
 # WebP's decoder holds four copies.
-MOST_PIXELS = {"JPEG": 210_000_000, "WebP": 15_000_000} | dict.fromkeys(("progressive JPEG", "PNG", "GIF"), 51_000_000)
+MOST_PIXELS = {"JPEG": 210_000_000, "WebP": 16_200_000} | dict.fromkeys(("progressive JPEG", "PNG", "GIF"), 51_000_000)
 MOST_SIDE = 32_768
 _MOST_CHUNKS = 200_000
 _MOST_SCANS = 64  # each is a pass over the whole picture, and encoders write about 10

@@ -6,6 +6,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 from PIL import GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
@@ -15,6 +16,8 @@ from .containers import Container, damaged
 # A larger picture is first shrunk to a half, a third or a quarter, which leaves it over 2.7 million pixels.
 WHOLE_PIXELS = 25_000_000
 _BAND_PIXELS = 1 << 18
+_MORE_DATA = memoryview(bytes(range(254, 0, -1)))  # with no marker in it
+_LIGHT = 200  # a grey that is hard to see on white
 
 # Image.open would offer the file to other plugins too, and warn of its size.
 _PLUGINS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
@@ -37,9 +40,15 @@ _DAMAGE = OSError, SyntaxError, ValueError, EOFError, IndexError, struct.error, 
 
 def check(container: Container) -> None:
     """Raise unless `decode` will give the whole picture."""
-    _load(container, 8)
+    small, _ = _load(container, 8)
     if container.format == "PNG" and not _has_every_row(container):
         raise damaged("PNG")
+    if (
+        container.format == "JPEG"
+    ):  # the decoder makes up what an early end marker cuts off. Only then is more data read
+        longer = replace(container, chunks=[*container.chunks[:-1], _MORE_DATA, container.chunks[-1]])
+        if _load(longer, 8)[0].tobytes() != small.tobytes():
+            raise damaged("JPEG")
 
 
 def _has_every_row(png: Container) -> bool:
@@ -84,13 +93,22 @@ def _flattened(image: Image.Image, container: Container, shrink: int) -> Image.I
     """A band at a time, since each conversion makes a copy."""
     flat = Image.new("RGB", (math.ceil(image.width / shrink), math.ceil(image.height / shrink)))
     rows = _BAND_PIXELS // image.width // shrink * shrink
+    ground = 0 if image.has_transparency_data and _is_light(image) else 255
     for top in range(0, image.height, rows):
-        band = _on_white(image.crop((0, top, image.width, min(top + rows, image.height))), container)
+        band = _on_ground(image.crop((0, top, image.width, min(top + rows, image.height))), container, ground)
         flat.paste(band.reduce(shrink), (0, top // shrink))
     return flat
 
 
-def _on_white(band: Image.Image, container: Container) -> Image.Image:
+def _is_light(image: Image.Image) -> bool:
+    """Whether all that can be seen of it would vanish on white, as the text of a dark theme would."""
+    size = min(image.width, 512), min(image.height, 512)
+    sample = np.asarray(image.resize(size, Image.Resampling.NEAREST).convert("RGBA"))
+    seen = sample[sample[..., 3] > 127, :3]
+    return bool(seen.size and seen.min() >= _LIGHT)
+
+
+def _on_ground(band: Image.Image, container: Container, ground: int) -> Image.Image:
     if container.clear or band.mode == "I;16":
         values = np.atleast_3d(np.asarray(band.convert("L") if band.mode == "1" else band))
         # Pillow would clip 16-bit greys at 255. Of 16-bit colours it keeps the high byte, as here.
@@ -100,4 +118,6 @@ def _on_white(band: Image.Image, container: Container) -> Image.Image:
         return Image.fromarray(shown if shown.shape[2] == 3 else shown[..., 0]).convert("RGB")
     if not band.has_transparency_data:
         return band.convert("RGB")
-    return Image.alpha_composite(Image.new("RGBA", band.size, "white"), band.convert("RGBA")).convert("RGB")
+    return Image.alpha_composite(
+        Image.new("RGBA", band.size, (ground, ground, ground, 255)), band.convert("RGBA")
+    ).convert("RGB")

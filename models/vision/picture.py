@@ -12,7 +12,7 @@ from .containers import read_container
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# A large picture can take 250 MB to decode, so those go one at a time. Small ones never wait behind them.
+# A large picture can take 250 MB to decode, so those go one at a time. Small ones have threads of their own.
 _SMALL_PIXELS = 2048 * 2048
 _small, _large = ThreadPoolExecutor(2, "small-pictures"), ThreadPoolExecutor(1, "large-pictures")
 
@@ -32,7 +32,7 @@ class Picture:
     height: int
 
     def rgb(self) -> "Image":
-        """Upright, and on white. One of more than `decoding.WHOLE_PIXELS` comes smaller than `width` by `height`."""
+        """Upright and opaque. One of more than `decoding.WHOLE_PIXELS` comes smaller than `width` by `height`."""
         from .decoding import decode
 
         return _threads(self.width, self.height).submit(lambda: decode(read_container(self.data))).result()

@@ -16,7 +16,7 @@ _HEAD = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _STANDARD = bytes.maketrans(b"-_", b"+/")
 _WAY_OUT = (
     "this server takes pictures inline only, and opens no URL, path or file id; send the file's bytes in base64, "
-    "as in data:image/png;base64,iVBORw0K..."
+    "after data: and its type, as in data:image/png;base64,iVBORw0K..."
 )
 
 
@@ -48,8 +48,12 @@ def file_bytes(part: Mapping[str, Any]) -> bytes:
             return _read(path)
         case {"image": image} if hasattr(image, "getbands"):
             return _saved(image)
-        case {"image_url": {"url": str(url)} | str(url)} | {"image": str(url)}:
+        case {"image_url": {"url": str(url)} | str(url)}:
             return _decoded(url)
+        case {"image": str(url)} if _HEAD.match(url):
+            return _decoded(url)
+        case {"image": other}:
+            raise RingmillError(f"it is {quoted(other)}; {_WAY_OUT}, or from Python as bytes, a Path or a PIL image")
     raise RingmillError(f"it holds no picture's data; {_WAY_OUT}")
 
 
@@ -75,6 +79,8 @@ def _saved(image: Any) -> bytes:
     """PNG loses nothing, and keeps the EXIF that says how the picture is turned."""
     file = io.BytesIO()
     try:
+        if image.mode.startswith("I"):  # converting to colour would clip 16-bit greys at 255
+            image = image.convert("I").convert("I;16")
         kept = image if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else image.convert("RGBA")
         kept.save(file, "PNG", compress_level=1, exif=image.getexif())
     except (OSError, ValueError) as error:

@@ -15,6 +15,7 @@ from PIL import Image, ImageOps
 from ringmill.device import RingmillError
 from ringmill.models.vision import decoding
 from ringmill.models.vision.picture import read_picture
+from ringmill.serve.chat.picture_parts import file_bytes
 from support.pictures import noise, saved
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -139,7 +140,7 @@ def test_a_damaged_file_is_refused_when_read_or_else_decodes(kind):
         (png(8000, 8000, 8, 0, b""), "8000 x 8000 pixels.* 51,000,000"),
         (png(1, 40000, 8, 0, b""), "32,768 on a side"),
         (b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\0\x70\0\x70\0\2\0;", "28672 x 28672"),
-        (b"RIFF\x16\0\0\0WEBPVP8X\x0a\0\0\0\0\0\0\0\xff\x0f\0\xff\x0f\0", "4096 x 4096 pixels.* 15,000,000"),
+        (b"RIFF\x16\0\0\0WEBPVP8X\x0a\0\0\0\0\0\0\0\xff\x0f\0\xff\x0f\0", "4096 x 4096 pixels.* 16,200,000"),
         (saved(COLOURS, "JPEG").replace(shorts(32, 48), shorts(15000, 15000)), "210,000,000"),
         (saved(COLOURS, "JPEG", progressive=True).replace(shorts(32, 48), shorts(8000, 8000)), "51,000,000"),
         (b"\xff\xd8" + b"\xff\xda\0\2" * 65, "more than 64 scans"),
@@ -210,10 +211,33 @@ print(peak() - before)
         pytest.param("JPEG", "L", (12000, 9000), {}, marks=pytest.mark.full),
         pytest.param("JPEG", "RGB", (8192, 6144), {"progressive": True}, marks=pytest.mark.long),
         pytest.param("PNG", "RGBA", (8192, 6144), {"compress_level": 1}, marks=pytest.mark.long),
-        pytest.param("WEBP", "RGBA", (5000, 3000), {"method": 0}, marks=pytest.mark.long),
+        pytest.param("WEBP", "RGBA", (4624, 3472), {"method": 0}, marks=pytest.mark.long),
     ],
 )
 def test_the_largest_pictures_decode_within_the_promised_memory(kind, mode, size, options):
     data = saved(Image.new(mode, size), kind, **options)
     done = subprocess.run([sys.executable, "-W", "error", "-c", MEASURE], input=data, capture_output=True, check=True)
     assert int(done.stdout) < 270e6  # which leaves room for the request's body
+
+
+@pytest.mark.parametrize("share", [0.3, 0.6, 0.9])
+def test_a_jpeg_that_is_cut_off_before_its_end_marker(share):
+    Image.effect_noise((320, 240), 40).save(file := io.BytesIO(), "JPEG")
+    whole = file.getvalue()
+    assert read_picture(whole).width == 320
+    with pytest.raises(RingmillError, match="cut off"):
+        read_picture(whole[: int(share * len(whole))] + b"\xff\xd9")
+
+
+@pytest.mark.parametrize(("ink", "ground"), [(255, 0), (0, 255)])
+def test_text_on_a_transparent_ground_can_be_seen(ink, ground):
+    (image := Image.new("RGBA", (40, 20))).paste((ink, ink, ink, 255), (10, 5, 30, 15))
+    image.save(file := io.BytesIO(), "PNG")
+    shown = read_picture(file.getvalue()).rgb()
+    assert (shown.getpixel((20, 10)), shown.getpixel((0, 0))) == ((ink,) * 3, (ground,) * 3)
+
+
+@pytest.mark.parametrize("dtype", ["<u2", ">u2", "<i4"])
+def test_a_pil_image_of_16_bits_is_scaled(dtype):
+    image = Image.fromarray(np.array([[0, 1000, 20000, 60000]], dtype))
+    assert np.asarray(read_picture(file_bytes({"image": image})).rgb())[0, :, 0].tolist() == [0, 3, 78, 234]

@@ -162,7 +162,8 @@ def _text(blocks: list[Any], where: str) -> str:
     for block in (vars(block) if isinstance(block, ContentBlock) else block for block in blocks):
         if not isinstance(block, dict) or block.get("type") != "text":
             kind = block.get("type") if isinstance(block, dict) else block
-            raise RequestError(f"{where} has a block of type {quoted(kind)}, which this model cannot read there", param)
+            way_out = "send text, or a picture as an image block in a user's message"
+            raise RequestError(f"{where} has a block of type {quoted(kind)}, which is not read there; {way_out}", param)
         if not isinstance(block.get("text"), str):
             raise RequestError(f"{where} has a text block with no text", param)
         texts.append(block["text"])

@@ -108,8 +108,9 @@ def _text(content: str | list[Any] | None, where: str) -> str:
     for part in (vars(part) if isinstance(part, Part) else part for part in content):
         kind = part.get("type") if isinstance(part, dict) else part
         if not (kind in _TEXT_PARTS and isinstance(part, dict)):
+            way_out = "send text, or a picture as an input_image in a user's message"
             raise RequestError(
-                f"{where} has a part of type {quoted(kind)}, which this model cannot read there", "input"
+                f"{where} has a part of type {quoted(kind)}, which is not read there; {way_out}", "input"
             )
         if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
             raise RequestError(f"{where} has a part with no text", "input")
