@@ -7,6 +7,8 @@ from ...device import Device, Tensor
 from ...device.arrays import Array
 from ...device.workload import Timeline, Workload
 
+_FEW_ROWS = 64
+
 
 class Lane:
     """A workload, and the one pass through it that may be under way.
@@ -35,6 +37,8 @@ class Lane:
         if self._done:  # at worst the time grows as attention's does, with the square
             growth = rows / self._rows
             self._op_ns = self._spent_ns / self._done * growth * max(growth, 1)
+        elif rows <= _FEW_ROWS:  # finding its pace takes a few steps, each of which may wait for another model's
+            self._op_ns = 0
         self._rows, self._done, self._spent_ns = rows, 0, 0
 
     def advance(self, most_ns: float) -> tuple[Workload, Timeline]:
