@@ -168,7 +168,7 @@ endef
 
 # This Triton is the one that the CUDA build of the tests' torch takes.
 .venv/full-tools: | .venv/build-tools
-	$(BIN)/pip install --quiet --no-compile triton==3.7.1 atheris litellm openai-agents "pydantic-ai-slim[anthropic,openai]"
+	$(BIN)/pip install --quiet --no-compile triton==3.7.1 atheris litellm openai-agents "pydantic-ai-slim[anthropic,openai]" "ray[serve]>=2.61"
 	@touch $@
 
 .venv/test-tools: $(BUILD_INPUTS) | .venv/build-tools

@@ -3,17 +3,20 @@
 import os
 import signal
 import sys
+from collections.abc import Callable
+from dataclasses import replace
+from types import FrameType
 
 from ..device import RingmillError
 from ..serve.housekeeping import bound_heaps, shorten_pauses
-from ..serve.registry.entry import Spec
 from ..serve.registry.registry import Registry
 from ..serve.telemetry.profile.profiler import check_folder
 from .interrupts import exit_on_interrupt
 from .keys import check_access
+from .replicas import check_replicable, replicas, specs_of
 from .server_flags import ServerFlags
 from .several import Chosen, loads_models
-from .summary import summarise
+from .summary import summarise, summarise_replicas
 
 
 @loads_models
@@ -23,8 +26,10 @@ def serve(models: list[Chosen], flags: ServerFlags, keys: dict[str, str]) -> Non
         from ..serve.http.app import Options, create_app
         from ..serve.http.server import Server, ServerOptions, bind, is_loopback, url_of
 
-    specs = [Spec(each.settings, each.names or [str(each.settings.model)]) for each in models]
+    specs = specs_of(models)
     registry = Registry(specs, flags.idle_seconds)
+    if flags.replicas:
+        check_replicable(specs, flags)
     if profile := flags.profile:
         if registry.several or flags.idle_seconds is not None:
             way_out = "serve only that one" if registry.several else "leave out --idle-seconds"
@@ -37,16 +42,20 @@ def serve(models: list[Chosen], flags: ServerFlags, keys: dict[str, str]) -> Non
     )
     with bind(flags.host, flags.port) as listener:
         check_access(keys, flags.no_api_key, flags.host, public := not is_loopback(listener))
+        access = Options(keys, flags.cors_origin or (), None, flags.allowed_host or (), flags.host, public)
+        if flags.replicas:
+            with Server(listener, options) as server, replicas(specs, flags, access) as front:
+                shorten_pauses()
+                _take_over(server.handle_exit)
+                summarise_replicas(specs, flags.replicas, [*keys], url_of(listener))
+                server.open(front.app, front)
+                return server.wait()
         with Server(listener, options) as server, registry:
             shorten_pauses()  # it freezes the heap, so it comes before the models, which must stay collectable
             registry.start(progress=True)
             profiler = registry.default.engine.profiler(profile) if profile and registry.default.engine else None
-            sites, hosts = flags.cors_origin or (), flags.allowed_host or ()
-            app = create_app(registry, Options(keys, sites, profiler, hosts, flags.host, public))
-            bound_heaps()
-            # The handlers stay after the server has stopped, because under MPI another rank may pass a SIGTERM on late.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, server.handle_exit)
+            app = create_app(registry, replace(access, profiler=profiler))
+            _take_over(server.handle_exit)
             summarise(registry, [*keys], url_of(listener))
             server.open(app, registry)
             server.wait()
@@ -55,6 +64,14 @@ def serve(models: list[Chosen], flags: ServerFlags, keys: dict[str, str]) -> Non
     if registry.changing:  # a load cannot be stopped, and its thread would crash as the interpreter ends
         sys.stderr.flush()
         os._exit(0)
+
+
+def _take_over(handle_exit: Callable[[int, FrameType | None], None]) -> None:
+    """Once the models have loaded."""
+    bound_heaps()
+    # The handlers stay after the server has stopped, because under MPI another rank may pass a SIGTERM on late.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle_exit)
 
 
 def one_name_per_flag(words: list[str]) -> list[str]:

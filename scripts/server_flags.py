@@ -35,6 +35,9 @@ class ServerFlags:
         None
     )
     log_format: Annotated[str, option("FORMAT", "A line on stderr for each request: text, json or off.")] = "text"
+    replicas: Annotated[
+        int | None, option("COUNT", "Run this many copies on Ray Serve: here, or on RAY_ADDRESS.", "no Ray", min=1)
+    ] = None
     profile: Annotated[
         Path | None, option("DIR", "Allow /start_profile and /stop_profile, which write here.", "off")
     ] = None

@@ -9,7 +9,7 @@ from ..ops import PAGE
 from ..serve import Engine
 from ..serve.loading.card import Card
 from ..serve.loading.memory import bytes_per_page
-from ..serve.registry.entry import Entry
+from ..serve.registry.entry import Entry, Spec
 from ..serve.registry.registry import Registry
 from ..serve.sizes import format_size
 from .tables import expert_note
@@ -25,6 +25,14 @@ def summarise(registry: Registry, tenants: list[str], url: str) -> None:
     else:
         lines = [("memory", registry.budget and f"{format_size(registry.budget)} for all models")]
         lines += [("model", _model(each)) for each in registry.entries]
+    _say(lines, tenants, url)
+
+
+def summarise_replicas(specs: list[Spec], count: int, tenants: list[str], url: str) -> None:
+    _say([*(("model", spec.names[0]) for spec in specs), ("replicas", count)], tenants, url)
+
+
+def _say(lines: list[tuple[str, Any]], tenants: list[str], url: str) -> None:
     lines += [("tenants", len(tenants) > 1 and ", ".join(tenants)), ("serving", url)]
     print("\n".join(f"{name:9}{value}" for name, value in lines if value), file=sys.stderr, flush=True)
 

@@ -1,6 +1,6 @@
 """Puts the app together: each protocol's routes, the status routes, the chat page, and the guards around them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -16,13 +16,15 @@ from starlette.types import Scope
 
 from .. import protocols
 from ..protocols.failures import OPENAI_ERRORS
+from ..protocols.responses.endpoints import response_endpoints
+from ..protocols.responses.store import ResponseStore
 from ..registry.registry import Registry
 from ..telemetry.profile.profiler import Profiler
 from . import errors, guards
 from .origins import RefuseStrangers
 from .profiling import profiling_routes
 from .routes import documented, protocol_routes
-from .status import status_routes
+from .status import measure, status_routes
 from .transport import Waker
 
 _REVALIDATE = {"cache-control": "no-cache"}  # or a browser could mix the scripts of two releases
@@ -39,6 +41,18 @@ class Options:
 
 
 def create_app(registry: Registry, options: Options) -> FastAPI:
+    app = create_routes(registry, bool(options.keys), options.profiler)
+    guard(app, options)
+    return app
+
+
+def create_routes(
+    registry: Registry,
+    keyed: bool,
+    profiler: Profiler | None = None,
+    new_store: Callable[[str], ResponseStore] | None = None,
+) -> FastAPI:
+    """The app without the guards that ask who is calling. `new_store` keeps a tenant's responses somewhere else."""
     app = FastAPIOffline(
         title="ringmill",
         version=version("ringmill"),
@@ -48,16 +62,22 @@ def create_app(registry: Registry, options: Options) -> FastAPI:
         redoc_url=None,
         static_url=f"{guards.STATIC}/docs",
         # Only tells the OpenAPI page about the key. RequireKey checks it, before the body is read.
-        dependencies=[Depends(HTTPBearer(auto_error=False))] if options.keys else [],
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if keyed else [],
     )
     app.state.waker = Waker()
-    endpoints = protocols.endpoints()
+    app.state.metrics = measure(registry)
+    elsewhere = {(each.method, each.path): each for each in response_endpoints(new_store)} if new_store else {}
+    endpoints = [elsewhere.get((each.method, each.path), each) for each in protocols.endpoints()]
     app.state.error_shapes = {endpoint.path: endpoint.errors for endpoint in endpoints}
     app.include_router(protocol_routes(endpoints, registry))
-    app.include_router(status_routes(registry))
-    app.include_router(profiling_routes(options.profiler))
+    app.include_router(status_routes(registry, app.state.metrics))
+    app.include_router(profiling_routes(profiler))
     _add_pages(app)
     app.add_middleware(guards.LimitBody)
+    return app
+
+
+def guard(app: FastAPI, options: Options) -> None:
     if options.keys:
         app.add_middleware(guards.RequireKey, keys=options.keys)
     if options.cors_origins:  # outside the key's check, because a browser's preflight carries no key
@@ -71,7 +91,6 @@ def create_app(registry: Registry, options: Options) -> FastAPI:
         )
     if not options.keys:
         app.add_middleware(RefuseStrangers, options.host, options.public, options.allowed_hosts, options.cors_origins)
-    return app
 
 
 class _PageFiles(StaticFiles):

@@ -88,7 +88,8 @@ def _function(endpoint: Endpoint, registry: Registry) -> Callable[..., Any]:
         handle = partial(endpoint.handle, models, **arguments)
         while True:
             try:
-                reply = await run_in_threadpool(handle) if endpoint.body else handle()
+                # What a path names may be kept in another process.
+                reply = await run_in_threadpool(handle) if endpoint.body or request.path_params else handle()
                 break
             except Loading as loading:  # the wait takes no thread, so any number of requests can do it
                 if not await until_hangup(asyncio.wrap_future(loading.done), request.receive):

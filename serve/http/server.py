@@ -6,10 +6,11 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
-from typing import Self
+from typing import Any, Protocol, Self
 
 import uvicorn
 from fastapi import FastAPI
@@ -19,7 +20,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ...device import RingmillError
 from ..housekeeping import TIDY_SECONDS, release_memory
 from ..protocols.failures import Failure, error_body
-from ..registry.registry import Registry
 from .access_log import AccessLog, LogWriter
 from .connections import Connection, Connections, Listener, room_for_connections
 from .errors import route_path
@@ -35,6 +35,14 @@ class ServerOptions:
     root_path: str = ""  # the prefix that a proxy serves it under, as in /llm
     log_format: str = "off"
     spare_descriptors: int = 256  # for everything but connections
+
+
+class Backend(Protocol):
+    """What does an app's work: a registry, or the front of some replicas."""
+
+    log: Callable[[dict[str, Any]], None]
+
+    def close(self, reason: str) -> None: ...
 
 
 class Server(uvicorn.Server):
@@ -63,7 +71,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._app: FastAPI | None = None
-        self._registry: Registry | None = None
+        self._backend: Backend | None = None
         self._thread = threading.Thread(target=self.run, args=([listener],), name="ringmill-http", daemon=True)
 
     def __enter__(self) -> Self:
@@ -75,9 +83,9 @@ class Server(uvicorn.Server):
         self.wait()
         self._log.close()
 
-    def open(self, app: FastAPI, registry: Registry) -> None:
-        registry.log = self._log.request
-        self._registry, self._app = registry, app
+    def open(self, app: FastAPI, backend: Backend) -> None:
+        backend.log = self._log.request
+        self._backend, self._app = backend, app
 
     def wait(self) -> None:
         """Until a signal has stopped the server."""
@@ -99,8 +107,8 @@ class Server(uvicorn.Server):
         began = clock()
         while not draining.done() and clock() - began < self._drain_seconds:
             await asyncio.wait([draining], timeout=0.1)
-        if self._registry:
-            await asyncio.to_thread(self._registry.close, "the server is shutting down")
+        if self._backend:
+            await asyncio.to_thread(self._backend.close, "the server is shutting down")
         await asyncio.wait([draining], timeout=_ERROR_DELIVERY_SECONDS)
         for connection in list(self.server_state.connections):  # clients that neither send nor read
             connection.transport.abort()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from typing_extensions import TypedDict
@@ -36,11 +36,16 @@ class _Residence(Collector):
         yield from (loaded, loads)
 
 
-def status_routes(registry: Registry) -> APIRouter:
-    router, measured = APIRouter(), Families()
+def measure(registry: Registry) -> CollectorRegistry:
+    measured = Families()
     measured.registry.register(_Residence(registry))
     for entry in registry.entries:
         entry.listen(Metrics(measured, entry.name, entry.load))
+    return measured.registry
+
+
+def status_routes(registry: Registry, measured: CollectorRegistry) -> APIRouter:
+    router = APIRouter()
 
     @router.head("/health", include_in_schema=False)
     @router.get("/health")
@@ -57,6 +62,6 @@ def status_routes(registry: Registry) -> APIRouter:
     @router.get("/metrics", response_class=Response, responses=_TEXT)
     async def metrics() -> Response:
         """Prometheus text."""
-        return Response(generate_latest(measured.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(measured), media_type=CONTENT_TYPE_LATEST)
 
     return router

@@ -87,6 +87,8 @@ class AnswerReply(Response, Generic[Event]):
             compiling = engine.compile(request)
             if compiling and not await until_hangup(asyncio.wrap_future(compiling), receive):
                 return
+            if streamed and isinstance(self._answer, StreamableAnswer):
+                scope["state"]["failure"] = self._answer.failure  # a replica sends it ahead, in case it dies
             notify = partial(scope["app"].state.waker.wake, asyncio.get_running_loop(), self._ready)
             engine.submit(request, notify, streamed)
             await until_hangup(self._stream(send, entry) if streamed else self._whole(send), receive)

@@ -1,9 +1,8 @@
 """Writes an answer as a response's output items, or as the typed events that build them."""
 
+import re
 import time
-import uuid
 from collections.abc import Callable, Iterator, Mapping
-from itertools import count
 from typing import Any
 
 from ...chat.events import ChatDelta
@@ -15,27 +14,39 @@ from ..endpoint import StreamableAnswer
 from ..failures import Failure, error_body
 from ..served import Served
 from .request import ResponseRequest
+from .store import ID_DIGITS
 from .tools import Toolbox, text_input
 
 Keep = Callable[[Json], bool]  # stores a finished response, and says whether it did
 
 _ITEM_IDS = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _TEXTS = {"reasoning": "reasoning_text", "text": "output_text"}
-_ID_DIGITS = 32
+_NUMBER = re.compile(rb'^(data: {"type":"[\w.]+","sequence_number":)(\d+)', re.MULTILINE)
 
 
 def response_of(item_id: str) -> str:
     """An item's id is its kind, its response's digits, and its index."""
-    return f"resp_{item_id.partition('_')[2][:_ID_DIGITS]}"
+    return f"resp_{item_id.partition('_')[2][:ID_DIGITS]}"
+
+
+def renumbered(events: bytes, earlier: int) -> bytes:
+    """Events that were written for the start of a stream, to follow `earlier` others. Other protocols' stay the same."""
+    return _NUMBER.sub(lambda match: b"%s%d" % (match[1], int(match[2]) + earlier), events)
 
 
 class ResponseAnswer(StreamableAnswer[ChatDelta]):
     def __init__(
-        self, served: Served, body: ResponseRequest, toolbox: Toolbox, request: Request[ChatDelta], keep: Keep
+        self,
+        served: Served,
+        body: ResponseRequest,
+        toolbox: Toolbox,
+        request: Request[ChatDelta],
+        keep: Keep,
+        digits: str,
     ) -> None:
         super().__init__(served, request, body.stream)
-        self._toolbox, self._keep, self._blocks, self._digits = toolbox, keep, Blocks(), uuid.uuid4().hex
-        self._numbers, self._begun, sampling = count(), False, request.choices[0].sampling
+        self._toolbox, self._keep, self._blocks, self._digits = toolbox, keep, Blocks(), digits
+        self._written, self._begun, sampling = 0, False, request.choices[0].sampling
         self._head: Json = body.echo(toolbox) | {
             "id": f"resp_{self._digits}",
             "object": "response",
@@ -83,16 +94,17 @@ class ResponseAnswer(StreamableAnswer[ChatDelta]):
         """The SDK raises on an event that has `error`. Other clients wait for `response.failed`."""
         error = {"code": "invalid_prompt" if failure.status == 400 else "server_error", "message": failure.message}
         fields = {"code": failure.code, "message": failure.message, "param": failure.param, **error_body(failure)}
-        first = sse({"type": "error", "sequence_number": next(self._numbers), **fields}, name="error")
-        return first + self._event("failed", response=self._head | {"status": "failed", "error": error, "store": False})
+        response = self._head | {"status": "failed", "error": error, "store": False}
+        first = _numbered("error", self._written, fields)
+        return first + _numbered("response.failed", self._written + 1, {"response": response})
 
     def _beginning(self) -> list[bytes]:
         names, self._begun = () if self._begun else ("created", "in_progress"), True
         return [self._event(name, response=self._head) for name in names]
 
     def _event(self, what: str, **fields: Any) -> bytes:
-        body = {"type": f"response.{what}", "sequence_number": next(self._numbers), **fields}
-        return sse(body, large="response" in fields, name=body["type"])
+        self._written += 1
+        return _numbered(f"response.{what}", self._written - 1, fields)
 
     def _block_events(self, edge: Edge, block: Block) -> Iterator[bytes]:
         place = {"item_id": self._item_id(block), "output_index": block.index}
@@ -148,6 +160,10 @@ class ResponseAnswer(StreamableAnswer[ChatDelta]):
             "timings": vars(self.request.timings),
         }
         return response | {"store": response["store"] and self._keep(response)}
+
+
+def _numbered(kind: str, number: int, fields: Json) -> bytes:
+    return sse({"type": kind, "sequence_number": number, **fields}, large="response" in fields, name=kind)
 
 
 def _text_events(edge: Edge, block: Block) -> Iterator[tuple[str, Json]]:

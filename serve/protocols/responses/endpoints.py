@@ -1,7 +1,7 @@
 """Creates, retrieves and deletes responses."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...errors import NotFound, RequestError, quoted
@@ -38,12 +38,12 @@ class _References:
             raise RequestError("input refers to more stored text than one request may hold", "input")
 
 
-def response_endpoints() -> list[Endpoint]:
+def response_endpoints(new_store: Callable[[str], ResponseStore] = lambda tenant: ResponseStore()) -> list[Endpoint]:
     stores: dict[str, ResponseStore] = {}
 
     def store_of(models: Models) -> ResponseStore:
         """Each tenant has its own, so none can read another's responses or push them out."""
-        return stores.setdefault(models.tenant.name, ResponseStore())
+        return stores.setdefault(models.tenant.name, new_store(models.tenant.name))
 
     def create_response(models: Models, body: ResponseRequest) -> ResponseAnswer:
         """Answer some input, which may follow an earlier response."""
@@ -67,7 +67,7 @@ def response_endpoints() -> list[Endpoint]:
             output = as_messages(map(Item.model_validate, response["output"]), lambda id: None)
             return store.add(response, messages + output)
 
-        return ResponseAnswer(served, body, toolbox, request, keep)
+        return ResponseAnswer(served, body, toolbox, request, keep, store.new_digits())
 
     def retrieve_response(models: Models, response_id: str, stream: bool = False) -> Iterator[str]:
         if stream:

@@ -1,6 +1,7 @@
 """The responses that `previous_response_id`, retrieving and deleting work on. They live in memory, and are bounded."""
 
 import threading
+import uuid
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from ...chat.history import Message
 from ...json_limits import excess
 from ..encoding import json_parts
 
+ID_DIGITS = 32
 MAX_RESPONSES = 10_000
 MAX_BYTES = 64 << 20
 MAX_RESPONSE_BYTES = 16 << 20
@@ -32,13 +34,18 @@ class ResponseStore:
         self._entries: OrderedDict[str, Stored] = OrderedDict()
         self._bytes, self._lock = 0, threading.Lock()
 
+    def new_digits(self) -> str:
+        """For a response's id."""
+        return uuid.uuid4().hex
+
     def add(self, body: Mapping[str, Any], messages: list[Message]) -> bool:
         """Whether it was small enough to keep."""
         entry = Stored("".join(json_parts(body)).encode(), "".join(json_parts(messages)).encode())
-        if entry.size > MAX_RESPONSE_BYTES or excess(entry.conversation):
-            return False
+        return entry.size <= MAX_RESPONSE_BYTES and not excess(entry.conversation) and self.put(body["id"], entry)
+
+    def put(self, id: str, entry: Stored) -> bool:
         with self._lock:
-            self._entries[body["id"]] = entry
+            self._entries[id] = entry
             self._bytes += entry.size
             while self._bytes > MAX_BYTES or len(self._entries) > MAX_RESPONSES:
                 self._bytes -= self._entries.popitem(last=False)[1].size

@@ -1,0 +1,1 @@
+"""Copies of the server behind one address, on Ray Serve. Nothing outside this folder imports Ray."""
