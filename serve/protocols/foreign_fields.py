@@ -1,4 +1,4 @@
-"""The request fields of OpenAI, llama-server, vLLM, Ollama, TGI and transformers that this server lacks.
+"""The request fields of OpenAI, llama-server, vLLM, SGLang, Ollama, TGI and transformers that this server lacks.
 
 A route that declares one of these names reads it itself, and the tables do not apply to that name there.
 """
@@ -52,6 +52,7 @@ _OUTPUTS = (
     _fields("echo return_full_text include_stop_str_in_output decoder_input_details streaming", False)
     | _fields("return_tokens return_token_ids return_tokens_as_token_ids return_token_offsets", False)
     | _fields("return_prompt_text output_scores output_logits output_attentions output_hidden_states", False)
+    | _fields("no_stop_trim return_hidden_states", False)
     | _fields("logprobs top_logprobs n_probs top_n_tokens post_sampling_probs", 0)
     | _fields("spaces_between_special_tokens detokenize", True)
     | _fields("prompt_logprobs logprob_token_ids prompt_logprob_token_ids response_fields preserved_tokens audio")
@@ -79,6 +80,7 @@ CHATTING = (
     | _fields("reasoning_format", "auto", "deepseek")
     | _fields("raw add_special_tokens", False)
     | _fields("include_reasoning add_generation_prompt parallel_tool_calls", True)
+    | _fields("separate_reasoning stream_reasoning", True)
 )
 MESSAGING = CHATTING | _fields("compaction container mcp_servers")
 RESPONDING = CHATTING | _fields("background", False) | _fields("context_management conversation prompt")
