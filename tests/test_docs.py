@@ -15,8 +15,9 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from support.encoders import MINILM, MS_MARCO, tiny_encoder, write_modules
 from support.models import GRANITE, SMOL_135M, SMOL_360M
-from support.server import serving
+from support.server import serving, serving_all, spec
 from support.tiny import write_tiny
 
 ROOT = Path(__file__).parents[1]
@@ -75,9 +76,15 @@ def examples(language, with_client=False):
 @pytest.fixture(scope="module")
 def hub_cache(tmp_path_factory):
     cache, commit = tmp_path_factory.mktemp("hub"), "0" * 40
-    for repo, model_type in {SMOL_135M: "llama", SMOL_360M: "llama", GRANITE: "granitemoe"}.items():
+    decoders = {SMOL_135M: "llama", SMOL_360M: "llama", GRANITE: "granitemoe"}
+    for repo in (*decoders, MINILM, MS_MARCO):
         folder = cache / f"models--{repo.replace('/', '--')}"
-        write_tiny(folder / "snapshots" / commit, model_type, max_position_embeddings=1024)
+        if repo in decoders:
+            write_tiny(folder / "snapshots" / commit, decoders[repo], max_position_embeddings=1024)
+        else:
+            tiny_encoder(folder / "snapshots" / commit, head=repo == MS_MARCO)
+        if repo == MINILM:
+            write_modules(folder / "snapshots" / commit)
         (folder / "refs").mkdir()
         (folder / "refs/main").write_text(commit)
     return cache
@@ -87,7 +94,8 @@ def hub_cache(tmp_path_factory):
 def url(hub_cache):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "HF_HUB_CACHE", str(hub_cache))
-        with serving(SMOL_135M) as server:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        with serving_all([spec(SMOL_135M), spec(MS_MARCO)]) as server:
             patch.undo()
             yield server.url
 
@@ -114,6 +122,7 @@ def as_script(example):
 @pytest.mark.parametrize("example", [*examples("python")])
 def test_a_python_example_prints_what_its_comments_say(example, url, hub_cache, monkeypatch, capsys):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub_cache))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     exec(aimed_at(url, example), {})
     printed, promised = capsys.readouterr().out, re.findall(r"print\(.*  # (.*)", example)

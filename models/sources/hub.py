@@ -165,7 +165,7 @@ def _doubtful_files(snapshot: Snapshot) -> list[str]:
     classes = str(read_json(snapshot.folder / "config.json").get("architectures"))
     embeds, scores = "Model'" in classes or "MaskedLM" in classes, "SequenceClassification" in classes
     usual = [*([] if scores else [MODULES if embeds else "generation_config.json"]), "tokenizer_config.json"]
-    usual += [] if scores or _has_template(snapshot) else ["chat_template.jinja"]
+    usual += [] if scores or embeds or _has_template(snapshot) else ["chat_template.jinja"]
     return snapshot.lost_files() or [name for name in usual if not (snapshot.has(name) or snapshot.never_had(name))]
 
 

@@ -44,9 +44,9 @@ def slow_attention(monkeypatch, ns):
     """A kernel that is called Attention waits after each real one."""
     attention = ops.attention
 
-    def slow(q, *arguments):
+    def slow(q, *arguments, **more):
         q.device.submit(pause(0, ns, "Attention"))
-        return attention(q, *arguments)
+        return attention(q, *arguments, **more)
 
     monkeypatch.setattr(ops, "attention", slow)
 

@@ -131,7 +131,7 @@ def test_another_jobs_output_is_never_touched(run, tmp_path, monkeypatch):
     run([line("a")])
     (tmp_path / "notes").write_text("mine")
     before = {name: (tmp_path / name).read_bytes() for name in ("out.jsonl", "notes")}
-    monkeypatch.delattr(Engine, "__init__")  # none of these loads the model
+    monkeypatch.setattr(Engine, "__init__", None)  # none of these loads the model
     assert "1 of 1 rows" in run([line("a")], "--threads", 1).stderr
     for done in (run([line("b")]), run([line("a")], "--weights", "q8"), run([line("a")], output="notes")):
         assert done.returncode == 1 and "not this job's output" in done.stderr

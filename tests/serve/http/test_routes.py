@@ -66,4 +66,4 @@ def test_every_example_body_works(server):
             else:
                 assert reply.status_code == 200, path
                 tried += 1
-    assert tried == 13
+    assert tried == 14

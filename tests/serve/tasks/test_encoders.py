@@ -195,6 +195,7 @@ def test_a_query_does_not_wait_behind_passages_and_priority_is_within_a_tenant(f
 def test_a_long_input_runs_in_slices_and_a_query_between_them(folder, monkeypatch):
     with Engine(folder) as engine:
         expected = engine.embed([[5] * 60, [7] * 5])
+    monkeypatch.setattr("ringmill.serve.runner.lane._FEW_ROWS", 5)
     monkeypatch.setattr(
         Lane, "advance", lambda self, _, advance=Lane.advance: advance(self, 0 if self._rows > 5 else 1e99)
     )
@@ -228,6 +229,7 @@ def test_a_profile_and_metrics(server, folder, tmp_path, monkeypatch):
     assert counted() == before + 7
 
     monkeypatch.setattr(profiler, "_measure_limits", lambda _: {"bytes_per_s": None, "flops": {}})
+    monkeypatch.setattr("ringmill.serve.runner.lane._FEW_ROWS", 0)
     with Engine(folder, max_step_ms=1) as engine:
         recording = engine.profiler(tmp_path)
         recording.start(10**6)
