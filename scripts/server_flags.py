@@ -1,6 +1,8 @@
 """The flags of `ringmill serve` that belong to the server, and to none of its models."""
 
 import re
+import threading
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -43,7 +45,8 @@ class ServerFlags:
     ] = None
 
     def __post_init__(self) -> None:
-        with exit_on_interrupt():  # other commands do not wait for the web framework to load
+        # Other commands do not wait for the web framework to load. Ray Serve makes these on a thread, with no signals.
+        with exit_on_interrupt() if threading.current_thread() is threading.main_thread() else nullcontext():
             from ..serve.http import origins
             from ..serve.http.access_log import LOG_FORMATS
 

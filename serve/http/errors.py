@@ -1,6 +1,7 @@
 """Sends errors, the framework's own included, each in the shape of the protocol that owns its path."""
 
 import json
+from typing import Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -32,4 +33,5 @@ async def _handle(request: Request, error: Exception) -> Response:
     return error_response(request.scope, classify(error))
 
 
-HANDLERS = dict.fromkeys((RingmillError, EngineError, RequestValidationError, HTTPException, Exception), _handle)
+_HANDLED = RingmillError, EngineError, RequestValidationError, HTTPException, Exception
+HANDLERS: dict[Any, Any] = dict.fromkeys(_HANDLED, _handle)

@@ -79,6 +79,8 @@ def _deploy(name: str, service: Service, count: int, cpus: int, options: Options
     try:
         replicas = serve.run(application, name=name, route_prefix=None)
     except RuntimeError as error:
-        known = re.search(r"RingmillError: (.*)", str(error))
-        raise RingmillError(known[1] if known else f"the replicas did not start: {error}") from None
+        status = serve.status().applications.get(name)
+        said = "\n".join([str(error), *(each.message for each in (status.deployments.values() if status else ()))])
+        known = re.findall(r"RingmillError: (.*)", said)
+        raise RingmillError(known[-1] if known else f"the replicas did not start: {said}") from None
     return Front(replicas, serve.get_deployment_handle("Shared", name), options)

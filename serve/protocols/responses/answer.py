@@ -30,7 +30,7 @@ def response_of(item_id: str) -> str:
 
 
 def renumbered(events: bytes, earlier: int) -> bytes:
-    """Events that were written for the start of a stream, to follow `earlier` others. Other protocols' stay the same."""
+    """Events that were written for the start of a stream, to follow `earlier` others. Other protocols' are kept."""
     return _NUMBER.sub(lambda match: b"%s%d" % (match[1], int(match[2]) + earlier), events)
 
 

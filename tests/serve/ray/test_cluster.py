@@ -80,24 +80,12 @@ def cluster():
             ip("-n", name, "route", "add", "local", "default", "dev", "lo", "src", f"192.0.2.{number}", "table", "main")
         roles = ["--head", "--include-dashboard=false"], [f"--address={HEAD}"]
         for number, (name, role) in enumerate(zip(names, roles, strict=True), 1):
-            flags = [f"--node-ip-address=192.0.2.{number}", "--num-cpus=1", "--num-gpus=0", '--resources={"TPU": 0}']
+            flags = [f"--node-ip-address=192.0.2.{number}", "--num-cpus=2", "--num-gpus=0", '--resources={"TPU": 0}']
             start = ["ip", "netns", "exec", name, RINGMILL.with_name("ray"), "start", *role, *flags]
             subprocess.run([*start, f"--object-store-memory={100 << 20}"], env=os.environ | variables, check=True)
         stack.callback(enter, stack.enter_context(open("/proc/thread-self/ns/net")))
         enter(stack.enter_context(open(f"/run/netns/{names[0]}")))
         yield names, variables
-
-
-def test_the_command_joins_and_leaves_nothing_even_if_it_is_killed(cluster, tiny):
-    names, variables = cluster
-    with command(tiny(), "--replicas", "2", RAY_ADDRESS=HEAD, **variables) as service:
-        service.http.headers["x-api-key"] = "a-secret"
-        assert [len(replicas_in(name)) for name in names] == [1, 1]
-        texts = {
-            service.post(prompt="A", temperature=0, cache_salt=str(n)).json()["choices"][0]["text"] for n in range(9)
-        }
-        assert len(texts) == 1 and service.metrics()["replicas"] == 2
-    eventually(lambda: not any(map(replicas_in, names)))
 
 
 def test_a_serve_config_file_scales_down_after_draining(cluster, tiny, tmp_path):
@@ -132,9 +120,23 @@ def test_a_serve_config_file_scales_down_after_draining(cluster, tiny, tmp_path)
                 for p in "AB"
             ]
             assert [len(events(each.read().decode())) for each in pair] == [400, 400]
-        assert (streams := streams + 2) < 500
+        streams += 2
+        assert streams < 500
     assert [service.http.get(f"/v1/responses/{each['id']}").json() for each in stored] == stored
     tokens = 400 * streams + sum(each["usage"]["output_tokens"] for each in stored)
     assert service.metrics()["generation_tokens_total"] == tokens
     logs = Path(variables["HOME"]).rglob("*")
     assert not any(b"a-secret" in path.read_bytes() for path in logs if path.is_file())
+
+
+def test_the_command_joins_and_leaves_nothing_even_if_it_is_killed(cluster, tiny):
+    names, variables = cluster
+    others = [replicas_in(name) for name in names]  # of the application that the test above has left
+    with command(tiny(), "--replicas", "2", RAY_ADDRESS=HEAD, **variables) as service:
+        service.http.headers["x-api-key"] = "a-secret"
+        assert [len(replicas_in(name)) - len(own) for name, own in zip(names, others, strict=True)] == [1, 1]
+        texts = {
+            service.post(prompt="A", temperature=0, cache_salt=str(n)).json()["choices"][0]["text"] for n in range(9)
+        }
+        assert len(texts) == 1 and service.metrics()["replicas"] == 2
+    eventually(lambda: [replicas_in(name) for name in names] == others)
