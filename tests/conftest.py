@@ -72,14 +72,15 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def calibrations():
-    """A tiny model takes a second to calibrate and a moment to load, so each is calibrated once for each device."""
+    """A tiny model takes a second to calibrate and a moment to load, so each is calibrated once for each kernel set."""
     if not (calibrate := sys.modules.get("ringmill.serve.loading.calibrate")):  # no collected test loads a model
         yield None
         return
     measure, known = calibrate._measure, {}
 
     def once(settings, model, starts, disk, bars):
-        if (key := repr((disk._identity(model), starts))) not in known:
+        content, precision, _, *build = disk._identity(model)
+        if (key := repr((content, precision, build, starts))) not in known:
             known[key] = measure(settings, model, starts, disk, bars)
         return known[key]
 

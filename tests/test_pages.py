@@ -540,7 +540,7 @@ def test_every_example_in_the_docs_page_works_on_a_phone_by_keyboard(visit, serv
     page = visit(server.url)
     page.set_viewport_size({"width": 320, "height": 640})
     page.goto(f"{server.url}/docs")
-    posts = page.locator(".opblock-post").filter(has_not_text=re.compile("_profile|/api/|/rerank|/infill"))
+    posts = page.locator(".opblock-post").filter(has_not_text=re.compile("_profile|/api/|/rerank|/infill|/render"))
     expect(posts).to_have_count(8)
     for post in posts.all():
         post.locator(".opblock-summary-control").press("Enter")

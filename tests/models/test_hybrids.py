@@ -224,9 +224,8 @@ TRUE_WIDTHS = {
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    "model", [pytest.param(name, marks=[] if name == "Qwen3-Next" else pytest.mark.long) for name in TRUE_WIDTHS]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("model", TRUE_WIDTHS)
 def test_the_true_widths(tmp_path, model):
     family, keys = TRUE_WIDTHS[model]
     folder = write_tiny(tmp_path, family, **keys)

@@ -283,7 +283,9 @@ def test_tools_and_earlier_calls_reach_a_template_that_would_drop_them(family):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("model", ["granite-3.1-1b-a400m-instruct", "granite-4.0-350m"])
+@pytest.mark.parametrize(
+    "model", [pytest.param("granite-3.1-1b-a400m-instruct", marks=pytest.mark.long), "granite-4.0-350m"]
+)
 def test_granite_calls_a_tool_and_uses_its_result(long, model):
     parameters = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     function = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": parameters}

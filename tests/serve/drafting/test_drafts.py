@@ -236,7 +236,7 @@ def test_drafting_is_a_part_of_the_split_and_of_the_profile(tiny, perfect, verdi
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("draft", [SMOL_135M, "self"])
+@pytest.mark.parametrize("draft", [SMOL_135M, pytest.param("self", marks=pytest.mark.long)])
 def test_a_trained_draft_is_mostly_right(verdicts, draft):
     messages, sampling = [{"role": "user", "content": "Why is the sky blue?"}], {"max_tokens": 40, "logprobs": 2}
     with Engine(SMOL_360M, speculate=0) as plain, Engine(SMOL_360M, draft=draft) as drafted:

@@ -88,7 +88,8 @@ def test_bits_go_where_they_gain_most_and_stay_within_the_budget():
 def test_every_load_gives_the_same_bits_and_the_cache_spares_the_work(tiny, tmp_path, measured, weights):
     model, settings = tiny("granitemoe"), {"weights": weights, "cache": tmp_path}
     expected = bits(model, weights=weights, threads=1)
-    assert bits(model, weights=weights, threads=3, max_step_tokens=7, kv_cache="f16") == expected
+    elsewhere = {"q3": {"threads": 3}, "q5": {"device": "mesh:2"}}[weights]
+    assert bits(model, weights=weights, max_step_tokens=7, **elsewhere) == expected
     assert bits(model, **settings) == expected and len(measured) == 3
     assert bits(model, **settings) == expected and len(measured) == 3
 
