@@ -86,7 +86,7 @@ def _delays(url: str, tokens: int) -> tuple[float, float, float]:
 
 
 def replicas(
-    model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: Rounds = 3, new_tokens: NewTokens = 64
+    model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: Rounds = 3, new_tokens: NewTokens = 128
 ) -> None:
     """The plain server has one thread, as each replica has, and is measured before Ray starts."""
     if len(cores := host_cores()) < 2:
@@ -97,7 +97,7 @@ def replicas(
         with _server(model, *flags) as url:
             _rate(url, count * _USERS_EACH, 8)
             rates.append([_rate(url, count * _USERS_EACH, new_tokens) for _ in range(rounds)])
-            first, later, gaps = zip(*(_delays(url, new_tokens // 2 + 1) for _ in range(2 * rounds)), strict=True)
+            first, later, gaps = zip(*(_delays(url, min(new_tokens, 32)) for _ in range(2 * rounds)), strict=True)
             cached.append(_cached(url))
         print(f"{name}\n  tokens/s for {count * _USERS_EACH} streams: {spread(rates[-1])}")
         print(f"  ms beyond the engine's time, for a first token: {spread(first)}; for each later one: {spread(later)}")

@@ -38,7 +38,8 @@ def bind_replicas(service: Service, cpus: float, owner: Any = None, **options: A
     shared = serve.deployment(Shared, ray_actor_options={"num_cpus": 0}, **_COMMON).bind(owner)
     replica = serve.deployment(
         Replica,
-        ray_actor_options={"num_cpus": cpus},
+        # Serve would freeze the heap after the load, and a model that is unloaded could then never be collected.
+        ray_actor_options={"num_cpus": cpus, "runtime_env": {"env_vars": {"RAY_SERVE_FREEZE_GC_ON_STARTUP": "0"}}},
         request_router_config=RequestRouterConfig(request_router_class=ConversationRouter),
         graceful_shutdown_timeout_s=service.drain_seconds,
         health_check_period_s=2,

@@ -26,7 +26,7 @@ from .exchange import WINDOW_BYTES, Exchange, Part
 from .shared import LOST, SharedStore, conversation, meet
 
 # A part costs Ray about as much CPU as a small model's token, so the more streams there are, the more each part holds.
-_GAP_SECONDS_PER_STREAM, _MOST_GAP_SECONDS = 0.02, 0.2
+_LEAST_GAP, _GAP_PER_STREAM, _MOST_GAP = 0.005, 0.025, 0.2  # seconds
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Replica:
                 yield part
                 if part.meeting:
                     await meet(self._shared, part.meeting)
-                part = await exchange.take(min(self._open * _GAP_SECONDS_PER_STREAM, _MOST_GAP_SECONDS))
+                part = await exchange.take(min(_LEAST_GAP + (self._open - 1) * _GAP_PER_STREAM, _MOST_GAP))
             part.events = [self._events.popleft() for _ in range(len(self._events))]
             yield part
         finally:
