@@ -58,9 +58,10 @@ def _stream(url: str, tokens: int) -> tuple[list[float], dict[str, float]]:
     return [ms for ms, _ in events], json.loads(events[-1][1][6:])["timings"]
 
 
-def _rate(url: str, users: int, tokens: int) -> float:
-    with ThreadPoolExecutor(users) as pool:
-        return users * tokens / timed(lambda: [*pool.map(partial(_stream, url), [tokens] * users)])
+def _rate(urls: list[str], tokens: int) -> float:
+    """Each address gets the users of one core."""
+    with ThreadPoolExecutor(len(users := urls * _USERS_EACH)) as pool:
+        return len(users) * tokens / timed(lambda: [*pool.map(partial(_stream, tokens=tokens), users)])
 
 
 def _cached(url: str) -> int:
@@ -85,25 +86,34 @@ def _delays(url: str, tokens: int) -> tuple[float, float, float]:
     return times[0] - engine["ttft_ms"], later, statistics.median(b - a for a, b in pairwise(times))
 
 
+def _measure(name: str, urls: list[str], rounds: int, tokens: int) -> tuple[float, int]:
+    """Returns the median rate, and the cached tokens."""
+    _rate(urls, 8)
+    rates = [_rate(urls, tokens) for _ in range(rounds)]
+    first, later, gaps = zip(*(_delays(urls[0], min(tokens, 32)) for _ in range(2 * rounds)), strict=True)
+    print(f"{name}\n  tokens/s for {len(urls) * _USERS_EACH} streams: {spread(rates)}")
+    print(f"  ms beyond the engine's time, for a first token: {spread(first)}; for each later one: {spread(later)}")
+    print(f"  ms between a lone stream's tokens: {spread(gaps)}\n  cached tokens: {(cached := _cached(urls[0]))}")
+    return statistics.median(rates), cached
+
+
 def replicas(
     model: Model = "HuggingFaceTB/SmolLM2-135M-Instruct", rounds: Rounds = 3, new_tokens: NewTokens = 128
 ) -> None:
-    """The plain server has one thread, as each replica has, and is measured before Ray starts."""
+    """Every server and replica has one thread. Two plain servers with no router show what the two cores can give."""
     if len(cores := host_cores()) < 2:
         raise RingmillError("two replicas need two cores")
     os.sched_setaffinity(0, [min(core) for core in cores[:2]])
-    rates, cached = [], []
-    for name, count, flags in ("one plain server", 1, ()), ("two replicas", 2, ("--replicas=2",)):
-        with _server(model, *flags) as url:
-            _rate(url, count * _USERS_EACH, 8)
-            rates.append([_rate(url, count * _USERS_EACH, new_tokens) for _ in range(rounds)])
-            first, later, gaps = zip(*(_delays(url, min(new_tokens, 32)) for _ in range(2 * rounds)), strict=True)
-            cached.append(_cached(url))
-        print(f"{name}\n  tokens/s for {count * _USERS_EACH} streams: {spread(rates[-1])}")
-        print(f"  ms beyond the engine's time, for a first token: {spread(first)}; for each later one: {spread(later)}")
-        print(f"  ms between a lone stream's tokens: {spread(gaps)}\n  cached tokens: {cached[-1]}", flush=True)
-    print(f"throughput, two replicas over one server: {statistics.median(rates[1]) / statistics.median(rates[0]):.2f}")
-    print(f"cached tokens, two replicas over one server: {cached[1] / cached[0]:.2f}")
+    with _server(model) as first, _server(model) as second:
+        one = _measure("one plain server", [first], rounds, new_tokens)
+        both = statistics.median(_rate([first, second], new_tokens) for _ in range(rounds))
+    with _server(model, "--replicas=1") as url:
+        lone = _measure("one replica", [url], rounds, new_tokens)
+    with _server(model, "--replicas=2") as url:
+        rate, cached = _measure("two replicas", [url, url], rounds, new_tokens)
+    print(f"two replicas' throughput over one replica's: {rate / lone[0]:.2f}")
+    print(f"over one plain server's: {rate / one[0]:.2f}; over two plain servers': {rate / both:.2f}")
+    print(f"their cached tokens over one plain server's: {cached / one[1]:.2f}")
 
 
 if __name__ == "__main__":
