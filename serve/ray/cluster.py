@@ -20,6 +20,7 @@ from . import local
 from .application import Service, bind_replicas
 from .front import Front
 from .shared import LOST, Owner
+from .watch import ending_with_ray
 
 _OBJECT_STORE_BYTES = 256 << 20  # only large bodies pass through it. Ray would take 30% of the memory
 
@@ -37,8 +38,10 @@ def on_own_ray(service: Service, count: int, options: Options, variables: Mappin
         object_store_memory=_OBJECT_STORE_BYTES,
         runtime_env={"env_vars": dict(variables), "worker_process_setup_hook": f"{local.__name__}.keep_to_loopback"},
     ):
-        yield _deploy("ringmill", service, count, cpus, options)
-        serve.delete("ringmill")  # so that the replicas close their engines
+        front = _deploy("ringmill", service, count, cpus, options)
+        with ending_with_ray(front.close):
+            yield front
+            serve.delete("ringmill")  # so that the replicas close their engines
 
 
 @contextmanager

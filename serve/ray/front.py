@@ -109,9 +109,9 @@ class Front:
         sent["headers"] = [header for header in scope["headers"] if header[0] not in _SECRET_HEADERS]
         sent["state"] = {"log": log_entry(scope), "tenant": scope["state"].get("tenant", ANYONE)}
         session, failure = key, DIED
-        for _ in range(_ATTEMPTS):
+        for left in reversed(range(_ATTEMPTS)):
             parts = self._replicas.options(method_name="answer", stream=True, session_id=session).remote(
-                sent, body, key
+                sent, body, key, not left
             )
             meeting = None
             try:

@@ -31,7 +31,7 @@ _LEAST_GAP, _GAP_PER_STREAM, _MOST_GAP = 0.005, 0.025, 0.2  # seconds
 
 @dataclass
 class Refusal:
-    """From a replica whose engine has died, and which Serve has not replaced yet."""
+    """From a replica whose engine has died, and which Serve has not replaced yet, or whose queue is full."""
 
     replica: str
     reason: str
@@ -52,7 +52,7 @@ class Replica:
         self._tidying: asyncio.Task[None] | None = None
         bound_heaps()
 
-    async def answer(self, scope: Scope, body: bytes, key: str) -> AsyncIterator[Part | Refusal]:
+    async def answer(self, scope: Scope, body: bytes, key: str, last_try: bool) -> AsyncIterator[Part | Refusal]:
         if stopped := self._registry.stopped:
             yield Refusal(self._name, stopped)
             return
@@ -61,6 +61,9 @@ class Replica:
         self._open += 1
         try:
             part = await exchange.take(0)
+            if part.start and part.start["status"] == 429 and not last_try:
+                yield Refusal(self._name, "its queue is full")
+                return
             while not part.log:
                 if (unread := unread + len(part.body)) >= WINDOW_BYTES:
                     part.meeting, unread = uuid.uuid4().hex, 0

@@ -22,7 +22,7 @@ ENDLESS = {"temperature": 0, "stream": True, "ignore_eos": True, "max_tokens": 3
 
 @pytest.mark.full
 def test_two_replicas(tmp_path):
-    import psutil  # which comes with Ray
+    import psutil
 
     from support.tiny import write_tiny
 
@@ -46,6 +46,26 @@ def test_two_replicas(tmp_path):
         assert {("key1", 200, 5), ("key1", 503, None)} <= {
             (line.get("tenant"), line.get("status"), line.get("completion_tokens")) for line in lines
         }
+
+
+@pytest.mark.long
+def test_a_full_queue_and_the_death_of_ray(tmp_path):
+    import psutil
+
+    from support.tiny import write_tiny
+
+    model = write_tiny(tmp_path, max_position_embeddings=32768)
+    flags = ["--replicas=2", "--kv-memory=256MiB", "--max-users=1", "--max-queue=1"]
+    with command(model, *flags, RAY_ADDRESS="") as service, ThreadPoolExecutor(4) as pool:
+        asked = []
+        for _ in range(4):
+            asked.append(pool.submit(service.post, **ENDLESS | {"prompt": "A", "stream": False}))
+            wait_for(lambda: sum(service.load()) == len(asked))
+        assert service.post(prompt="A").status_code == 429
+        processes = psutil.Process(service.process.pid).children(recursive=True)
+        next(each for each in processes if each.name() == "raylet").kill()
+        assert service.process.wait(10) == 1 and {each.result().status_code for each in asked} == {503}
+        wait_for(lambda: not any(each.is_running() and each.status() != "zombie" for each in processes))
 
 
 def replicas_of(driver):
