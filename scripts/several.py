@@ -12,7 +12,7 @@ import typer
 from ..device import RingmillError
 from ..serve.chat.tools.formats import TOOL_FORMATS
 from ..serve.loading.settings import DEFAULT_MODEL, Settings
-from ..serve.registry.registry import Misconfigured
+from ..serve.registry.checks import Misconfigured
 from .command import MODEL_FLAGS, declare, keyword, prepare
 from .config import Config, read_config
 from .flags import MODEL_HELP, option

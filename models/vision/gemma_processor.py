@@ -6,28 +6,29 @@ from dataclasses import dataclass
 from ...device.arrays import Array
 from ..fields import Fields
 from .picture import Picture
-from .tiles import BICUBIC, BILINEAR, WAY_OUT, Pixels, Processor, Tile, count_or, read_pixels, read_sizes, require
+from .tiles import (
+    BICUBIC,
+    BILINEAR,
+    WAY_OUT,
+    Pixels,
+    Processor,
+    SquareProcessor,
+    Tile,
+    count_or,
+    read_pixels,
+    read_sizes,
+    require,
+)
 
 _CENTRED = Pixels(BILINEAR)
 _UNIT_RANGE = Pixels(BICUBIC, (0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
 
 
 @dataclass(frozen=True)
-class Gemma3Processor(Processor):
-    side: int  # in pixels
-    patch: int
-    merge: int  # the side of the squares of patches that are averaged
+class Gemma3Processor(SquareProcessor):
     pixels: Pixels = _CENTRED
 
     placeholder, token_text = "<start_of_image>", "<image_soft_token>"
-
-    @property
-    def most_patches(self) -> int:
-        return (self.side // self.patch) ** 2
-
-    @property
-    def most_tokens(self) -> int:
-        return self.most_patches // self.merge**2
 
     def layout(self, width: int, height: int) -> list[str | Tile]:
         tile = Tile.merged(self.side // self.patch, self.side // self.patch, self.merge)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ...device.arrays import Array
 from ..fields import Fields
 from .picture import Picture
-from .tiles import LANCZOS, Pixels, Processor, Tile, count_or, flag_or, read_pixels, read_sizes, require
+from .tiles import LANCZOS, Pixels, SquareProcessor, Tile, count_or, flag_or, read_pixels, read_sizes, require
 
 _CENTRED = Pixels(LANCZOS)
 _AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
@@ -14,23 +14,12 @@ _LONGEST = 4096  # the model's own processor goes no further
 
 
 @dataclass(frozen=True)
-class Idefics3Processor(Processor):
-    side: int  # of a tile, in pixels
-    patch: int
-    merge: int  # the pixel shuffle's factor
+class Idefics3Processor(SquareProcessor):
     longest: int  # a picture's longer side is first brought to this
     pixels: Pixels = _CENTRED
     split: bool = True
 
     placeholder = token_text = "<image>"
-
-    @property
-    def most_patches(self) -> int:
-        return (self.side // self.patch) ** 2
-
-    @property
-    def most_tokens(self) -> int:
-        return self.most_patches // self.merge**2
 
     def layout(self, width: int, height: int) -> list[str | Tile]:
         tile = Tile.merged(self.side // self.patch, self.side // self.patch, self.merge)

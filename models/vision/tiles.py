@@ -81,6 +81,23 @@ class Processor(ABC):
         """`Pixels.patches` for each tile of the layout. This decodes the picture, and may wait for its turn to."""
 
 
+@dataclass(frozen=True)
+class SquareProcessor(Processor):
+    """Every tile is a square of one size."""
+
+    side: int  # in pixels
+    patch: int
+    merge: int  # the side of the squares of patches that make one token
+
+    @property
+    def most_patches(self) -> int:
+        return (self.side // self.patch) ** 2
+
+    @property
+    def most_tokens(self) -> int:
+        return self.most_patches // self.merge**2
+
+
 def read_pixels(fields: Fields, usual: Pixels, own_keys: str, normalise: bool = True) -> Pixels:
     """Read the keys that all families have, and refuse any that is neither one of those nor among `own_keys`."""
     fields.allow_keys(_KEYS, _IDLE_KEYS, own_keys, way_out=WAY_OUT)

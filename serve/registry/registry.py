@@ -10,16 +10,15 @@ from dataclasses import replace
 from typing import Any, Self
 
 from ...device import RingmillError
-from ...device.registry import shares_nothing
 from ..engine.engine import Engine
 from ..engine.turns import Turns
 from ..errors import EngineError, Overloaded, Stopped
 from ..housekeeping import release_memory
 from ..loading.card import Card
 from ..loading.memory import NoRoom
-from ..loading.settings import Settings
 from ..tenant import has_its_share
 from . import budget
+from .checks import Misconfigured, by_name, check_devices, opens_without_flags
 from .entry import Entry, Lease, Spec
 
 log = logging.getLogger("ringmill")
@@ -27,27 +26,19 @@ log = logging.getLogger("ringmill")
 RETRY_SECONDS = 2  # for this long after a load has failed, requests get its error and start no other
 
 
-class Misconfigured(RingmillError):
-    """Only other flags could mend it."""
-
-    def __init__(self, entry: Entry, message: str) -> None:
-        super().__init__(message)
-        self.entry = entry
-
-
 class Registry:
     """The first model is the default. `_tend` makes every decision, and each load or unloading has a thread."""
 
     def __init__(self, specs: Sequence[Spec], idle_seconds: float | None = None) -> None:
         self.entries = [Entry(spec) for spec in specs]
-        self.default, self.by_name, self.created = self.entries[0], _by_name(self.entries), int(time.time())
+        self.default, self.by_name, self.created = self.entries[0], by_name(self.entries), int(time.time())
         self.several = len(specs) > 1
         self.budget: int | None = None  # bytes for all of several models
         self.log: Callable[[dict[str, Any]], None] = lambda fields: None  # is told of each load and unloading
         self._idle_seconds = math.inf if idle_seconds is None else idle_seconds
         self._turns, self._kv_share = Turns(), 0
         self._changed, self._closed = threading.Condition(), ""
-        _check_devices(self.entries, idle_seconds)
+        check_devices(self.entries, idle_seconds)
 
     def start(self, progress: bool = False, preload: bool = True) -> Self:
         """Read every model's files, and load those that fit side by side. A model that never could is refused."""
@@ -197,7 +188,7 @@ class Registry:
         except NoRoom as error:
             raise Misconfigured(entry, f"{entry.name} could never fit: {error}") from None
         except RingmillError as error:
-            if _opens_without_flags(entry.spec.settings):
+            if opens_without_flags(entry.spec.settings):
                 raise Misconfigured(entry, f"{entry.name} cannot be loaded: {error}") from None
             self._failed(entry, error)
             return None
@@ -258,31 +249,3 @@ class Registry:
         finally:
             with self._changed:
                 entry.claimed, entry.leaving = 0, False
-
-
-def _opens_without_flags(settings: Settings) -> bool:
-    try:
-        Engine.survey(Settings(settings.model, settings.revision, cache=settings.cache))
-    except RingmillError as error:
-        return isinstance(error, NoRoom)
-    return True
-
-
-def _by_name(entries: Sequence[Entry]) -> dict[str, Entry]:
-    """Each adapter has a name too."""
-    found: dict[str, Entry] = {}
-    for entry in entries:
-        for name in (*dict.fromkeys(entry.spec.names), *entry.settings.adapters()):
-            if name in found:
-                what = "both the model and an adapter" if found[name] is entry else "two models or adapters"
-                raise RingmillError(f"{name!r} names {what} (--served-model-name, --lora)")
-            found[name] = entry
-    return found
-
-
-def _check_devices(entries: Sequence[Entry], idle_seconds: float | None) -> None:
-    for device in (devices := [entry.settings.device for entry in entries if entry.fixed]):
-        if devices.count(device) > 1 or (shares_nothing(device) and len(entries) > 1):
-            raise RingmillError(f"{device} serves one model in a process; put the others on cpu, or in other processes")
-        if idle_seconds is not None and len(entries) == 1:
-            raise RingmillError(f"{device} cannot unload a model; leave out --idle-seconds")
