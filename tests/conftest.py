@@ -1,11 +1,14 @@
 import gc
 import os
 import sys
+from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 from hypothesis import settings
 
 from ringmill.device import RingmillError, open_device
+from ringmill.device.store.entry import key_of
 from support.grids import thin
 
 os.environ["RINGMILL_CACHE"] = "off"  # a test that wants a cache names a temporary folder
@@ -71,18 +74,27 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def calibrations():
-    """A tiny model takes a second to calibrate and a moment to load, so each is calibrated once for each kernel set."""
+def calibrations(tmp_path_factory):
+    """A tiny model takes a second to calibrate and a moment to load, so each is calibrated once for each kernel set.
+
+    That takes one thread, since thousands of tiny ops crawl when another test's process has the second core.
+    """
     if not (calibrate := sys.modules.get("ringmill.serve.loading.calibrate")):  # no collected test loads a model
         yield None
         return
-    measure, known = calibrate._measure, {}
+    measure, own = calibrate._measure, tmp_path_factory.getbasetemp()
+    folder = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
     def once(settings, model, starts, disk, bars):
         content, precision, _, *build = disk._identity(model)
-        if (key := repr((content, precision, build, starts))) not in known:
-            known[key] = measure(settings, model, starts, disk, bars)
-        return known[key]
+        path = folder / f"calibration-{key_of(content, precision, build, starts).hex()}"
+        if not path.exists():
+            name, tiny = model.device.reporter.name, model.config.vocab < 1000
+            with open_device(name, 1) if tiny and name.startswith("cpu:") else nullcontext(model.device) as device:
+                made = measure(settings, replace(model, device=device), starts, disk, bars)
+            (own / "calibration").write_bytes(made.to_bytes())
+            (own / "calibration").replace(path)
+        return calibrate.Calibration.from_bytes(path.read_bytes())
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calibrate, "_measure", once)

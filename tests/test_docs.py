@@ -13,6 +13,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 from huggingface_hub import constants
 
 from support.encoders import MINILM, MS_MARCO, tiny_encoder, write_modules
@@ -162,7 +163,9 @@ def test_the_readmes_first_answer_is_a_good_one():
 
 
 def test_every_block_is_of_a_kind_that_runs_or_is_data():
-    assert {kind for blocks in BLOCKS.values() for kind, _ in blocks} == {"sh", "python", "json", "toml", "ini"}
+    kinds = {kind for blocks in BLOCKS.values() for kind, _ in blocks}
+    assert kinds == {"sh", "python", "json", "toml", "yaml", "ini"}
+    assert all(yaml.safe_load(text) for blocks in BLOCKS.values() for kind, text in blocks if kind == "yaml")
     assert all(json.loads(text) for blocks in BLOCKS.values() for kind, text in blocks if kind == "json")
     assert all(tomllib.loads(text) for blocks in BLOCKS.values() for kind, text in blocks if kind == "toml")
 

@@ -34,7 +34,7 @@ def in_a_fresh_process(program, *arguments):
         (SMOL_135M, 0.0003, 0.98),
         pytest.param(SMOL_360M, 0.0003, 0.98, marks=[pytest.mark.full, pytest.mark.long]),
         pytest.param(SMOL_1_7B, 0.0003, 0.98, marks=[pytest.mark.full, pytest.mark.long]),
-        pytest.param(GRANITE, 0.001, 0.97, marks=pytest.mark.full),  # routes near a tie may flip
+        pytest.param(GRANITE, 0.001, 0.97, marks=[pytest.mark.full, pytest.mark.long]),  # routes near a tie may flip
         pytest.param("ibm-granite/granite-4.0-350m", 0.0003, 0.98, marks=pytest.mark.full),
     ],
 )

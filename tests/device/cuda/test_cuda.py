@@ -123,7 +123,8 @@ def printed(output, key):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.long), 90])
+@pytest.mark.long
+@pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_at_true_shapes_and_has_enough_working_memory(capability, long):
     output = python(TESTS / "support/ahead_of_time.py", capability, *["--long"] * long, interpret=False)
     models, variants = printed(output, "model"), printed(output, "kernel")
