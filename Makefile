@@ -47,7 +47,7 @@ quick-tests: .venv/test-tools
 # The slow checks. They need the system packages that .ci/run installs. The builds come first, beside the downloads.
 BUILDS := wheel asan-$(if $(LONG),runnable,best) runner-tsan
 ifeq ($(shell uname -m),x86_64)
-BUILDS += runner-arm runner-simde $(if $(LONG),runner-neondot)
+BUILDS += runner-arm $(if $(LONG),runner-simde runner-neondot)
 endif
 
 builds: $(filter-out wheel,$(BUILDS)) agent-clients

@@ -16,10 +16,11 @@ from .emulator import MACHINES, EmulatedDevice, Runner
 
 NATIVE = [f"cpu:{name}" for name in _kernels.kernel_sets()]
 MESHES = ["mesh:2", "mesh:3", pytest.param("mesh:8", marks=pytest.mark.full)]
-# neoni8mm runs all of neondot's own code, so only the long tests spend a build on neondot.
+# neoni8mm runs all of neondot's own code, and newer x86 machines run SIMDe's sets, so only the long tests build those.
+_LONG_BUILDS = ("neondot", "simde")
 EMULATED = [
-    pytest.param(f"emulated:{name}", marks=[pytest.mark.full, *([pytest.mark.long] if name == "neondot" else [])])
-    for name in MACHINES
+    pytest.param(f"emulated:{name}", marks=[pytest.mark.full, *[pytest.mark.long] * (machine.build in _LONG_BUILDS)])
+    for name, machine in MACHINES.items()
 ]
 if platform.machine() != "x86_64":
     EMULATED = []

@@ -1,6 +1,6 @@
-"""Which points of a test's parameter grid run on the slow devices. The rest are marked `long`.
+"""Which points of a test's parameter grid run on the slow devices, or in a slow test. The rest are marked `long`.
 
-Every point always runs on numpy, on this machine's kernel sets and on the small meshes.
+Every point of any other test always runs on numpy, on this machine's kernel sets and on the small meshes.
 """
 
 import os
@@ -13,6 +13,16 @@ import pytest
 SLOW_DEVICES = ("emulated:", "mesh:8", "mpi", "cuda")
 _MOST_SLOW_POINTS = 1  # of one test, in Triton's interpreter
 DEVICE_FIXTURES = ("device", "one_and_three_threads")
+
+# A point of these takes a second or more, mostly to calibrate or to start processes, so every fifth one runs.
+SLOW_GRIDS = (
+    "test_every_family_drafts",
+    "test_quantised_and_on_a_mesh",
+    "test_the_draft_samples_as_the_target_does",
+    "test_right_wrong_and_mixed_drafts_give_the_same_answer",
+    "test_a_rank_that_cannot_load_the_same_model_ends_the_job",
+    "test_auto",
+)
 
 # Triton's interpreter takes from seconds to a minute for a case of these tests. The first set numbers the cases that
 # it always runs, and the second those that --long adds. The others are marked `gpu`.
@@ -58,6 +68,9 @@ def thin(items, config):
             for number, item in enumerate(grid):
                 if number not in always:
                     item.add_marker(pytest.mark.long if number in longer else pytest.mark.gpu)
+        elif grid[0].originalname in SLOW_GRIDS:
+            for item in set(grid) - set(grid[::5]):
+                item.add_marker(pytest.mark.long)
         elif device.startswith(SLOW_DEVICES) or (device and config.pluginmanager.has_plugin("support.sanitized")):
             most = _MOST_SLOW_POINTS if interpreted else None
             for item in set(grid) - set(islice(each_value_once(grid, seed=test + device), most)):
