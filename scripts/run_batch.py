@@ -72,9 +72,8 @@ def run_batch(
             with registry:
                 registry.start(progress=True, preload=False)
                 if problem := next((entry.problem for entry in registry.entries if entry.problem), None):
-                    raise RingmillError(
-                        problem
-                    )  # rows would name the broken files, and be useless once they are mended
+                    # Rows would name the broken files, and be useless once they are mended.
+                    raise RingmillError(problem)
                 split = _Split()
                 for entry in registry.entries:
                     entry.listen(split)

@@ -99,10 +99,8 @@ class Runner:
         self._results.write(line, 200, body)
 
     def _fail(self, line: Line, error: Exception) -> None:
-        if (
-            isinstance(error, Stopped) and self._registry.stopped
-        ):  # no fault of the line's, so the next run tries it again
-            raise error
+        if isinstance(error, Stopped) and self._registry.stopped:
+            raise error  # no fault of the line's, so the next run tries it again
         failure = classify(error)
         if failure.status >= 500 and not isinstance(error, EngineError):
             log.error("line %d failed", line.number, exc_info=error)

@@ -13,7 +13,7 @@ from ..text.pairs import is_judge
 from .memory import KvSizes, Plan
 from .opened import Opened
 
-# Measured: a tokenizer and a grammar's tables for each token of the vocabulary, and a trace's rows for each input.
+# Estimates: a tokenizer and a grammar's tables for each token of the vocabulary, and a trace's rows for each input.
 _BYTES_PER_TOKEN, _BYTES_PER_INPUT = 768, 128
 
 
@@ -64,12 +64,12 @@ def decoder_card(
     return Card(
         config.model_type,
         frozenset(abilities if pooling.problem else {*abilities, "embed"}),
-        _parameters(model),
+        model.parameters,
         config.hidden,
         config.layers,
         config.vocab,
         capacity.context,
-        ", ".join(checkpoint.file_formats) or model.precision.weights,
+        model.weights,
         plan.memory.weights,
         working + picture_bytes,
         plan.memory.free,
@@ -88,18 +88,14 @@ def encoder_card(
     return Card(
         config.model_type,
         frozenset(["rerank" if pooling.scores else "embed"]),
-        _parameters(model),
+        model.parameters,
         config.hidden,
         config.layers,
         config.vocab,
         context,
-        ", ".join(model.checkpoint.file_formats) or model.precision.weights,
+        model.weights,
         weight_bytes,
         config.vocab * _BYTES_PER_TOKEN + row_bytes,
         free,
         modified=os.stat(path).st_mtime,
     )
-
-
-def _parameters(model: Opened) -> int:
-    return sum((each.experts or 1) * each.outputs * each.inputs for *_, each in model.checkpoint.all_matrices())

@@ -45,12 +45,11 @@ class Disk:
         """A folder that the user has named takes every model. The default one takes those that are slow to pack or
         to calibrate, and those that leave much of themselves on disk."""
         chosen = self._settings.cache or os.environ.get("RINGMILL_CACHE")
-        weights = ", ".join(model.checkpoint.file_formats) or model.precision.weights
-        gained = model.table_bytes if weights == "exact" else model.packed_bytes
+        gained = model.table_bytes if model.weights == "exact" else model.packed_bytes
         worth = chosen or for_experts or model.precision.calibrates(model.checkpoint) or gained >= _WORTH_CACHING
         if not (self._store and self._device.reporter.caches_weights and worth):
             return None
-        about = {"model": str(model.name), "weights": weights, "device": self._device.name}
+        about = {"model": str(model.name), "weights": model.weights, "device": self._device.name}
         key, bound = key_of(*self._identity(model)), self._settings.size("cache_size")
         packed = PackedModel(self._store, key, model.checkpoint.origin.check, about, model.packed_bytes, bound)
         return model.files.enter_context(packed)

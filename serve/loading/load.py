@@ -8,7 +8,7 @@ from ...device import Device, RingmillError, open_device
 from ...models.decoder import Decoder
 from ...models.encoder_config import EncoderConfig
 from ...models.loader import Loader
-from ...models.precision import WEIGHTS
+from ...models.precision import DECODER_WEIGHTS, WEIGHTS
 from ...models.sources.hub import resolve
 from ...models.sources.source import Source, open_source
 from ..chat.conversation import Chat
@@ -117,5 +117,5 @@ def _check_device(device: Device, weights: str) -> None:
         raise RingmillError(f"{device.name} makes no tokens; decode-bench prints its prediction (--device)")
     offered = [name for name, formats in WEIGHTS.items() if set(formats) <= set(device.formats)]
     if weights not in offered:
-        choices = " or ".join(name for name in offered if name != "bf16")  # that one is only for encoders
+        choices = " or ".join(name for name in offered if name in DECODER_WEIGHTS)
         raise RingmillError(f"{device.name} has no {weights} weights; choose {choices} (--weights)")

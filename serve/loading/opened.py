@@ -42,6 +42,16 @@ class Opened:
         return self.sees.processor.most_tokens if self.sees and self.sees.config.two_way_layers else 0
 
     @property
+    def parameters(self) -> int:
+        """How many weights its matrices hold."""
+        return sum((each.experts or 1) * each.outputs * each.inputs for *_, each in self.checkpoint.all_matrices())
+
+    @property
+    def weights(self) -> str:
+        """What to call their format."""
+        return ", ".join(self.checkpoint.file_formats) or self.precision.weights
+
+    @property
     def awaits_calibration(self) -> bool:
         return self.precision.calibrates(self.checkpoint) and not self.precision.calibration
 

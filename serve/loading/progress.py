@@ -20,8 +20,7 @@ class Bars:
         return partial(self._progress.advance, self._progress.add_task(title, total=total))
 
     def weights(self, models: list[Opened], title: str = "Loading weights") -> Callable[[int], None]:
-        matrices = [matrix for model in models for *_, matrix in model.checkpoint.all_matrices()]
-        return self.add(title, sum((each.experts or 1) * each.outputs * each.inputs for each in matrices))
+        return self.add(title, sum(model.parameters for model in models))
 
 
 @contextmanager
